@@ -1,0 +1,1 @@
+//! Shows what a model's KV cache holds and moves it at wire speed.

@@ -1,0 +1,3 @@
+//! The `kvferry` command.
+
+fn main() {}

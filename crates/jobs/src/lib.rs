@@ -1,0 +1,1 @@
+//! Profile and bench, as functions that return results.

@@ -1,0 +1,1 @@
+//! Checkpoints, tokenizers and the forward pass.

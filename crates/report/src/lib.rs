@@ -1,0 +1,1 @@
+//! Tables and an offline page from result files.

@@ -1,0 +1,1 @@
+//! The result formats and their summaries.

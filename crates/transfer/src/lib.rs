@@ -1,0 +1,1 @@
+//! Moves paged KV caches between processes and hosts.
