@@ -1,1 +1,3 @@
 //! The result formats and their summaries.
+
+pub mod profile;
