@@ -1,1 +1,46 @@
-//! Shows what a model's KV cache holds and moves it at wire speed.
+//! The `kvferry` command line, as a function that the binary and the Python package both call.
+
+mod allocator;
+mod commands;
+mod failure;
+mod output;
+#[allow(dead_code)]
+mod progress;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use crate::failure::Failure;
+
+/// Shows what a model's KV cache holds and moves it at wire speed.
+#[derive(Debug, Parser)]
+#[command(name = "kvferry", bin_name = "kvferry", version, max_term_width = 100)]
+#[command(after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+const AFTER_HELP: &str = "\
+Start with:
+  kvferry measure --out results
+
+Results go to stdout, progress and notes to stderr. RUST_LOG=debug adds detail.
+The exit status is 0 for success, 2 for a usage error and 1 for any other failure.";
+
+/// Runs the command line. `args` starts with the program's name, as `std::env::args_os` does.
+///
+/// Returns the exit status: 0 for success, 2 for a usage error and 1 for any other failure.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let cli = match Cli::try_parse_from(args.into_iter().map(Into::<OsString>::into)) {
+        Ok(cli) => cli,
+        Err(help_or_mistake) => {
+            // If the stream is closed, there is nobody left to tell.
+            let _ = help_or_mistake.print();
+            return if help_or_mistake.use_stderr() { Failure::USAGE_STATUS } else { 0 };
+        }
+    };
+    output::start_logging();
+    cli.command.run().map_or_else(Failure::report, |()| 0)
+}

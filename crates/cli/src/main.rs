@@ -1,3 +1,7 @@
 //! The `kvferry` command.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    ExitCode::from(kvferry::run(std::env::args_os()))
+}

@@ -1,0 +1,48 @@
+//! How a command fails: what the user is told, and the exit status.
+
+use std::error::Error;
+use std::fmt::Display;
+
+use crate::output;
+
+/// Why a command stopped. Any error converts into one with `?`.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    message: String,
+    status: u8,
+}
+
+impl Failure {
+    pub(crate) const USAGE_STATUS: u8 = 2;
+
+    /// The work could not be done.
+    pub(crate) fn new(message: impl Display) -> Self {
+        Self { message: message.to_string(), status: 1 }
+    }
+
+    /// The flags ask for something that makes no sense.
+    #[allow(dead_code)]
+    pub(crate) fn usage(message: impl Display) -> Self {
+        Self { message: message.to_string(), status: Self::USAGE_STATUS }
+    }
+
+    /// Tells the user, and returns the exit status.
+    pub(crate) fn report(self) -> u8 {
+        output::tell(format_args!("error: {}", self.message));
+        self.status
+    }
+}
+
+impl<E: Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let mut message = error.to_string();
+        for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+            // Some errors quote their cause and some leave it to `source`.
+            let cause = cause.to_string();
+            if !message.contains(&cause) {
+                message = format!("{message}: {cause}");
+            }
+        }
+        Self::new(message)
+    }
+}

@@ -1,0 +1,121 @@
+//! The transfer format: one row for each request, and a summary that follows from the rows.
+
+mod series;
+mod summary;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use series::{Series, SeriesKey, Size, split_into_series};
+pub use summary::{SizeSummary, Spread, summarise};
+
+/// Timings of KV cache transfers.
+#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
+pub struct TransferResult {
+    /// Version of this format. A file without it is version 1.
+    #[serde(default)]
+    pub format_version: u32,
+    /// The machine that measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
+    /// The model whose cache gave the shape.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// The shape of the cache that was moved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_shape: Option<CacheShape>,
+    /// Whatever else a reader should know about the run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+    /// One row for each request, in the order in which they ran.
+    pub rows: Vec<TransferRow>,
+    /// One entry for each series and size. It follows from `rows`.
+    #[serde(default)]
+    pub summary: Vec<SizeSummary>,
+}
+
+impl TransferResult {
+    /// A result of these rows, with their summary and no description.
+    pub fn new(rows: Vec<TransferRow>) -> Self {
+        Self {
+            format_version: crate::FORMAT_VERSION,
+            machine: None,
+            model: None,
+            cache_shape: None,
+            notes: Vec::new(),
+            summary: summarise(&rows),
+            rows,
+        }
+    }
+}
+
+/// The shape of a paged KV cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct CacheShape {
+    /// Layers that keep keys and values.
+    pub layers: u64,
+    /// KV heads in each layer.
+    pub kv_heads: u64,
+    /// Elements in one head's key or value.
+    pub head_dim: u64,
+    /// Bytes in one element.
+    pub element_bytes: u64,
+    /// Tokens in one page.
+    pub page_tokens: u64,
+}
+
+/// One request.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, JsonSchema)]
+pub struct TransferRow {
+    /// Tokens whose cache was moved.
+    pub input_tokens_est: u64,
+    /// Bytes of cache that were moved, before any codec.
+    pub total_bytes: u64,
+    /// Seconds from the start of the first payload copy or send until the last byte landed.
+    pub pure_transfer_s: f64,
+    /// Seconds from the receiver asking until it knew that every byte was in its pool.
+    pub rx_total_s: f64,
+    /// `rx_total_s` less `pure_transfer_s`.
+    #[serde(default)]
+    pub rx_overhead_s: f64,
+    /// When the receiver asked, in Unix seconds on its own clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rx_t_start_unix: Option<f64>,
+    /// When sending began, in Unix seconds on the sender's clock.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub send_t_start_unix: Option<f64>,
+    /// The requests that this transfer served.
+    #[serde(default)]
+    pub req_ids: Vec<String>,
+    /// What carried the bytes, such as `tcp` or `shm`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transport: Option<String>,
+    /// How the pages lay in the pools: `contiguous` or `fragmented`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<String>,
+    /// Seconds from the receiver asking until sending began, free of clock offset.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue_s: Option<f64>,
+    /// Seconds for which payload moved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wire_s: Option<f64>,
+    /// Seconds from the last byte landing until the receiver knew.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_s: Option<f64>,
+    /// The sender's clock less the receiver's, in seconds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub clock_offset_s: Option<f64>,
+    /// The codec that the pages went through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub codec: Option<String>,
+    /// Bytes that crossed the link, after the codec.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wire_bytes: Option<u64>,
+}
+
+impl TransferRow {
+    /// Gigabytes (1e9) of cache a second while payload moved.
+    pub fn gigabytes_per_second(&self) -> f64 {
+        self.total_bytes as f64 / self.pure_transfer_s / 1e9
+    }
+}
