@@ -1,0 +1,44 @@
+//! The one inner loop under every matrix product: a tile of sums held in registers.
+
+use crate::format::Format;
+use crate::simd::{MAX_VECTORS, Simd};
+
+/// Rows of a full tile. With `Simd::VECTORS` across, it leaves just enough registers for operands.
+pub(crate) const ROWS: usize = 6;
+
+/// Multiplies `R` rows of words, `stride` apart in `rows`, by `panel`, laid out `[word][PANEL]`.
+///
+/// Only the first `S::VECTORS` vectors of each row of the result mean anything.
+#[inline(always)]
+pub(crate) fn multiply<S: Simd, F: Format, const R: usize>(
+    s: S,
+    rows: &[f32],
+    stride: usize,
+    panel: &[f32],
+) -> [[S::V; MAX_VECTORS]; R] {
+    let depth = panel.len() / S::PANEL;
+    assert!(stride <= rows.len() && (R - 1) * stride + depth <= rows.len());
+    let mut sums = [[s.splat(0.0); MAX_VECTORS]; R];
+    for (word, columns) in panel.chunks_exact(S::PANEL).enumerate() {
+        let mut right = [s.splat(0.0); MAX_VECTORS];
+        for v in 0..S::VECTORS {
+            right[v] = s.load(&columns[v * S::LANES..]);
+        }
+        for r in 0..R {
+            // SAFETY: `r < R` and `word < depth`, so the assertion above covers the index.
+            let left = s.splat(unsafe { *rows.get_unchecked(r * stride + word) });
+            for v in 0..S::VECTORS {
+                sums[r][v] = F::accumulate(s, left, right[v], sums[r][v]);
+            }
+        }
+    }
+    sums
+}
+
+/// Writes `words` as column `column` of `panel`, laid out `[word][PANEL]`.
+#[inline(always)]
+pub(crate) fn set_column<S: Simd>(_: S, panel: &mut [f32], column: usize, words: &[f32]) {
+    for (row, word) in panel.chunks_exact_mut(S::PANEL).zip(words) {
+        row[column] = *word;
+    }
+}
