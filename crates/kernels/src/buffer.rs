@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
+use crate::simd::Simd;
+
 /// Words in a cache line.
 pub(crate) const LINE: usize = 16;
 
@@ -35,6 +37,14 @@ impl DerefMut for Aligned {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [f32] {
         &mut self.storage[self.start..]
+    }
+}
+
+/// Starts fetching `words`, where the hardware would not guess that they come next.
+#[inline(always)]
+pub(crate) fn prefetch_all<S: Simd>(s: S, words: &[f32]) {
+    for word in words.iter().step_by(LINE) {
+        s.prefetch(word);
     }
 }
 

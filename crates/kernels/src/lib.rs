@@ -22,6 +22,7 @@ mod scores;
 mod simd;
 #[allow(unsafe_code)]
 mod tile;
+mod transpose;
 
 pub use attention::{AttentionShape, KvStore};
 pub use context::{Context, IsaError, Precision};

@@ -5,6 +5,7 @@ use crate::buffer::{Aligned, with_scratch};
 use crate::format::{Float32, Format};
 use crate::simd::{Simd, dispatch};
 use crate::tile::{self, ROWS};
+use crate::transpose::transpose;
 
 /// One head's keys, packed in `f32` whatever the precision. Works on the calling thread.
 pub struct KeyPanels {
@@ -71,9 +72,10 @@ impl KeyPanels {
 #[inline(always)]
 fn pack<S: Simd>(s: S, keys: &[f32], stride: usize, head_dim: usize, count: usize) -> Aligned {
     let mut panels = Aligned::zeroed(count.next_multiple_of(S::PANEL) * head_dim);
-    for key in 0..count {
-        let panel = &mut panels[key / S::PANEL * S::PANEL * head_dim..];
-        tile::set_column(s, panel, key % S::PANEL, &keys[key * stride..][..head_dim]);
+    for (index, panel) in panels.chunks_exact_mut(S::PANEL * head_dim).enumerate() {
+        let first = index * S::PANEL;
+        let size = [S::PANEL.min(count - first), head_dim];
+        transpose(s, size, (&keys[first * stride..], stride), (panel, S::PANEL));
     }
     panels
 }

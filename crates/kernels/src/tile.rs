@@ -34,11 +34,3 @@ pub(crate) fn multiply<S: Simd, F: Format, const R: usize>(
     }
     sums
 }
-
-/// Writes `words` as column `column` of `panel`, laid out `[word][PANEL]`.
-#[inline(always)]
-pub(crate) fn set_column<S: Simd>(_: S, panel: &mut [f32], column: usize, words: &[f32]) {
-    for (row, word) in panel.chunks_exact_mut(S::PANEL).zip(words) {
-        row[column] = *word;
-    }
-}

@@ -9,11 +9,12 @@ use std::ops::Range;
 
 use super::AttentionShape;
 use super::block::{Block, KEYS, Layout, WEIGHT_ONE};
-use crate::buffer::Aligned;
+use crate::buffer::{Aligned, prefetch_all};
 use crate::format::Format;
-use crate::math::{EXP2_EXACT, EXP2_ROUGH, ROUND, exp2};
+use crate::math::{EXP2_EXACT, EXP2_ROUGH, ROUND, exp2, update};
 use crate::simd::{MAX_LANES, MAX_VECTORS, Simd};
 use crate::tile::{self, ROWS};
+use crate::transpose::transpose;
 
 /// Queries in a task. Each block of keys is fetched once for all of them.
 pub(super) const QUERIES: usize = 128;
@@ -61,8 +62,9 @@ impl Pass<'_> {
         self.layout.key_words + 3 + self.layout.channels
     }
 
-    pub(super) fn scratch_lengths(&self) -> [usize; 3] {
-        [QUERIES * self.state_words(), KEYS * MAX_PANEL, self.layout.key_words]
+    pub(super) fn scratch_lengths(&self) -> [usize; 2] {
+        // The scores' room also stages a panel's queries and outputs on their way through a transpose.
+        [QUERIES * self.state_words(), KEYS.max(self.layout.channels) * MAX_PANEL]
     }
 
     #[inline(always)]
@@ -94,17 +96,22 @@ impl Pass<'_> {
         &self,
         s: S,
         queries: &mut [Query<'_>],
-        [states, scores, encoded]: [&mut [f32]; 3],
+        [states, scores]: [&mut [f32]; 2],
     ) {
+        let (words, dim) = (self.layout.key_words, self.shape.head_dim);
+        for query in &*queries {
+            prefetch_all(s, query.values);
+        }
         let panels = queries.len().div_ceil(S::PANEL);
         states[..panels * S::PANEL * self.state_words()].fill(0.0);
         for (index, queries) in queries.chunks(S::PANEL).enumerate() {
             let panel = self.panel::<S>(states, index);
             panel.max.fill(HIDDEN);
             for (lane, query) in queries.iter().enumerate() {
+                let encoded = &mut scores[lane * words..][..words];
                 panel.scale[lane] = F::encode(s, query.values, encoded) * self.shape.scale * LOG2_E;
-                tile::set_column(s, panel.queries, lane, encoded);
             }
+            transpose(s, [queries.len(), words], (scores, words), (panel.queries, S::PANEL));
         }
 
         let keys = self.visible_to_any(queries);
@@ -120,13 +127,17 @@ impl Pass<'_> {
 
         for (index, queries) in queries.chunks_mut(S::PANEL).enumerate() {
             let panel = self.panel::<S>(states, index);
+            transpose(s, [dim, queries.len()], (panel.outputs, S::PANEL), (scores, dim));
             for (lane, query) in queries.iter_mut().enumerate() {
-                let inverse =
-                    (panel.total[lane] * if F::SCALED { WEIGHT_ONE } else { 1.0 }).recip();
-                for (out, channel) in query.out.iter_mut().zip(panel.outputs.chunks_exact(S::PANEL))
-                {
-                    *out = channel[lane] * inverse;
-                }
+                let one = if F::SCALED { WEIGHT_ONE } else { 1.0 };
+                let inverse = s.splat((panel.total[lane] * one).recip());
+                update(
+                    s,
+                    query.out,
+                    &scores[lane * dim..],
+                    #[inline(always)]
+                    |_, sum| s.mul(sum, inverse),
+                );
             }
         }
     }

@@ -5,6 +5,7 @@ mod flash;
 
 use crate::buffer::{Aligned, with_scratch};
 use crate::simd::dispatch;
+use crate::transpose::transpose;
 use crate::{Context, parallel};
 use block::{KEYS, Layout};
 
@@ -72,20 +73,23 @@ impl KvStore {
         assert!(keys.len() == values.len() && keys.len().is_multiple_of(width), "wrong shape");
         let (start, end) = (self.len, self.len + keys.len() / width);
         parallel::for_each(self.heads.iter_mut().enumerate(), |(index, head)| {
-            for position in start..end {
+            let mut position = start;
+            while position < end {
                 if position / KEYS == head.blocks.len() {
                     head.blocks.push(Aligned::zeroed(layout.len()));
                 }
-                let (block, slot) = (&mut head.blocks[position / KEYS], position % KEYS);
+                let (block, open) = (&mut head.blocks[position / KEYS], &mut head.open_values);
+                let slot = position % KEYS;
+                let count = (KEYS - slot).min(end - position);
                 let at = (position - start) * width + index * dim;
-                dispatch!(ctx, |s, F| layout.set_key::<_, F>(s, block, slot, &keys[at..][..dim]));
-                for (channel, value) in head.open_values.chunks_exact_mut(KEYS).zip(&values[at..]) {
-                    channel[slot] = *value;
-                }
-                if slot + 1 == KEYS || position + 1 == end {
-                    let open = &head.open_values;
-                    dispatch!(ctx, |s, F| layout.set_values::<_, F>(s, block, open, slot + 1));
-                }
+                dispatch!(ctx, |s, F| {
+                    transpose(s, [count, dim], (&values[at..], width), (&mut open[slot..], KEYS));
+                    layout.set_values::<_, F>(s, block, open, slot + count);
+                    for (slot, key) in (slot..slot + count).zip(keys[at..].chunks(width)) {
+                        layout.set_key::<_, F>(s, block, slot, &key[..dim]);
+                    }
+                });
+                position += count;
             }
         });
         self.len = end;

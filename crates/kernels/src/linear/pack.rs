@@ -4,7 +4,8 @@ use super::Weights;
 use crate::buffer::{Aligned, with_scratch};
 use crate::format::Format;
 use crate::simd::{Simd, dispatch};
-use crate::{Context, parallel, tile};
+use crate::transpose::transpose;
+use crate::{Context, parallel};
 
 /// Output columns that are computed together: a whole number of panels on every CPU.
 pub(super) const STRIP: usize = 64;
@@ -27,6 +28,32 @@ impl Blocks {
     pub(super) fn packed_len(self) -> usize {
         (1 + self.depth) * STRIP
     }
+
+    /// Writes a column's words to `encoded`, `[block][column][word]`, and its scales to `strip`.
+    #[inline(always)]
+    fn encode_column<S: Simd, F: Format>(
+        self,
+        s: S,
+        values: &[f32],
+        column: usize,
+        encoded: &mut [f32],
+        strip: &mut [f32],
+    ) {
+        for (block, values) in values.chunks(self.depth * F::PER_WORD).enumerate() {
+            let words = &mut encoded[(block * STRIP + column) * self.depth..][..self.depth];
+            strip[block * self.packed_len() + column] = F::encode(s, values, words);
+        }
+    }
+
+    #[inline(always)]
+    fn write_panels<S: Simd>(self, s: S, encoded: &[f32], strip: &mut [f32]) {
+        let len = S::PANEL * self.depth;
+        let blocks = strip.chunks_exact_mut(self.packed_len());
+        let panels = blocks.flat_map(|block| block[STRIP..].chunks_exact_mut(len));
+        for (columns, panel) in encoded.chunks_exact(len).zip(panels) {
+            transpose(s, [S::PANEL, self.depth], (columns, self.depth), (panel, S::PANEL));
+        }
+    }
 }
 
 /// Laid out `[strip][block]`, so that a product reads it once from start to end.
@@ -45,31 +72,18 @@ impl Packed {
         let strip_len = count * blocks.packed_len();
         let mut words = Aligned::zeroed(strips * strip_len);
         parallel::for_each(words.chunks_exact_mut(strip_len).enumerate(), |(index, strip)| {
-            with_scratch([inputs, blocks.depth], |[values, encoded]| {
+            with_scratch([inputs, count * STRIP * blocks.depth], |[values, encoded]| {
                 for column in 0..STRIP {
-                    let Some((weights, row)) = source(index * STRIP + column) else { continue };
-                    weights.read_row(row, values);
-                    dispatch!(ctx, |s, F| pack_column::<_, F>(s, values, encoded, column, strip));
+                    match source(index * STRIP + column) {
+                        Some((weights, row)) => weights.read_row(row, values),
+                        None => values.fill(0.0),
+                    }
+                    dispatch!(ctx, |s, F| blocks
+                        .encode_column::<_, F>(s, values, column, encoded, strip));
                 }
+                dispatch!(ctx, |s| blocks.write_panels(s, encoded, strip));
             });
         });
         Self { ctx, inputs, blocks, words }
-    }
-}
-
-#[inline(always)]
-fn pack_column<S: Simd, F: Format>(
-    s: S,
-    values: &[f32],
-    encoded: &mut [f32],
-    column: usize,
-    strip: &mut [f32],
-) {
-    let depth = encoded.len();
-    let blocks = strip.chunks_exact_mut((1 + depth) * STRIP);
-    for (values, block) in values.chunks(depth * F::PER_WORD).zip(blocks) {
-        block[column] = F::encode(s, values, encoded);
-        let panel = &mut block[STRIP + column / S::PANEL * S::PANEL * depth..];
-        tile::set_column(s, panel, column % S::PANEL, encoded);
     }
 }

@@ -50,6 +50,9 @@ pub(crate) trait Simd: Copy {
     /// The smaller one; `b` if either is NaN.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
 
+    /// The lanes of `a` and `b` in turn, starting with `a`.
+    fn interleave(self, a: Self::V, b: Self::V) -> [Self::V; 2];
+
     /// Moves the low nine bits of each word into the sign and exponent fields.
     fn low_bits_to_exponent(self, v: Self::V) -> Self::V;
     /// Converts `i32` words to floats.

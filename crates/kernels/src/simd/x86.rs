@@ -82,6 +82,15 @@ impl Simd for Avx2 {
         unsafe { _mm256_set1_ps(x) }
     }
 
+    #[inline(always)]
+    fn interleave(self, a: __m256, b: __m256) -> [__m256; 2] {
+        // SAFETY: `self` proves AVX.
+        unsafe {
+            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            [_mm256_permute2f128_ps::<0x20>(low, high), _mm256_permute2f128_ps::<0x31>(low, high)]
+        }
+    }
+
     methods! {
         features "avx2,fma", load _mm256_loadu_ps, store _mm256_storeu_ps;
         add(a, b) => _mm256_add_ps(a, b);
@@ -110,6 +119,16 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     fn splat(self, x: f32) -> __m512 {
         // SAFETY: `self` proves AVX-512 F.
         unsafe { _mm512_set1_ps(x) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: __m512, b: __m512) -> [__m512; 2] {
+        // SAFETY: `self` proves AVX-512 F.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+        }
     }
 
     methods! {
