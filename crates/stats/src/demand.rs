@@ -68,8 +68,7 @@ impl Analyzer {
         row: Row<'_>,
         demand: &mut Demand,
     ) -> Result<Concentration, NotFinite> {
-        row::exponentiate(row.scores, &mut self.weights)?;
-        let total = row::total(&self.weights);
+        let (_, total) = self.exponentiate(row.scores)?;
         let goals = MASS_GOALS.map(|goal| Goal::Mass(goal * total));
         let cuts = self.selector.select(&self.weights, goals);
         mark(&mut demand.keys, row.first_key, &self.weights, cuts);

@@ -11,6 +11,8 @@ mod row;
 mod select;
 mod summary;
 
+use kvferry_kernels::Context;
+
 pub use demand::{Concentration, Demand, NEEDED, PAGE_TOKENS, PAGES_KEPT};
 pub use metrics::{METRICS, RowMetrics, Spread};
 pub use row::{NotFinite, Row};
@@ -21,9 +23,21 @@ pub use summary::{Summary, mean, mean_ci95};
 const MASS_GOALS: [f64; 2] = [0.90, 0.99];
 
 /// Scratch space for one thread. Reusing it keeps allocation out of the loop over rows.
-#[derive(Default)]
 pub struct Analyzer {
+    kernels: Context,
     weights: Vec<f32>,
     ranked_pages: Vec<f32>,
     selector: select::Selector,
+}
+
+impl Analyzer {
+    /// An analyzer that takes its exponentials with these kernels, always in `f32`.
+    pub fn new(kernels: Context) -> Self {
+        Self {
+            kernels,
+            weights: Vec::new(),
+            ranked_pages: Vec::new(),
+            selector: Default::default(),
+        }
+    }
 }

@@ -111,9 +111,8 @@ impl Analyzer {
         if scores.is_empty() {
             return Ok(RowMetrics::alone(row.keys()));
         }
-        let largest = row::exponentiate(scores, &mut self.weights)?;
+        let (largest, others) = self.exponentiate(scores)?;
         let weights = self.weights.as_slice();
-        let others = row::total(weights);
         // The clamp keeps the weight finite and positive, and moves no mass that an `f64` shows.
         let own = (f64::from(own_score) - f64::from(largest)).clamp(-600.0, 600.0).exp();
         let total = others + own;

@@ -2,6 +2,8 @@
 //!
 //! Reductions run in independent lanes so that the compiler can vectorise them.
 
+use crate::Analyzer;
+
 const LANES: usize = 16;
 
 /// The scaled scores of one query over the keys that it may see.
@@ -26,14 +28,16 @@ impl Row<'_> {
 #[error("an attention score is NaN or infinite")]
 pub struct NotFinite;
 
-/// Fills `weights` with `exp(score - largest)` and returns the largest score.
-pub(crate) fn exponentiate(scores: &[f32], weights: &mut Vec<f32>) -> Result<f32, NotFinite> {
-    let largest = largest_finite(scores)?;
-    weights.resize(scores.len(), 0.0);
-    for (weight, score) in weights.iter_mut().zip(scores) {
-        *weight = (score - largest).exp();
+impl Analyzer {
+    /// Sets `weights` to `exp(score - largest)`. Returns the largest score and the weights' sum.
+    pub(crate) fn exponentiate(&mut self, scores: &[f32]) -> Result<(f32, f64), NotFinite> {
+        let largest = largest_finite(scores)?;
+        self.weights.clear();
+        self.weights.extend_from_slice(scores);
+        self.kernels.exp_shifted(&mut self.weights, largest);
+        // The kernel's own sum is partly in `f32`, and would not agree with the sums of the bins.
+        Ok((largest, total(&self.weights)))
     }
-    Ok(largest)
 }
 
 fn largest_finite(scores: &[f32]) -> Result<f32, NotFinite> {
@@ -67,7 +71,7 @@ pub(crate) fn total(weights: &[f32]) -> f64 {
     sums.iter().sum::<f64>() + rest.iter().copied().map(f64::from).sum::<f64>()
 }
 
-/// The entropy, in nats, of the softmax that [`exponentiate`] began.
+/// The entropy, in nats, of the softmax that [`Analyzer::exponentiate`] began.
 pub(crate) fn entropy(scores: &[f32], largest: f32, weights: &[f32], total: f64) -> f64 {
     // Weights vanish long before this gap; the cap keeps an overflowed gap from making `0 * inf`.
     const WIDEST_GAP: f32 = 200.0;

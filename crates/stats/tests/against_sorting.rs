@@ -2,12 +2,17 @@
 
 use std::collections::BTreeSet;
 
+use kvferry_kernels::{Context, Precision};
 use kvferry_stats::{Analyzer, Demand, NotFinite, PAGE_TOKENS, PAGES_KEPT, Row, Spread};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 /// The analyzer's weights are `f32`.
 const ROUNDING: f64 = 2e-6;
+
+fn analyzer() -> Analyzer {
+    Analyzer::new(Context::new(Precision::F32).unwrap())
+}
 
 /// The mass of every key from the prompt's first.
 fn masses(first_key: usize, scores: &[f32]) -> Vec<f64> {
@@ -80,7 +85,7 @@ proptest! {
 
     #[test]
     fn row_metrics_match(rows in prop::collection::vec((first_key(), scores()), 3)) {
-        let mut analyzer = Analyzer::default();
+        let mut analyzer = analyzer();
         for (first_key, scores) in rows {
             let metrics = analyzer.metrics(Row { first_key, scores: &scores }).unwrap();
             let all = masses(first_key, &scores);
@@ -101,7 +106,7 @@ proptest! {
         rows in prop::collection::vec(
             (first_key(), prop::collection::vec(-6.0f32..6.0, 1..400)), 1..5),
     ) {
-        let mut analyzer = Analyzer::default();
+        let mut analyzer = analyzer();
         let (mut one, mut merged) = (Demand::default(), Demand::default());
         let mut unions: [BTreeSet<usize>; 4] = Default::default();
         let keys = rows.iter().map(|(first_key, scores)| first_key + scores.len()).max().unwrap();
@@ -137,7 +142,7 @@ proptest! {
         bad in prop::sample::select(vec![f32::NAN, f32::INFINITY, f32::NEG_INFINITY]),
     ) {
         *place.get_mut(&mut scores) = bad;
-        let (mut analyzer, row) = (Analyzer::default(), Row { first_key: 0, scores: &scores });
+        let (mut analyzer, row) = (analyzer(), Row { first_key: 0, scores: &scores });
         prop_assert_eq!(analyzer.metrics(row), Err(NotFinite));
         prop_assert_eq!(analyzer.demand(row, &mut Demand::default()), Err(NotFinite));
     }
@@ -146,14 +151,14 @@ proptest! {
 #[test]
 fn a_flat_row_needs_exactly_its_share_of_keys() {
     let row = Row { first_key: 0, scores: &vec![0.5; 100_000] };
-    let mut analyzer = Analyzer::default();
+    let mut analyzer = analyzer();
     assert_eq!(analyzer.metrics(row).unwrap().all.fewest, [90_000, 99_000]);
     assert_eq!(analyzer.demand(row, &mut Demand::default()).unwrap().needed[..2], [0.9, 0.99]);
 }
 
 #[test]
 fn a_window_of_one_key_leaves_nothing_for_noself() {
-    let metrics = Analyzer::default().metrics(Row { first_key: 9, scores: &[3.0] }).unwrap();
+    let metrics = analyzer().metrics(Row { first_key: 9, scores: &[3.0] }).unwrap();
     assert_eq!((metrics.all.share, metrics.self_mass, metrics.sink_mass), ([0.1; 2], 1.0, 0.0));
     assert_eq!(metrics.noself, Spread::default());
 }

@@ -1,0 +1,31 @@
+//! The machine that a job runs on: what it is, and how much memory it has and uses.
+
+#[allow(unsafe_code)]
+mod allocator;
+mod memory;
+
+pub use allocator::CountingAllocator;
+pub use allocator::peak_allocated_bytes;
+pub use memory::{available_bytes, peak_resident_bytes};
+
+/// Bytes in a mebibyte.
+pub const MIB: u64 = 1 << 20;
+
+/// The processor, the cores that this process may use and the system, for a result's `machine`.
+pub fn describe() -> String {
+    use std::env::consts::{ARCH, OS};
+    let cpuinfo = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let processor = field(&cpuinfo, "model name").unwrap_or("CPU");
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let plural = if cores == 1 { "" } else { "s" };
+    format!("{processor}, {cores} core{plural}, {ARCH} {OS}")
+}
+
+/// The value of the first `name: value` or `name value` line of a kernel file.
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    const SEPARATORS: [char; 3] = [':', ' ', '\t'];
+    text.lines()
+        .filter_map(|line| line.strip_prefix(name))
+        .find(|rest| rest.starts_with(SEPARATORS))
+        .map(|rest| rest.trim_start_matches(SEPARATORS).trim_end())
+}
