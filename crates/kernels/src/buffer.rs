@@ -43,8 +43,31 @@ impl DerefMut for Aligned {
 /// Starts fetching `words`, where the hardware would not guess that they come next.
 #[inline(always)]
 pub(crate) fn prefetch_all<S: Simd>(s: S, words: &[f32]) {
-    for word in words.iter().step_by(LINE) {
-        s.prefetch(word);
+    // The last word may lie in one line more, if the first is not aligned.
+    for at in (0..words.len()).step_by(LINE) {
+        s.prefetch(&words[at]);
+    }
+    s.prefetch(words.as_ptr_range().end.wrapping_sub(1));
+}
+
+/// Fetches a range of memory into the cache a little at a time.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookahead {
+    at: *const f32,
+    stride: usize,
+}
+
+impl Lookahead {
+    /// Covers `words` in `steps` steps, or as much of it as one line a step can.
+    #[inline(always)]
+    pub(crate) fn new(words: &[f32], steps: usize) -> Self {
+        Self { at: words.as_ptr(), stride: words.len().div_ceil(steps.max(1)).min(LINE) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn step<S: Simd>(&mut self, s: S) {
+        s.prefetch(self.at);
+        self.at = self.at.wrapping_add(self.stride);
     }
 }
 

@@ -16,10 +16,24 @@ pub(crate) fn multiply<S: Simd, F: Format, const R: usize>(
     stride: usize,
     panel: &[f32],
 ) -> [[S::V; MAX_VECTORS]; R] {
+    multiply_while::<S, F, R>(s, rows, stride, panel, || ())
+}
+
+/// [`multiply`], calling `meanwhile` once a word. Prefetches issued there cost nothing, whereas a
+/// burst of them between tiles stalls until there is room for so many misses.
+#[inline(always)]
+pub(crate) fn multiply_while<S: Simd, F: Format, const R: usize>(
+    s: S,
+    rows: &[f32],
+    stride: usize,
+    panel: &[f32],
+    mut meanwhile: impl FnMut(),
+) -> [[S::V; MAX_VECTORS]; R] {
     let depth = panel.len() / S::PANEL;
     assert!(stride <= rows.len() && (R - 1) * stride + depth <= rows.len());
     let mut sums = [[s.splat(0.0); MAX_VECTORS]; R];
     for (word, columns) in panel.chunks_exact(S::PANEL).enumerate() {
+        meanwhile();
         let mut right = [s.splat(0.0); MAX_VECTORS];
         for v in 0..S::VECTORS {
             right[v] = s.load(&columns[v * S::LANES..]);

@@ -114,6 +114,9 @@ impl Pass<'_> {
             transpose(s, [queries.len(), words], (scores, words), (panel.queries, S::PANEL));
         }
 
+        for query in &*queries {
+            prefetch_all(s, query.out);
+        }
         let keys = self.visible_to_any(queries);
         for block in keys.start / KEYS..keys.end.div_ceil(KEYS) {
             for (index, queries) in queries.chunks(S::PANEL).enumerate() {

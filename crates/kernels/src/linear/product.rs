@@ -4,7 +4,7 @@
 //! past them a block at a time, fetching the next block into L2 while it multiplies this one.
 
 use super::pack::{Blocks, Packed, STRIP};
-use crate::buffer::{LINE, with_scratch};
+use crate::buffer::{Lookahead, prefetch_all, with_scratch};
 use crate::format::Format;
 use crate::math::{silu, update};
 use crate::parallel;
@@ -63,28 +63,32 @@ pub(super) fn run(packed: &Packed, x: &[f32], out: &mut [f32], outputs: usize, o
         with_scratch(
             [count * rows * depth, count * rows, rows * STRIP],
             |[words, scales, sums]| {
-                dispatch!(packed.ctx, |s, F| {
-                    encode_tokens::<_, F>(s, packed, task.x, words, scales);
-                    multiply_strips::<_, F>(s, packed, task, output, [words, scales], sums);
-                });
+                dispatch!(packed.ctx, |s, F| multiply_strips::<_, F>(
+                    s,
+                    packed,
+                    task,
+                    output,
+                    [words, scales, sums]
+                ));
             },
         );
     });
 }
 
-/// Lays the tokens out as `[block][token][word]`, with zero tokens up to a whole tile.
+/// Encodes one tile of tokens into `[block][token][word]`. Tokens past the end of `x` are zero.
 #[inline(always)]
-fn encode_tokens<S: Simd, F: Format>(
+fn encode_tile<S: Simd, F: Format>(
     s: S,
     packed: &Packed,
     x: &[f32],
+    tile: usize,
     words: &mut [f32],
     scales: &mut [f32],
 ) {
     let Blocks { count, depth } = packed.blocks;
     let rows = scales.len() / count;
     let mut tokens = x.chunks_exact(packed.inputs);
-    for row in 0..rows {
+    for row in tile * ROWS..(tile + 1) * ROWS {
         let mut blocks = tokens.next().unwrap_or_default().chunks(depth * F::PER_WORD);
         for block in 0..count {
             let at = block * rows + row;
@@ -100,25 +104,44 @@ fn multiply_strips<S: Simd, F: Format>(
     packed: &Packed,
     task: Task<'_, '_>,
     output: Output<'_>,
-    [words, scales]: [&[f32]; 2],
-    sums: &mut [f32],
+    [words, scales, sums]: [&mut [f32]; 3],
 ) {
     let Blocks { count, depth } = packed.blocks;
     let (block_len, width) = (packed.blocks.packed_len(), output.strip_width());
     let tiles = sums.len() / (ROWS * STRIP);
-    let lines_per_tile = (block_len / LINE).div_ceil(tiles).min(depth / 2);
+    let tile_steps = STRIP / S::PANEL * depth;
+    let mut raw_tiles = task.x.chunks(ROWS * packed.inputs).peekable();
     for (strip, first) in (0..task.out[0].len()).step_by(width).enumerate() {
         let strip = task.first_strip + strip;
         for block in 0..count {
-            let weights = &packed.words[(strip * count + block) * block_len..][..block_len];
-            let next = weights.as_ptr_range().end;
+            let (weights, later) =
+                packed.words[(strip * count + block) * block_len..].split_at(block_len);
+            let mut next = Lookahead::new(&later[..block_len.min(later.len())], tiles * tile_steps);
             for (tile, sums) in sums.chunks_exact_mut(ROWS * STRIP).enumerate() {
-                for line in tile * lines_per_tile..(tile + 1) * lines_per_tile {
-                    s.prefetch(next.wrapping_add(line * LINE));
+                if block + 1 == count {
+                    for out in task.out[tile * ROWS..].iter().take(ROWS) {
+                        prefetch_all(s, &out[first..out.len().min(first + width)]);
+                    }
+                }
+                // Tokens are encoded on the first pass over them, which hides the wait for the next ones.
+                if let Some(x) = raw_tiles.next() {
+                    encode_tile::<S, F>(s, packed, x, tile, words, scales);
                 }
                 let at = (block * tiles + tile) * ROWS;
                 let tokens = [&words[at * depth..][..ROWS * depth], &scales[at..][..ROWS]];
-                multiply_block::<S, F>(s, tokens, weights, block == 0, sums);
+                if let Some(upcoming) = raw_tiles.peek() {
+                    let mut upcoming = Lookahead::new(upcoming, tile_steps);
+                    multiply_block::<S, F, _>(
+                        s,
+                        tokens,
+                        weights,
+                        block == 0,
+                        sums,
+                        [&mut next, &mut upcoming],
+                    );
+                } else {
+                    multiply_block::<S, F, _>(s, tokens, weights, block == 0, sums, [&mut next]);
+                }
                 if block + 1 == count {
                     for (out, sums) in
                         task.out[tile * ROWS..].iter_mut().zip(sums.chunks_exact(STRIP))
@@ -134,18 +157,30 @@ fn multiply_strips<S: Simd, F: Format>(
 
 /// Adds one tile of tokens times one block of a strip to `sums`, or starts them if `first`.
 #[inline(always)]
-fn multiply_block<S: Simd, F: Format>(
+fn multiply_block<S: Simd, F: Format, const N: usize>(
     s: S,
     [words, scales]: [&[f32]; 2],
     weights: &[f32],
     first: bool,
     sums: &mut [f32],
+    mut lookaheads: [&mut Lookahead; N],
 ) {
     let depth = words.len() / ROWS;
     let (column_scales, panels) = weights.split_at(STRIP);
     for index in 0..STRIP / S::PANEL {
         let panel = &panels[index * depth * S::PANEL..][..depth * S::PANEL];
-        let products = tile::multiply::<S, F, ROWS>(s, words, depth, panel);
+        let products = tile::multiply_while::<S, F, ROWS>(
+            s,
+            words,
+            depth,
+            panel,
+            #[inline(always)]
+            || {
+                for i in 0..N {
+                    lookaheads[i].step(s);
+                }
+            },
+        );
         for row in 0..ROWS {
             for v in 0..S::VECTORS {
                 let column = index * S::PANEL + v * S::LANES;
