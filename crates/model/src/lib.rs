@@ -1,1 +1,25 @@
-//! Checkpoints, tokenizers and the forward pass.
+//! Checkpoints, tokenizers and the forward pass. Internal to kvferry: no stable API.
+//!
+//! The steps grow in cost, so that every refusal comes before the long work:
+//!
+//! 1. [`Source::resolve`] finds a folder or a hub repository.
+//! 2. [`Source::config`] and [`Source::tokenizer`] read its small files.
+//! 3. [`Model::open`] fetches the weights and checks every tensor's name, type and shape.
+//! 4. [`Model::prefill`] runs the prompt through one layer at a time, on the current rayon pool.
+
+mod architectures;
+mod blocks;
+mod checkpoint;
+mod config;
+mod error;
+mod model;
+mod prefill;
+mod source;
+mod text;
+
+pub use config::{Config, KvShape, LayerKind};
+pub use error::{Error, Result};
+pub use model::{Model, Options};
+pub use prefill::{AttentionInputs, Observer, Resume, Timing};
+pub use source::{Download, Source};
+pub use text::{ChatTemplate, Tokenizer};

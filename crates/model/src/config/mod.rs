@@ -1,0 +1,294 @@
+//! What `config.json` says about a model, in terms that all architectures share.
+
+mod cost;
+mod fields;
+mod rope;
+
+use serde_json::{Map, Value, json};
+
+pub(crate) use fields::Fields;
+pub(crate) use rope::Rope;
+
+use crate::{Result, architectures};
+
+/// Far above any real model; bounds what a damaged config can make us allocate.
+const MOST_LAYERS: usize = 4096;
+
+/// How a layer mixes tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LayerKind {
+    /// Softmax attention, with a KV cache.
+    Attention {
+        /// With a sliding window, a query sees this many keys, its own among them.
+        window: Option<usize>,
+    },
+    /// A gated delta net, with a state of fixed size.
+    DeltaNet,
+}
+
+/// The shape of a model's KV cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KvShape {
+    /// Layers that have a KV cache.
+    pub layers: usize,
+    /// KV heads in each.
+    pub kv_heads: usize,
+    /// Elements in one head of K, and of V.
+    pub head_dim: usize,
+}
+
+impl KvShape {
+    /// Bytes of K and V that one token adds to a bf16 cache.
+    pub fn bytes_per_token(&self) -> usize {
+        2 * self.layers * self.kv_heads * self.head_dim * size_of::<half::bf16>()
+    }
+
+    /// Needs less of a config than a forward pass does: a model that is refused for its
+    /// quantisation, activation or RoPE still has a cache of this shape.
+    pub(crate) fn from_json(json: Map<String, Value>) -> Result<Self> {
+        let (read, mut fields, _) = text_model(json)?;
+        fields.ignore(&["hidden_act", "rope_scaling", "rope_parameters", "partial_rotary_factor"]);
+        Ok(read(&mut fields)?.kv_shape())
+    }
+}
+
+/// A model's shape and arithmetic.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    /// Every layer, in order.
+    pub layers: Vec<LayerKind>,
+    /// Width of the residual stream.
+    pub hidden_size: usize,
+    /// Query heads of an attention layer.
+    pub heads: usize,
+    /// KV heads of an attention layer. Query head `h` uses KV head `h / (heads / kv_heads)`.
+    pub kv_heads: usize,
+    /// Elements in one head.
+    pub head_dim: usize,
+    /// Rows of the embedding table.
+    pub vocab_size: usize,
+    /// Whether the checkpoint is already quantised to NF4.
+    pub prequantised: bool,
+    pub(crate) intermediate_size: usize,
+    pub(crate) norm_eps: f32,
+    /// Added to every RMSNorm weight: 1 where the checkpoint stores them centred on zero.
+    pub(crate) norm_offset: f32,
+    pub(crate) qk_norm: bool,
+    /// `q_proj` gives each head a gate beside its query.
+    pub(crate) attention_gate: bool,
+    pub(crate) bias: Biases,
+    pub(crate) rope: Rope,
+    pub(crate) experts: Option<Experts>,
+    pub(crate) delta_net: DeltaNetShape,
+    pub(crate) tied_embeddings: bool,
+}
+
+/// Which projections have a bias.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Biases {
+    pub(crate) qkv: bool,
+    pub(crate) output: bool,
+    pub(crate) mlp: bool,
+}
+
+/// A mixture of experts in place of the feed-forward block.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Experts {
+    pub(crate) count: usize,
+    pub(crate) per_token: usize,
+    pub(crate) intermediate_size: usize,
+    /// The chosen experts' weights are rescaled to sum to one.
+    pub(crate) renormalise: bool,
+    /// The layers that have experts; the others are dense.
+    pub(crate) layers: Vec<usize>,
+}
+
+/// All zeros in a model without such layers.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct DeltaNetShape {
+    pub(crate) key_heads: usize,
+    pub(crate) value_heads: usize,
+    pub(crate) key_dim: usize,
+    pub(crate) value_dim: usize,
+    pub(crate) conv_width: usize,
+}
+
+impl DeltaNetShape {
+    pub(crate) fn key_width(&self) -> usize {
+        self.key_heads * self.key_dim
+    }
+
+    pub(crate) fn value_width(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// Queries, keys and values side by side.
+    pub(crate) fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+}
+
+/// What `transformers` assumes for an architecture where a config is silent.
+pub(crate) struct Defaults {
+    /// `None`: as many as query heads.
+    pub(crate) kv_heads: Option<usize>,
+    /// `None`: the hidden size over the heads.
+    pub(crate) head_dim: Option<usize>,
+    pub(crate) max_positions: usize,
+    /// `None`: the whole head rotates, and the config cannot change that.
+    pub(crate) partial_rotary: Option<f64>,
+}
+
+impl Config {
+    /// What the scores `q·k` are multiplied by.
+    pub fn scale(&self) -> f64 {
+        (self.head_dim as f64).powf(-0.5)
+    }
+
+    /// The longest context that the model is meant for, RoPE scaling included.
+    pub fn max_positions(&self) -> usize {
+        self.rope.max_positions
+    }
+
+    /// Indices of the layers that have a KV cache. Never empty.
+    pub fn kv_layers(&self) -> Vec<usize> {
+        (0..self.layers.len()).filter(|&layer| self.layers[layer] != LayerKind::DeltaNet).collect()
+    }
+
+    /// The shape of the KV cache.
+    pub fn kv_shape(&self) -> KvShape {
+        KvShape { layers: self.kv_layers().len(), kv_heads: self.kv_heads, head_dim: self.head_dim }
+    }
+
+    /// Where in the layer the observed queries are taken: a profile's `Q_is`.
+    pub fn query_description(&self) -> String {
+        let norm = if self.qk_norm { "post q_norm, " } else { "" };
+        let share = (2 * self.rope.frequencies.len()) as f64 / self.head_dim as f64;
+        let partial =
+            if share < 1.0 { format!(" (partial rotary {share})") } else { String::new() };
+        format!("{norm}post RoPE{partial}, pre-scale")
+    }
+
+    pub(crate) fn from_json(json: Map<String, Value>) -> Result<Self> {
+        let (read, mut fields, outer) = text_model(json)?;
+        let mut config = read(&mut fields)?;
+        config.prequantised = is_prequantised(&mut fields)?;
+        fields.refuse_unread_arithmetic()?;
+        if let Some(mut outer) = outer {
+            config.prequantised |= is_prequantised(&mut outer)?;
+            config.tied_embeddings = outer.or("tie_word_embeddings", config.tied_embeddings)?;
+            outer.refuse_unread_arithmetic()?;
+        }
+        Ok(config)
+    }
+
+    /// A plain decoder of full-attention layers, which an architecture then adjusts.
+    pub(crate) fn read_common(fields: &mut Fields, defaults: &Defaults) -> Result<Self> {
+        let layers = fields.size("num_hidden_layers")?;
+        if layers > MOST_LAYERS {
+            return Err(fields.invalid("num_hidden_layers", &format!("is above {MOST_LAYERS}")));
+        }
+        let (hidden_size, heads) =
+            (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
+        let kv_heads =
+            fields.nullable_size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads));
+        let kv_heads = kv_heads?.unwrap_or(heads);
+        if heads % kv_heads != 0 {
+            let problem = format!("is {kv_heads}, which does not divide the {heads} query heads");
+            return Err(fields.invalid("num_key_value_heads", &problem));
+        }
+        let head_dim =
+            fields.size_or("head_dim", defaults.head_dim.unwrap_or(hidden_size / heads))?;
+        if head_dim == 0 {
+            return Err(fields.invalid("num_attention_heads", "is above `hidden_size`"));
+        }
+        let max_positions = fields.size_or("max_position_embeddings", defaults.max_positions)?;
+        fields.only("hidden_act", &[json!("silu"), json!("swish")])?;
+        fields.only("is_causal", &[json!(true)])?;
+        Ok(Self {
+            layers: vec![LayerKind::Attention { window: None }; layers],
+            hidden_size,
+            heads,
+            kv_heads,
+            head_dim,
+            vocab_size: fields.size("vocab_size")?,
+            prequantised: false,
+            intermediate_size: fields.size("intermediate_size")?,
+            norm_eps: fields.optional_positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
+            norm_offset: 0.0,
+            qk_norm: false,
+            attention_gate: false,
+            bias: Biases::default(),
+            rope: Rope::read(fields, head_dim, max_positions, defaults.partial_rotary)?,
+            experts: None,
+            delta_net: DeltaNetShape::default(),
+            tied_embeddings: fields.or("tie_word_embeddings", false)?,
+        })
+    }
+
+    /// Applies `layer_types`, if it is there. `kinds` names what the architecture has besides
+    /// full attention.
+    pub(crate) fn read_layer_types(
+        &mut self,
+        fields: &mut Fields,
+        kinds: &[(&str, LayerKind)],
+    ) -> Result<()> {
+        let Some(names) = fields.optional::<Vec<String>>("layer_types")? else { return Ok(()) };
+        if names.len() != self.layers.len() {
+            let problem = format!("has {} entries for {} layers", names.len(), self.layers.len());
+            return Err(fields.invalid("layer_types", &problem));
+        }
+        let kinds = [&[("full_attention", LayerKind::Attention { window: None })], kinds].concat();
+        for (layer, name) in self.layers.iter_mut().zip(names) {
+            let Some(&(_, kind)) = kinds.iter().find(|(known, _)| *known == name) else {
+                let known: Vec<_> = kinds.iter().map(|(known, _)| *known).collect();
+                return Err(fields.unsupported("layer_types", &json!(name), &known.join(", ")));
+            };
+            *layer = kind;
+        }
+        Ok(())
+    }
+
+    /// Reads `attention_bias`, which covers all four projections of an attention block.
+    pub(crate) fn read_attention_bias(&mut self, fields: &mut Fields) -> Result<()> {
+        self.bias.qkv = fields.or("attention_bias", false)?;
+        self.bias.output = self.bias.qkv;
+        Ok(())
+    }
+
+    pub(crate) fn experts_of(&self, layer: usize) -> Option<&Experts> {
+        self.experts.as_ref().filter(|experts| experts.layers.contains(&layer))
+    }
+
+    pub(crate) fn query_width(&self) -> usize {
+        self.heads * self.head_dim
+    }
+
+    pub(crate) fn kv_width(&self) -> usize {
+        self.kv_heads * self.head_dim
+    }
+}
+
+/// The text model's reader and fields, and the fields around them in a multimodal model's config.
+fn text_model(json: Map<String, Value>) -> Result<(architectures::Reader, Fields, Option<Fields>)> {
+    let mut outer = Fields::new(json);
+    let read = architectures::reader(&mut outer)?;
+    Ok(match outer.object("text_config")? {
+        Some(text) => (read, text, Some(outer)),
+        None => (read, outer, None),
+    })
+}
+
+fn is_prequantised(fields: &mut Fields) -> Result<bool> {
+    if fields.contains("quantization") {
+        let problem = "marks a checkpoint converted for MLX; use the original checkpoint";
+        return Err(fields.invalid("quantization", problem));
+    }
+    let Some(mut scheme) = fields.object("quantization_config")? else { return Ok(false) };
+    scheme.only("quant_method", &[json!("bitsandbytes")])?;
+    scheme.only("load_in_8bit", &[json!(false)])?;
+    match scheme.or("bnb_4bit_quant_type", json!("fp4"))? {
+        kind if kind == "nf4" => Ok(true),
+        kind => Err(scheme.unsupported("bnb_4bit_quant_type", &kind, "nf4")),
+    }
+}
