@@ -3,10 +3,11 @@
 //! This crate is internal. The files are promised to users; these types are not.
 
 pub mod profile;
+mod read;
 pub mod transfer;
 mod write;
 
+pub use read::{Content, Document, EncodingError, ReadError, decode_text};
 pub use write::{WriteError, check_writable, write_atomically, write_json};
 
-/// The `format_version` that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
+pub(crate) use read::number;

@@ -1,9 +1,10 @@
 //! Results for single query heads.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Means over the sampled queries of one query head.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct HeadProfile {
     /// The model's own layer index.
     pub layer: usize,
@@ -14,23 +15,30 @@ pub struct HeadProfile {
     /// Where it looks.
     pub class: HeadClass,
     /// Share of the keys that holds 90% of the mass.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub f90: f64,
     /// Share of the keys that holds 99% of the mass.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub f99: f64,
     /// Mass of the largest key.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub top1: f64,
     /// Entropy of a row.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub entropy_bits: f64,
     /// Mass of the first 4 keys.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub first4_sink_mass: f64,
     /// Mass of the last 64 keys.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub last64_local_mass: f64,
     /// Mass of the keys between those two groups.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub distant_mass: f64,
 }
 
 /// Where a head puts its mass; see [`HeadClass::RULE`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum HeadClass {
     /// Mostly the first keys.

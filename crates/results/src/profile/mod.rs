@@ -9,6 +9,7 @@ mod summary;
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use heads::{HeadClass, HeadProfile};
@@ -19,7 +20,7 @@ pub use summary::{Interval, MetricSummary, MetricTable};
 pub const PROFILE_FORMAT_VERSION: u32 = 1;
 
 /// One attention profile, as stored in `attention.json`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AttentionProfile {
     /// The model's name, and how its weights were held.
     pub model: String,
@@ -42,17 +43,19 @@ pub struct AttentionProfile {
     /// The model's own indices of the layers that have a KV cache.
     pub kv_layers_hf_index: Vec<usize>,
     /// The factor on `q·k` before the softmax.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub scale: f64,
     /// Where in the layer the queries were taken.
     #[serde(rename = "Q_is")]
     pub q_is: String,
     /// Seconds from token ids to the last row's metrics, less `load_s`.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub prefill_s: f64,
     /// The allocator's peak.
-    #[serde(rename = "peak_alloc_MiB")]
+    #[serde(rename = "peak_alloc_MiB", deserialize_with = "crate::number::or_nan")]
     pub peak_alloc_mib: f64,
     /// The peak resident size on a CPU; what the allocator reserved on a GPU.
-    #[serde(rename = "peak_reserved_MiB")]
+    #[serde(rename = "peak_reserved_MiB", deserialize_with = "crate::number::or_nan")]
     pub peak_reserved_mib: f64,
     /// Each metric over all rows.
     pub overall: MetricTable,
@@ -109,7 +112,7 @@ pub struct AttentionProfile {
 }
 
 /// One text of a run over several.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TextProfile {
     /// The file's name, with the line for a JSONL record.
     pub name: String,

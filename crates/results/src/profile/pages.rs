@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::MetricTable;
 
 /// Concentration as a transfer sees it, measured on the prompt's last queries, which stand in
 /// for the first steps of decoding.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PageProfile {
     /// Tokens in a page.
     pub page_tokens: usize,
@@ -24,7 +25,9 @@ pub struct PageProfile {
 }
 
 /// The rows that have to make do with one choice of keys or pages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Scope {
     /// One query head, one query.
@@ -54,7 +57,7 @@ impl Scope {
 }
 
 /// The mean mass that survives when only the heaviest pages are kept.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MassCurves {
     /// The shares of pages kept, rising from 0 to 1.
     pub pages_kept: Vec<f64>,

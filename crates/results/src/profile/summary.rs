@@ -1,29 +1,36 @@
 //! Summaries of a column of values.
 
 use indexmap::IndexMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A summary for each metric, in the file's order.
 pub type MetricTable = IndexMap<String, MetricSummary>;
 
 /// The centre and spread of one metric. Percentiles are linearly interpolated.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MetricSummary {
     /// The arithmetic mean.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub mean: f64,
     /// The 50th percentile.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub median: f64,
     /// The 10th percentile.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub p10: f64,
     /// The 90th percentile.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub p90: f64,
 }
 
 /// A confidence interval.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interval {
     /// The lower end.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub low: f64,
     /// The upper end.
+    #[serde(deserialize_with = "crate::number::or_nan")]
     pub high: f64,
 }

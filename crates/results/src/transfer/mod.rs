@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 pub use series::{Series, SeriesKey, Size, split_into_series};
 pub use summary::{SizeSummary, Spread, summarise};
 
+/// The `format_version` that this build writes, and the newest that it reads.
+pub const TRANSFER_FORMAT_VERSION: u32 = 1;
+
 /// Timings of KV cache transfers.
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 pub struct TransferResult {
@@ -38,7 +41,7 @@ impl TransferResult {
     /// A result of these rows, with their summary and no description.
     pub fn new(rows: Vec<TransferRow>) -> Self {
         Self {
-            format_version: crate::FORMAT_VERSION,
+            format_version: TRANSFER_FORMAT_VERSION,
             machine: None,
             model: None,
             cache_shape: None,
@@ -114,6 +117,11 @@ pub struct TransferRow {
 }
 
 impl TransferRow {
+    /// Whether the request has its times. Rows without them count in no figure.
+    pub fn is_timed(&self) -> bool {
+        self.pure_transfer_s > 0.0 && self.rx_total_s > 0.0
+    }
+
     /// Gigabytes (1e9) of cache a second while payload moved.
     pub fn gigabytes_per_second(&self) -> f64 {
         self.total_bytes as f64 / self.pure_transfer_s / 1e9

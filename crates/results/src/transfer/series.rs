@@ -51,11 +51,11 @@ impl Size<'_> {
     }
 }
 
-/// Groups rows by transport, layout and codec, in order of first appearance.
+/// Groups the timed rows by transport, layout and codec, in order of first appearance.
 pub fn split_into_series(rows: &[TransferRow]) -> Vec<Series<'_>> {
     let mut places = HashMap::new();
     let mut groups: Vec<(SeriesKey, BTreeMap<u64, Vec<_>>)> = Vec::new();
-    for (index, row) in rows.iter().enumerate() {
+    for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.is_timed()) {
         let key = SeriesKey {
             transport: row.transport.as_deref(),
             layout: row.layout.as_deref(),

@@ -1,0 +1,95 @@
+//! JSON as Python writes it, with errors that give the line, the column and the key.
+
+use serde::de::DeserializeOwned;
+use serde_json::Deserializer;
+use serde_json::error::Category;
+
+/// What stands for each number that JSON lacks. An empty string reads as "no value" wherever a
+/// number is expected, and the padding keeps every column where the user's editor shows it.
+const NON_FINITE: [(&[u8], &[u8]); 3] =
+    [(b"NaN", b"\"\" "), (b"Infinity", b"\"\"      "), (b"-Infinity", b"\"\"       ")];
+
+/// The text of one or more JSON values.
+pub(super) struct Json(Vec<u8>);
+
+impl Json {
+    pub(super) fn new(text: String) -> Self {
+        let needs_repair = text.contains("NaN") || text.contains("Infinity");
+        let mut bytes = text.into_bytes();
+        if needs_repair {
+            blank_non_finite_numbers(&mut bytes);
+        }
+        Self(bytes)
+    }
+
+    pub(super) fn first_character(&self) -> Option<char> {
+        self.0.trim_ascii_start().first().map(|&byte| byte.into())
+    }
+
+    /// The only value.
+    pub(super) fn whole<T: DeserializeOwned>(&self) -> Result<T, String> {
+        serde_json::from_slice(&self.0).map_err(|error| self.explain::<T>(&error, 0))
+    }
+
+    /// The first value, whatever follows it.
+    pub(super) fn first<T: DeserializeOwned>(&self) -> Result<T, String> {
+        T::deserialize(&mut Deserializer::from_slice(&self.0))
+            .map_err(|error| self.explain::<T>(&error, 0))
+    }
+
+    /// Every value, as in a file with one on each line.
+    pub(super) fn each<T: DeserializeOwned>(&self) -> Result<Vec<T>, String> {
+        let mut stream = Deserializer::from_slice(&self.0).into_iter();
+        let mut values = Vec::new();
+        loop {
+            let start = stream.byte_offset();
+            match stream.next() {
+                Some(Ok(value)) => values.push(value),
+                Some(Err(error)) => return Err(self.explain::<T>(&error, start)),
+                None => return Ok(values),
+            }
+        }
+    }
+
+    /// Describes `error`, which the value at byte `start` gave. Tracking keys is slow, so only a
+    /// value that has failed is read again with it.
+    fn explain<T: DeserializeOwned>(&self, error: &serde_json::Error, start: usize) -> String {
+        let mut again = Deserializer::from_slice(&self.0[start..]);
+        let key = serde_path_to_error::deserialize::<_, T>(&mut again)
+            .err()
+            .map(|tracked| tracked.path().to_string())
+            .filter(|key| key != "." && key != "?")
+            .map_or(String::new(), |key| format!(", in `{}`", key.trim_end_matches(".?")));
+        let (line, column) = (error.line(), error.column());
+        let message = error.to_string();
+        let cause = message.trim_end_matches(&format!(" at line {line} column {column}"));
+        let cause = match error.classify() {
+            Category::Eof => {
+                "the file ends in the middle of its JSON, so it is truncated; copy or write it again"
+                    .into()
+            }
+            Category::Syntax | Category::Io => format!("this is not valid JSON: {cause}"),
+            Category::Data => cause.to_owned(),
+        };
+        format!("line {line}, column {column}{key}: {cause}")
+    }
+}
+
+fn blank_non_finite_numbers(bytes: &mut [u8]) {
+    let (mut at, mut in_string) = (0, false);
+    while at < bytes.len() {
+        match bytes[at] {
+            b'"' => in_string = !in_string,
+            b'\\' if in_string => at += 1,
+            b'N' | b'I' | b'-' if !in_string => {
+                let found = NON_FINITE.iter().find(|(word, _)| bytes[at..].starts_with(word));
+                if let Some((word, blank)) = found {
+                    bytes[at..at + word.len()].copy_from_slice(blank);
+                    at += word.len() - 1;
+                }
+            }
+            _ => {}
+        }
+        at += 1;
+    }
+}

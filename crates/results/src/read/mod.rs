@@ -1,0 +1,150 @@
+//! Opens result files as people have them, and names the place and the cause when it cannot.
+
+mod encoding;
+mod json;
+pub(crate) mod number;
+mod profile;
+mod transfer;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+pub use encoding::{EncodingError, decode_text};
+
+use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
+use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
+use json::Json;
+
+/// The largest file that is opened: about five million transfer rows.
+const MAX_FILE_BYTES: u64 = 2 << 30;
+
+/// A result, with the name under which reports show it.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Document {
+    /// Usually the file's path.
+    pub name: String,
+    /// The result.
+    pub content: Content,
+    /// What is odd about the file, though it could be read.
+    pub warnings: Vec<String>,
+}
+
+/// The kinds of result.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Content {
+    /// An attention profile.
+    Profile(Box<AttentionProfile>),
+    /// Transfer timings.
+    Transfer(TransferResult),
+}
+
+/// A file could not be read as a result.
+#[derive(Debug, thiserror::Error)]
+#[error("{name}: {problem}")]
+pub struct ReadError {
+    name: String,
+    problem: String,
+}
+
+impl Document {
+    /// Names a result that is already in memory.
+    pub fn new(name: impl Into<String>, content: Content) -> Self {
+        Self { name: name.into(), content, warnings: Vec::new() }
+    }
+
+    /// Reads a result file of any kind.
+    pub fn read(path: &Path) -> Result<Self, ReadError> {
+        let name = path.display().to_string();
+        match read_bounded(path) {
+            Ok(bytes) => Self::parse(name, bytes),
+            Err(error) => Err(ReadError { name, problem: format!("cannot read it: {error}") }),
+        }
+    }
+
+    /// Reads the bytes of a result file of any kind.
+    pub fn parse(name: impl Into<String>, bytes: Vec<u8>) -> Result<Self, ReadError> {
+        let name = name.into();
+        let mut warnings = Vec::new();
+        match parse_content(bytes, &mut warnings) {
+            Ok(content) => Ok(Self { name, content, warnings }),
+            Err(problem) => Err(ReadError { name, problem }),
+        }
+    }
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let too_large =
+        || io::Error::other("it is larger than 2 GiB; split its rows into several files");
+    let file = File::open(path)?;
+    let metadata = file.metadata()?;
+    if metadata.is_dir() {
+        return Err(io::Error::other("it is a folder; name the result files in it"));
+    }
+    if metadata.len() > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
+    let mut bytes = Vec::with_capacity(metadata.len() as usize);
+    // A pipe has no length to check beforehand.
+    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
+    Ok(bytes)
+}
+
+/// The keys of a file's first object that tell its kind.
+#[derive(Deserialize)]
+struct Telltales {
+    #[serde(default, deserialize_with = "number::optional_count")]
+    format_version: Option<u64>,
+    overall: Option<IgnoredAny>,
+    rows: Option<IgnoredAny>,
+    summary: Option<IgnoredAny>,
+    input_tokens_est: Option<IgnoredAny>,
+    total_bytes: Option<IgnoredAny>,
+}
+
+fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, String> {
+    const EXPECTED: &str = "a result is the JSON that `kvferry profile` or `kvferry bench` writes";
+    let json = Json::new(decode_text(bytes).map_err(|error| error.to_string())?);
+    match json.first_character() {
+        Some('{') => {}
+        Some('[') => return transfer::from_rows(json.whole()?, warnings).map(Content::Transfer),
+        Some(_) => return Err(format!("it does not start with `{{` or `[`; {EXPECTED}")),
+        None => return Err(format!("it is empty; {EXPECTED}")),
+    }
+    let keys: Telltales = json.first()?;
+    let known_version = |newest: u32| match keys.format_version {
+        Some(version) if version > newest.into() => Err(format!(
+            "its format_version is {version}, and this kvferry reads up to {newest}; upgrade kvferry"
+        )),
+        _ => Ok(()),
+    };
+    if keys.overall.is_some() {
+        known_version(PROFILE_FORMAT_VERSION)?;
+        profile::checked(json.whole()?, warnings).map(Content::Profile)
+    } else if keys.rows.is_some() {
+        known_version(TRANSFER_FORMAT_VERSION)?;
+        transfer::from_file(json.whole()?, warnings).map(Content::Transfer)
+    } else if keys.input_tokens_est.is_some() || keys.total_bytes.is_some() {
+        known_version(TRANSFER_FORMAT_VERSION)?;
+        transfer::from_rows(json.each()?, warnings).map(Content::Transfer)
+    } else if keys.summary.is_some() {
+        Err("it has a `summary` but no `rows`, from which every figure is computed".into())
+    } else {
+        Err(format!("it has neither `overall` (a profile) nor `rows` (transfers); {EXPECTED}"))
+    }
+}
+
+/// One warning for all cases of one kind: the first in full, and how many follow.
+fn warn_once(warnings: &mut Vec<String>, mut cases: impl Iterator<Item = String>, upshot: &str) {
+    if let Some(first) = cases.next() {
+        warnings.push(match cases.count() {
+            0 => format!("{first}; {upshot}"),
+            more => format!("{first} (and {more} more like it); {upshot}"),
+        });
+    }
+}
