@@ -1,0 +1,58 @@
+"""The peers at their best settings, and the machine with no engine at all."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from .processes import output_of
+from .workload import Times
+
+MOONCAKE_SETTINGS = {
+    "MC_LOG_LEVEL": "ERROR",
+    "MC_FORCE_TCP": "1",
+    "MC_TCP_BIND_ADDRESS": "127.0.0.1",
+    "MC_TCP_SLICE_SIZE": str(1 << 20),
+    # Pooled connections, and many of them: a single lane has half the speed.
+    "MC_TCP_ENABLE_CONNECTION_POOL": "1",
+    "MC_TCP_LANES_PER_PEER": "16",
+    # Room for a fragmented request's pieces.
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+}
+
+
+def mooncake(layout: str, requests: Sequence[int]) -> Times:
+    """Mooncake reading over TCP."""
+    return _peer(["mooncake", "read", layout], requests, MOONCAKE_SETTINGS)
+
+
+def nixl_tcp(operation: str, layout: str, requests: Sequence[int]) -> Times:
+    """NIXL over TCP. UCX's default segments would make it several times slower."""
+    segment = "1m" if layout == "contiguous" else "64k"
+    settings = {f"UCX_TCP_{direction}_SEG_SIZE": segment for direction in ("RX", "TX")}
+    return _peer(["nixl", operation, layout], requests, {"UCX_TLS": "tcp", **settings})
+
+
+def nixl_shared_memory(layout: str, requests: Sequence[int]) -> Times:
+    """NIXL reading within one host. Long runs suit `sm`, and single pieces `posix`."""
+    settings = {"UCX_TLS": "sm", "UCX_MM_ERROR_HANDLING": "y"}
+    if layout == "fragmented":
+        settings.update(UCX_TLS="posix", UCX_MM_SEG_SIZE="64k")
+    return _peer(["nixl", "read", layout], requests, settings)
+
+
+def bare(method: str, layout: str, requests: Sequence[int], *flags: object) -> Times:
+    """The limits program. Its usage message lists the methods and the flags."""
+    program = Path(os.environ["BENCHMARK_TOOLS"], "limits")
+    fragmented = ["-f"] if layout == "fragmented" else []
+    return _parse(requests, output_of([program, *fragmented, *flags, method, *requests]))
+
+
+def _peer(arguments: list[str], requests: Sequence[int], settings: dict[str, str]) -> Times:
+    command = [sys.executable, "-m", "harness.peer", *arguments, *requests]
+    return _parse(requests, output_of(command, settings))
+
+
+def _parse(requests: Sequence[int], printed: str) -> Times:
+    return Times(requests, list(map(float, printed.split())))

@@ -1,0 +1,1 @@
+"""The parts of the benchmark. Each prints its figures and records its targets."""
