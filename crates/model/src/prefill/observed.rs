@@ -32,8 +32,13 @@ pub trait Observer {
         Ok(())
     }
 
-    /// Called after each layer but the last with what a [`Resume`] needs.
-    fn layer_done(&mut self, _next_layer: usize, _hidden: &[f32]) -> Result<(), Self::Error> {
+    /// Called after each layer but the last with what a [`Resume`] needs, and this run's times.
+    fn layer_done(
+        &mut self,
+        _next_layer: usize,
+        _hidden: &[f32],
+        _so_far: Timing,
+    ) -> Result<(), Self::Error> {
         Ok(())
     }
 }
@@ -101,7 +106,7 @@ impl Model {
             }
             if layer < last {
                 stream.feed_forward(layer, |flops| progress.add(flops))?;
-                progress.observer.layer_done(layer + 1, &stream.hidden)?;
+                progress.observer.layer_done(layer + 1, &stream.hidden, stream.timing())?;
             }
         }
         Ok(stream.timing())
