@@ -24,6 +24,16 @@ impl CausalConv {
         Self { ctx, channels, taps, history: vec![0.0; (width - 1) * channels] }
     }
 
+    /// The last tokens seen, `[width - 1, channels]`, oldest first.
+    pub fn history(&self) -> &[f32] {
+        &self.history
+    }
+
+    /// Restores a [`Self::history`].
+    pub fn set_history(&mut self, history: &[f32]) {
+        self.history.copy_from_slice(history);
+    }
+
     /// Continues the sequence with `x` into `out`, both `[tokens, channels]`.
     pub fn forward(&mut self, x: &[f32], out: &mut [f32]) {
         let channels = self.channels;

@@ -64,6 +64,34 @@ impl DeltaNet {
         Self { ctx, shape, state: Aligned::zeroed(shape.value_heads * shape.head_state_len()) }
     }
 
+    /// The state as `[value_heads, key_dim, value_dim]`, the same on every CPU.
+    pub fn state(&self) -> Vec<f32> {
+        self.offsets().map(|at| self.state[at]).collect()
+    }
+
+    /// Restores a [`Self::state`].
+    pub fn set_state(&mut self, state: &[f32]) {
+        assert_eq!(state.len(), self.offsets().len(), "wrong shape");
+        for (at, value) in self.offsets().zip(state) {
+            self.state[at] = *value;
+        }
+    }
+
+    /// Where each cell of [`Self::state`] is kept.
+    fn offsets(&self) -> impl ExactSizeIterator<Item = usize> + use<> {
+        fn band_columns<S: Simd>(_: S) -> usize {
+            VECTORS * S::LANES
+        }
+        let columns = dispatch!(self.ctx, |s| band_columns(s));
+        let DeltaShape { value_heads, key_dim, value_dim, .. } = self.shape;
+        let head_len = self.shape.head_state_len();
+        (0..value_heads * key_dim * value_dim).map(move |cell| {
+            let (head, row, column) =
+                (cell / (key_dim * value_dim), cell / value_dim % key_dim, cell % value_dim);
+            head * head_len + (column / columns * key_dim + row) * columns + column % columns
+        })
+    }
+
     /// Continues the sequence. `qkv` is `[tokens, q | k | v]`; `decay`, the factor on the state,
     /// and `beta` are `[tokens, value_heads]`; `out` is `[tokens, value_heads, value_dim]`.
     ///

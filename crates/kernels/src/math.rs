@@ -9,13 +9,13 @@ pub(crate) const ROUND: f32 = 12_582_912.0;
 
 /// Minimax fits of 2^x on [-0.5, 0.5], highest power first, with relative errors of 1e-7 and 1e-4.
 #[allow(clippy::approx_constant)]
-pub(crate) const EXP2_EXACT: [f32; 6] =
+const EXP2_EXACT: [f32; 6] =
     [0.001_326_475_6, 0.009_671_523, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
 pub(crate) const EXP2_ROUGH: [f32; 4] = [0.055_009_326, 0.242_211_96, 0.693_283, 1.0];
 
-/// 2^x for x in [-127, 127], by the polynomial `fit`. At -127 it is exactly zero.
+/// 2^x for x in [-127, 127], as the polynomial `fit` and the whole power of two to multiply it by.
 #[inline(always)]
-pub(crate) fn exp2<S: Simd, const N: usize>(s: S, x: S::V, fit: [f32; N]) -> S::V {
+pub(crate) fn exp2_factors<S: Simd, const N: usize>(s: S, x: S::V, fit: [f32; N]) -> (S::V, S::V) {
     let biased = s.splat(ROUND + 127.0);
     let whole = s.add(x, biased);
     let fraction = s.sub(x, s.sub(whole, biased));
@@ -23,14 +23,21 @@ pub(crate) fn exp2<S: Simd, const N: usize>(s: S, x: S::V, fit: [f32; N]) -> S::
     for &coefficient in &fit[1..] {
         power = s.mul_add(power, fraction, s.splat(coefficient));
     }
-    s.mul(power, s.low_bits_to_exponent(whole))
+    (power, s.low_bits_to_exponent(whole))
+}
+
+/// 2^x for x in [-127, 127]. At -127 it is exactly zero.
+#[inline(always)]
+pub(crate) fn exp2<S: Simd>(s: S, x: S::V) -> S::V {
+    let (fraction, whole) = exp2_factors(s, x, EXP2_EXACT);
+    s.mul(fraction, whole)
 }
 
 /// e^x, zero below e^-88 and capped at e^87. NaN stays NaN.
 #[inline(always)]
 pub(crate) fn exp<S: Simd>(s: S, x: S::V) -> S::V {
     let x = s.mul(x, s.splat(LOG2_E));
-    exp2(s, s.min(s.splat(126.0), s.max(s.splat(-127.0), x)), EXP2_EXACT)
+    exp2(s, s.min(s.splat(126.0), s.max(s.splat(-127.0), x)))
 }
 
 /// `x * sigmoid(gate)`.

@@ -8,22 +8,18 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::AttentionShape;
-use super::block::{Block, KEYS, Layout, WEIGHT_ONE};
+use super::block::{KEYS, Layout};
+use super::steps::{NO_SCORE, exponentiate, hide, mix, score, weight};
 use crate::buffer::{Aligned, prefetch_all};
 use crate::format::Format;
-use crate::math::{EXP2_EXACT, EXP2_ROUGH, ROUND, exp2, update};
+use crate::math::update;
 use crate::simd::{MAX_LANES, MAX_VECTORS, Simd};
-use crate::tile::{self, ROWS};
+use crate::tile::ROWS;
 use crate::transpose::transpose;
 
 /// Queries in a task. Each block of keys is fetched once for all of them.
 pub(super) const QUERIES: usize = 128;
 const MAX_PANEL: usize = MAX_LANES * MAX_VECTORS;
-
-/// The score of a hidden key: finite, so that differences of scores are never NaN.
-const HIDDEN: f32 = f32::MIN / 2.0;
-/// Weights stop falling at 2^-50: far below rounding, and far above the slow subnormal numbers.
-const LOWEST_EXPONENT: f32 = -50.0;
 
 /// One head of one token.
 pub(super) struct Query<'a> {
@@ -51,9 +47,6 @@ struct Panel<'a> {
     /// `[channel][query]`, not yet divided by `total`.
     outputs: &'a mut [f32],
 }
-
-/// One value for each query of a panel.
-type PerQuery<S> = [<S as Simd>::V; MAX_VECTORS];
 
 impl Pass<'_> {
     /// Words of state for each query.
@@ -106,7 +99,7 @@ impl Pass<'_> {
         states[..panels * S::PANEL * self.state_words()].fill(0.0);
         for (index, queries) in queries.chunks(S::PANEL).enumerate() {
             let panel = self.panel::<S>(states, index);
-            panel.max.fill(HIDDEN);
+            panel.max.fill(NO_SCORE);
             for (lane, query) in queries.iter().enumerate() {
                 let encoded = &mut scores[lane * words..][..words];
                 panel.scale[lane] = F::encode(s, query.values, encoded) * self.shape.scale * LOG2_E;
@@ -132,8 +125,7 @@ impl Pass<'_> {
             let panel = self.panel::<S>(states, index);
             transpose(s, [dim, queries.len()], (panel.outputs, S::PANEL), (scores, dim));
             for (lane, query) in queries.iter_mut().enumerate() {
-                let one = if F::SCALED { WEIGHT_ONE } else { 1.0 };
-                let inverse = s.splat((panel.total[lane] * one).recip());
+                let inverse = s.splat(panel.total[lane].recip());
                 update(
                     s,
                     query.out,
@@ -166,7 +158,13 @@ impl Pass<'_> {
         let mut max = score::<S, F>(s, block, panel.queries, scores);
         let latest_start = self.visible(any.end - 1).start;
         if latest_start > first || queries[0].position + 1 < first + count {
-            max = self.hide(s, first, queries, scores);
+            let (mut starts, mut ends) = ([0.0; MAX_PANEL], [0.0; MAX_PANEL]);
+            for (lane, query) in queries.iter().enumerate() {
+                let visible = self.visible(query.position);
+                starts[lane] = visible.start.saturating_sub(first).min(KEYS) as f32;
+                ends[lane] = visible.end.saturating_sub(first).min(KEYS) as f32;
+            }
+            max = hide(s, &starts, &ends, scores);
         }
         let total = exponentiate::<S, F>(s, max, panel.scale, scores);
 
@@ -176,8 +174,8 @@ impl Pass<'_> {
             let at = v * S::LANES;
             let (scale, previous) = (s.load(&panel.scale[at..]), s.load(&panel.max[at..]));
             let both = s.max(previous, max[v]);
-            old[v] = weight(s, previous, both, scale, EXP2_EXACT);
-            new[v] = weight(s, max[v], both, scale, EXP2_EXACT);
+            old[v] = weight(s, previous, both, scale);
+            new[v] = weight(s, max[v], both, scale);
             let sum = s.mul_add(s.load(&panel.total[at..]), old[v], s.mul(total[v], new[v]));
             s.store(&mut panel.total[at..], sum);
             s.store(&mut panel.max[at..], both);
@@ -193,133 +191,4 @@ impl Pass<'_> {
             };
         }
     }
-
-    /// Hides the scores that causality or the window forbids, and returns the maxima of the rest.
-    #[inline(always)]
-    fn hide<S: Simd>(
-        &self,
-        s: S,
-        first: usize,
-        queries: &[Query<'_>],
-        scores: &mut [f32],
-    ) -> PerQuery<S> {
-        let (mut starts, mut ends) = ([0; MAX_PANEL], [0; MAX_PANEL]);
-        for (lane, query) in queries.iter().enumerate() {
-            let visible = self.visible(query.position);
-            starts[lane] = visible.start.saturating_sub(first).min(KEYS) as i32;
-            ends[lane] = visible.end.saturating_sub(first).min(KEYS) as i32;
-        }
-        let mut max = [s.splat(HIDDEN); MAX_VECTORS];
-        for (key, scores) in (0..).zip(scores.chunks_exact_mut(S::PANEL)) {
-            for lane in 0..S::PANEL {
-                let seen = (starts[lane] <= key) & (key < ends[lane]);
-                scores[lane] = if seen { scores[lane] } else { HIDDEN };
-            }
-            for v in 0..S::VECTORS {
-                max[v] = s.max(max[v], s.load(&scores[v * S::LANES..]));
-            }
-        }
-        max
-    }
-}
-
-/// Fills `scores`, `[key][query]`, short of the queries' scales, and returns their maxima.
-#[inline(always)]
-fn score<S: Simd, F: Format>(
-    s: S,
-    block: Block<'_>,
-    queries: &[f32],
-    scores: &mut [f32],
-) -> PerQuery<S> {
-    let words = queries.len() / S::PANEL;
-    let mut max = [s.splat(HIDDEN); MAX_VECTORS];
-    for (index, scores) in scores.chunks_exact_mut(ROWS * S::PANEL).enumerate() {
-        let scales = &block.key_scales[index * ROWS..][..ROWS];
-        let products =
-            tile::multiply::<S, F, ROWS>(s, &block.keys[index * ROWS * words..], words, queries);
-        for row in 0..ROWS {
-            for v in 0..S::VECTORS {
-                let mut score = F::to_float(s, products[row][v]);
-                if F::SCALED {
-                    score = s.mul(score, s.splat(scales[row]));
-                }
-                max[v] = s.max(max[v], score);
-                s.store(&mut scores[row * S::PANEL + v * S::LANES..], score);
-            }
-        }
-    }
-    max
-}
-
-/// The softmax weight of `score` relative to that of `max`.
-#[inline(always)]
-fn weight<S: Simd, const N: usize>(
-    s: S,
-    score: S::V,
-    max: S::V,
-    scale: S::V,
-    fit: [f32; N],
-) -> S::V {
-    exp2(s, s.max(s.splat(LOWEST_EXPONENT), s.mul(s.sub(score, max), scale)), fit)
-}
-
-/// Turns scores into encoded weights, `[word][query]`, in place, and returns their sums.
-#[inline(always)]
-fn exponentiate<S: Simd, F: Format>(
-    s: S,
-    max: PerQuery<S>,
-    scale: &[f32],
-    scores: &mut [f32],
-) -> PerQuery<S> {
-    let mut total = [s.splat(0.0); MAX_VECTORS];
-    let scale = &scale[..S::PANEL];
-    for word in 0..scores.len() / (F::PER_WORD * S::PANEL) {
-        for v in 0..S::VECTORS {
-            let scale = s.load(&scale[v * S::LANES..]);
-            let from =
-                &scores[word * F::PER_WORD * S::PANEL..][..F::PER_WORD * S::PANEL][v * S::LANES..];
-            let (encoded, sum) = if F::SCALED {
-                let low = weight(s, s.load(from), max[v], scale, EXP2_ROUGH);
-                let high = weight(s, s.load(&from[S::PANEL..]), max[v], scale, EXP2_ROUGH);
-                let (one, round) = (s.splat(WEIGHT_ONE), s.splat(ROUND));
-                (
-                    s.join_halves(s.mul_add(low, one, round), s.mul_add(high, one, round)),
-                    s.add(low, high),
-                )
-            } else {
-                let weight = weight(s, s.load(from), max[v], scale, EXP2_EXACT);
-                (weight, weight)
-            };
-            total[v] = s.add(total[v], sum);
-            s.store(&mut scores[word * S::PANEL..][..S::PANEL][v * S::LANES..], encoded);
-        }
-    }
-    total
-}
-
-/// Sets `R` channels of `outputs` to `old * outputs + new * (values × weights)`. Returns `R`.
-#[inline(always)]
-fn mix<S: Simd, F: Format, const R: usize>(
-    s: S,
-    block: Block<'_>,
-    channel: usize,
-    weights: &[f32],
-    [old, new]: [&PerQuery<S>; 2],
-    outputs: &mut [f32],
-) -> usize {
-    let stride = KEYS / F::PER_WORD;
-    let scales = &block.value_scales[channel..][..R];
-    let outputs = &mut outputs[channel * S::PANEL..][..R * S::PANEL];
-    let products = tile::multiply::<S, F, R>(s, &block.values[channel * stride..], stride, weights);
-    for row in 0..R {
-        for v in 0..S::VECTORS {
-            let out = &mut outputs[row * S::PANEL + v * S::LANES..];
-            let mut value = F::to_float(s, products[row][v]);
-            if F::SCALED {
-                value = s.mul(value, s.splat(scales[row]));
-            }
-            s.store(out, s.mul_add(value, new[v], s.mul(s.load(out), old[v])));
-        }
-    }
-    R
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod flash;
+mod steps;
 
 use crate::buffer::{Aligned, with_scratch};
 use crate::simd::dispatch;

@@ -50,6 +50,8 @@ pub(crate) trait Simd: Copy {
     /// The smaller one; `b` if either is NaN.
     fn min(self, a: Self::V, b: Self::V) -> Self::V;
 
+    /// `yes` where `test` is positive, `no` where it is negative.
+    fn select(self, test: Self::V, yes: Self::V, no: Self::V) -> Self::V;
     /// The lanes of `a` and `b` in turn, starting with `a`.
     fn interleave(self, a: Self::V, b: Self::V) -> [Self::V; 2];
 

@@ -71,6 +71,10 @@ impl Simd for Portable {
         each(|i| if a[i] < b[i] { a[i] } else { b[i] })
     }
     #[inline(always)]
+    fn select(self, test: V, yes: V, no: V) -> V {
+        each(|i| if test[i] > 0.0 { yes[i] } else { no[i] })
+    }
+    #[inline(always)]
     fn interleave(self, a: V, b: V) -> [V; 2] {
         [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]]
     }

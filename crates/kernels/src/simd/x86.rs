@@ -100,6 +100,7 @@ impl Simd for Avx2 {
         mul_add(a, b, c) => _mm256_fmadd_ps(a, b, c);
         max(a, b) => _mm256_max_ps(a, b);
         min(a, b) => _mm256_min_ps(a, b);
+        select(test, yes, no) => _mm256_blendv_ps(yes, no, test);
         low_bits_to_exponent(v) => _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(v)));
         int_to_float(v) => _mm256_cvtepi32_ps(_mm256_castps_si256(v));
         join_halves(low, high) => {
@@ -140,6 +141,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         mul_add(a, b, c) => _mm512_fmadd_ps(a, b, c);
         max(a, b) => _mm512_max_ps(a, b);
         min(a, b) => _mm512_min_ps(a, b);
+        select(test, yes, no) => {
+            _mm512_mask_blend_ps(_mm512_movepi32_mask(_mm512_castps_si512(test)), yes, no)
+        };
         low_bits_to_exponent(v) => _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(v)));
         int_to_float(v) => _mm512_cvtepi32_ps(_mm512_castps_si512(v));
         join_halves(low, high) => {

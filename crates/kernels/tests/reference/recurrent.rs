@@ -61,6 +61,9 @@ proptest! {
             let chunks = qkv.chunks(chunk * width).zip(out.chunks_mut(chunk * heads * value_dim));
             for ((qkv, out), (decay, beta)) in chunks.zip(gates) {
                 net.forward(qkv, decay, beta, out);
+                let state = net.state();
+                net = DeltaNet::new(ctx, shape);
+                net.set_state(&state);
             }
             assert_close(ctx, &out, &want, |_| 1e-6);
         }
@@ -84,8 +87,24 @@ proptest! {
             let (mut conv, mut out) = (CausalConv::new(ctx, &weight, width), vec![f32::NAN; x.len()]);
             for (x, out) in x.chunks(chunk * channels).zip(out.chunks_mut(chunk * channels)) {
                 conv.forward(x, out);
+                let history = conv.history().to_vec();
+                conv = CausalConv::new(ctx, &weight, width);
+                conv.set_history(&history);
             }
             assert_close(ctx, &out, &want, |_| 2e-6);
         }
+    }
+}
+
+#[test]
+fn delta_state_is_keys_by_values_on_every_instruction_set() {
+    let shape = DeltaShape { key_heads: 1, value_heads: 1, key_dim: 2, value_dim: 70 };
+    let values = (0..70).map(|value| value as f32);
+    let qkv: Vec<_> = [1.0, 0.0, 0.0, 1.0].into_iter().chain(values).collect();
+    let want: Vec<_> = [0.0; 70].into_iter().chain((0..70).map(f64::from)).collect();
+    for ctx in contexts() {
+        let mut net = DeltaNet::new(ctx, shape);
+        net.forward(&qkv, &[1.0], &[1.0], &mut [0.0; 70]);
+        assert_close(ctx, &net.state(), &want, |_| 1e-4);
     }
 }
