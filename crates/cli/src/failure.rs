@@ -21,7 +21,6 @@ impl Failure {
     }
 
     /// The flags ask for something that makes no sense.
-    #[allow(dead_code)]
     pub(crate) fn usage(message: impl Display) -> Self {
         Self { message: message.to_string(), status: Self::USAGE_STATUS }
     }

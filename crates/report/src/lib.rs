@@ -1,7 +1,132 @@
 //! Tables, diagnoses and an offline page from result files.
 //!
+//! Each kind of result (`transfer`, `profile`) and each comparison is an `Analysis`, which
+//! describes itself in the terms of `view`. `render` turns views into text, HTML and CSV, and knows
+//! no kind. A new kind is a new `Analysis` and a new arm in `analyse`.
+//!
 //! This crate is internal: the `kvferry report` command is what users are promised.
 
+mod compare;
 mod escape;
+mod profile;
+mod render;
+mod transfer;
+mod view;
+
+use kvferry_results::profile::AttentionProfile;
+use kvferry_results::transfer::TransferResult;
+use kvferry_results::{Content, Document};
+use serde_json::{Value, json};
 
 pub use escape::printable;
+
+use compare::Comparison;
+use profile::ProfileAnalysis;
+use render::csv::Figures;
+use transfer::TransferAnalysis;
+use view::Section;
+
+/// The `format_version` of [`Report::json`].
+const JSON_FORMAT_VERSION: u32 = 1;
+
+/// What was learnt from one result, or from a pair, in each form that a report takes.
+trait Analysis {
+    /// For people.
+    fn section(&self) -> Section;
+    /// For scripts: an object.
+    fn json(&self) -> Value;
+    /// For spreadsheets: the figures of [`Analysis::json`].
+    fn figures(&self, out: &mut Figures);
+}
+
+fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
+    match content {
+        Content::Profile(profile) => Box::new(ProfileAnalysis(profile)),
+        Content::Transfer(result) => Box::new(TransferAnalysis::new(result)),
+    }
+}
+
+/// Some results, explained. Each is also compared with the first one of its kind.
+pub struct Report<'a> {
+    files: Vec<(&'a Document, Box<dyn Analysis + 'a>)>,
+    comparisons: Vec<Comparison<'a>>,
+}
+
+impl<'a> Report<'a> {
+    /// Analyses `documents`. A change beyond `threshold`, a share such as 0.1, is a regression.
+    pub fn new(documents: &'a [Document], threshold: Option<f64>) -> Self {
+        Self {
+            files: documents.iter().map(|file| (file, analyse(&file.content))).collect(),
+            comparisons: compare::with_baselines(documents, threshold),
+        }
+    }
+
+    /// Sentences and tables for a terminal.
+    pub fn text(&self) -> String {
+        self.sections().iter().map(render::text::section).collect::<Vec<_>>().join("\n")
+    }
+
+    /// One page with plots, which needs no other file and no network.
+    pub fn html(&self) -> String {
+        render::html::page(&self.sections())
+    }
+
+    /// The figures and the sentences, as indented JSON.
+    pub fn json(&self) -> String {
+        let files = self.files.iter().map(|(file, analysis)| {
+            let mut entry = analysis.json();
+            entry["file"] = json!(file.name);
+            entry["warnings"] = json!(file.warnings);
+            entry
+        });
+        let mut report = json!({ "format_version": JSON_FORMAT_VERSION });
+        report["files"] = files.collect();
+        report["comparisons"] = self.comparisons.iter().map(Analysis::json).collect();
+        escape::json(&format!("{report:#}\n"))
+    }
+
+    /// The figures as CSV, one on each line.
+    pub fn csv(&self) -> Vec<u8> {
+        let mut figures = Figures::new();
+        for (file, analysis) in &self.files {
+            figures.start_file(&file.name, "");
+            analysis.figures(&mut figures);
+        }
+        self.comparisons.iter().for_each(|comparison| comparison.figures(&mut figures));
+        figures.finish()
+    }
+
+    /// One line for each file that fails the threshold, or that could not be held to it.
+    pub fn failures(&self) -> Vec<String> {
+        self.comparisons.iter().filter_map(Comparison::failure).collect()
+    }
+
+    /// Whether any two files are of one kind.
+    pub fn compares_files(&self) -> bool {
+        !self.comparisons.is_empty()
+    }
+
+    fn sections(&self) -> Vec<Section> {
+        let files = self.files.iter().map(|(file, analysis)| Section {
+            file: file.name.clone(),
+            warnings: file.warnings.clone(),
+            ..analysis.section()
+        });
+        files.chain(self.comparisons.iter().map(Analysis::section)).collect()
+    }
+}
+
+/// A profile's sentences and tables, for a terminal.
+pub fn profile_text(profile: &AttentionProfile) -> String {
+    render::text::section(&ProfileAnalysis(profile).section())
+}
+
+/// A transfer result's sentences and tables, for a terminal.
+pub fn transfer_text(result: &TransferResult) -> String {
+    render::text::section(&TransferAnalysis::new(result).section())
+}
+
+/// The page of [`Report::html`], with no threshold.
+pub fn html_page(documents: &[Document]) -> String {
+    Report::new(documents, None).html()
+}

@@ -1,6 +1,7 @@
 //! The subcommands: one file each, with its flags and its `run`.
 
 mod completions;
+mod report;
 
 use clap::Subcommand;
 
@@ -8,6 +9,8 @@ use crate::failure::Failure;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Explain, plot and compare result files
+    Report(report::Args),
     /// Print a completion script for your shell
     Completions(completions::Args),
 }
@@ -15,6 +18,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<(), Failure> {
         match self {
+            Self::Report(args) => report::run(&args),
             Self::Completions(args) => completions::run(&args),
         }
     }

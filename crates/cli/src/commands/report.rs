@@ -1,0 +1,101 @@
+//! `kvferry report`.
+
+use std::path::{Path, PathBuf};
+
+use kvferry_report::Report;
+use kvferry_results::{Document, check_writable, write_atomically};
+
+use crate::failure::Failure;
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  kvferry report results/attention.json results/transfer.json --html report.html
+  kvferry report before.json after.json --threshold 10")]
+pub(crate) struct Args {
+    /// Attention profiles and transfer timings. Each is compared with the first of its kind
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Also write one offline page with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    /// Also write the figures as CSV, one on each line
+    #[arg(long, value_name = "FILE")]
+    csv: Option<PathBuf>,
+
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+
+    /// Exit with status 1 if a size's median time rose, or a profile's mean moved, by more than
+    /// this
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent, allow_negative_numbers = true)]
+    threshold: Option<f64>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    check_outputs(args)?;
+    let documents: Vec<_> =
+        args.files.iter().map(|path| Document::read(path)).collect::<Result<_, _>>()?;
+    for document in &documents {
+        for warning in &document.warnings {
+            output::tell(format_args!("warning: {}: {warning}", document.name));
+        }
+    }
+    let report = Report::new(&documents, args.threshold);
+    if args.threshold.is_some() && !report.compares_files() {
+        return Err(Failure::usage(
+            "--threshold needs two files of one kind: the baseline, then the file to check",
+        ));
+    }
+
+    output::print(if args.json { report.json() } else { report.text() })?;
+    if let Some(path) = &args.html {
+        save(path, report.html().as_bytes())?;
+    }
+    if let Some(path) = &args.csv {
+        save(path, &report.csv())?;
+    }
+    match report.failures().as_slice() {
+        [] => Ok(()),
+        failures => Err(Failure::new(failures.join("\n"))),
+    }
+}
+
+fn save(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
+    write_atomically(path, |out| out.write_all(bytes))?;
+    output::tell(format_args!("wrote {}", path.display()));
+    Ok(())
+}
+
+/// Refuses to write over a result: in `--html a.json b.json`, the page's name was forgotten.
+fn check_outputs(args: &Args) -> Result<(), Failure> {
+    let resolve = |path: &PathBuf| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
+    let mut taken: Vec<_> = args.files.iter().map(resolve).collect();
+    for (flag, path) in [("--html", &args.html), ("--csv", &args.csv)] {
+        let Some(path) = path else { continue };
+        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
+        if extension == "json" || extension == "jsonl" || taken.contains(&resolve(path)) {
+            return Err(Failure::usage(format_args!(
+                "{flag} {} could overwrite a result; give it a file of its own, such as report.{}",
+                path.display(),
+                &flag[2..],
+            )));
+        }
+        check_writable(path)?;
+        taken.push(resolve(path));
+    }
+    Ok(())
+}
+
+/// A percentage, with or without its sign, as a share.
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok();
+    let percent = percent.filter(|percent| (0.0..f64::INFINITY).contains(percent));
+    percent
+        .map(|percent: f64| percent / 100.0)
+        .ok_or("expected a percentage of 0 or more, such as 10")
+}

@@ -1,0 +1,206 @@
+//! Sets results of one kind side by side, each against the first, and holds them to a threshold.
+
+mod profile;
+mod transfer;
+
+use kvferry_results::{Content, Document};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::Analysis;
+use crate::render::csv::Figures;
+use crate::view::units::{self, MISSING, counted};
+use crate::view::{Chart, Finding, Section, Table};
+
+/// The table keeps this many changes, the worst.
+const MAX_ROWS: usize = 60;
+
+/// One file against its baseline.
+pub(crate) struct Comparison<'a> {
+    baseline: &'a str,
+    file: &'a str,
+    threshold: Option<f64>,
+    pairing: Pairing,
+}
+
+/// What a kind of result contributes to a comparison.
+struct Pairing {
+    kind: &'static str,
+    title: &'static str,
+    /// What each change is a change of, such as "size".
+    noun: &'static str,
+    caption: &'static str,
+    /// Whether a fall counts against the threshold as well as a rise.
+    either_way: bool,
+    changes: Vec<Change>,
+    /// Differences that the reader should know of before trusting the figures.
+    caveats: Vec<String>,
+    charts: Vec<Chart>,
+}
+
+/// One figure in both files.
+#[derive(Serialize)]
+struct Change {
+    series: String,
+    /// A size in tokens, or a metric's name.
+    key: String,
+    figure: &'static str,
+    baseline: f64,
+    value: f64,
+    /// `value` over `baseline`, less one.
+    change: f64,
+    regression: bool,
+    /// Its name, the baseline and the value, for people.
+    #[serde(skip)]
+    cells: [String; 3],
+}
+
+fn relative_change(baseline: f64, value: f64) -> f64 {
+    if value == baseline { 0.0 } else { value / baseline - 1.0 }
+}
+
+/// Compares each document with the first one of its kind.
+pub(crate) fn with_baselines(
+    documents: &[Document],
+    threshold: Option<f64>,
+) -> Vec<Comparison<'_>> {
+    let pairs = documents.iter().enumerate().filter_map(|(index, file)| {
+        documents[..index].iter().find_map(|baseline| Comparison::new(baseline, file, threshold))
+    });
+    pairs.collect()
+}
+
+impl<'a> Comparison<'a> {
+    fn new(baseline: &'a Document, file: &'a Document, threshold: Option<f64>) -> Option<Self> {
+        let names = [baseline.name.as_str(), file.name.as_str()];
+        let mut pairing = match (&baseline.content, &file.content) {
+            (Content::Profile(a), Content::Profile(b)) => profile::pair(names, [a, b]),
+            (Content::Transfer(a), Content::Transfer(b)) => transfer::pair(names, [a, b]),
+            _ => return None,
+        };
+        for change in &mut pairing.changes {
+            let badness = badness(pairing.either_way, change);
+            change.regression = threshold.is_some_and(|threshold| badness > threshold);
+        }
+        Some(Self { baseline: names[0], file: names[1], threshold, pairing })
+    }
+
+    /// Why this file fails the threshold, if it does. Having nothing to compare is a failure too,
+    /// or a changed sweep would turn the check off unnoticed.
+    pub(crate) fn failure(&self) -> Option<String> {
+        self.threshold?;
+        let verdict = self.verdict();
+        verdict
+            .concern
+            .then(|| format!("{} against {}: {}", self.file, self.baseline, verdict.text))
+    }
+
+    fn worst_first(&self) -> Vec<&Change> {
+        let mut changes: Vec<_> = self.pairing.changes.iter().collect();
+        let badness = |change: &Change| badness(self.pairing.either_way, change);
+        changes.sort_by(|a, b| badness(b).total_cmp(&badness(a)));
+        changes
+    }
+
+    fn verdict(&self) -> Finding {
+        let (noun, changes) = (self.pairing.noun, self.worst_first());
+        let Some(worst) = changes.first() else {
+            let text = format!("The files have no {noun} in common, so nothing was compared.");
+            return Finding::concern("no_overlap", text);
+        };
+        let [name, before, after] = &worst.cells;
+        let superlative = if self.pairing.either_way { "largest" } else { "worst" };
+        let worst = format!(
+            "{superlative} change is {} ({name}: from {before} to {after}).",
+            units::change(worst.change)
+        );
+        let all = counted(changes.len(), noun);
+        let regressions = changes.iter().filter(|change| change.regression).count();
+        match self.threshold.map(|share| format!("{}%", (share * 1e8).round() / 1e6)) {
+            None => Finding::new("change", format!("Over {all}, the {worst}")),
+            Some(limit) if regressions == 0 => Finding::new(
+                "passed",
+                format!("Nothing regressed by more than {limit} over {all}. The {worst}"),
+            ),
+            Some(limit) => Finding::concern(
+                "regression",
+                format!("{regressions} of {all} regressed by more than {limit}. The {worst}"),
+            ),
+        }
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let caveats = self.pairing.caveats.iter().map(|text| Finding::new("caveat", text.clone()));
+        std::iter::once(self.verdict()).chain(caveats).collect()
+    }
+
+    fn table(&self) -> Table {
+        let mut caption = self.pairing.caption.to_owned();
+        let mut changes: Vec<_> = self.pairing.changes.iter().collect();
+        if changes.len() > MAX_ROWS {
+            caption += &format!(" These are the worst {MAX_ROWS}; --json has all.");
+            changes = self.worst_first().into_iter().take(MAX_ROWS).collect();
+        }
+        let rows = changes.iter().map(|change| {
+            let verdict = match (self.threshold, change.regression) {
+                (None, _) => MISSING,
+                (Some(_), true) => "REGRESSION",
+                (Some(_), false) => "ok",
+            };
+            change
+                .cells
+                .iter()
+                .cloned()
+                .chain([units::change(change.change), verdict.into()])
+                .collect()
+        });
+        let header = [self.pairing.noun, "baseline", "this file", "change", "verdict"];
+        Table::new("Side by side", &header).caption(caption).word_columns(1).rows(rows)
+    }
+}
+
+/// How far a figure moved the wrong way. One that only a single file has counts as the worst.
+fn badness(either_way: bool, change: &Change) -> f64 {
+    match change.change {
+        unknown if unknown.is_nan() => f64::INFINITY,
+        share if either_way => share.abs(),
+        share => share,
+    }
+}
+
+impl Analysis for Comparison<'_> {
+    fn section(&self) -> Section {
+        Section {
+            kind: self.pairing.title,
+            file: format!("{} against {}", self.file, self.baseline),
+            findings: self.findings(),
+            charts: self.pairing.charts.clone(),
+            tables: vec![self.table()],
+            ..Section::default()
+        }
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "kind": self.pairing.kind,
+            "baseline": self.baseline,
+            "file": self.file,
+            "threshold": self.threshold,
+            "passed": self.threshold.map(|_| self.failure().is_none()),
+            "changes": self.pairing.changes,
+            "findings": self.findings(),
+        })
+    }
+
+    fn figures(&self, out: &mut Figures) {
+        out.start_file(self.file, self.baseline);
+        for Change { series, key, figure, baseline, value, change, regression, .. } in
+            &self.pairing.changes
+        {
+            let figures = json!({ *figure: {
+                "baseline": baseline, "value": value, "change": change, "regression": regression,
+            }});
+            out.add(series, "changes", key, figures);
+        }
+    }
+}

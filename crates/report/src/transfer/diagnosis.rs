@@ -1,0 +1,177 @@
+//! The figures of one series.
+
+use kvferry_results::transfer::{Series, SeriesKey, Spread, TransferRow};
+use serde::Serialize;
+
+use super::fit::{Fit, Plateau};
+use super::phases::{self, ClockOffset};
+use super::slow::{self, SlowKind, SlowRow};
+
+/// A series with more sizes than this, such as a log of real traffic, is pooled by octave.
+const MAX_SIZES: usize = 40;
+
+#[derive(Serialize)]
+pub(super) struct Diagnosis<'a> {
+    #[serde(flatten)]
+    pub key: SeriesKey<'a>,
+    pub fit: Option<Fit>,
+    pub plateau: Option<Plateau>,
+    pub clock_offset: Option<ClockOffset>,
+    /// Smallest first; never empty.
+    pub sizes: Vec<SizeFigures>,
+    /// In the order in which they ran.
+    pub slow_rows: Vec<SlowRow>,
+    /// In the order in which they ran.
+    #[serde(skip)]
+    pub requests: Vec<Request>,
+}
+
+/// One timed row. A phase that the file does not reveal is NaN.
+pub(super) struct Request {
+    /// Its index in the file's `rows`.
+    pub row: usize,
+    /// Its index in [`Diagnosis::sizes`].
+    pub size: usize,
+    pub tokens: u64,
+    pub bytes: f64,
+    pub wire_bytes: f64,
+    pub total_s: f64,
+    pub queue_s: f64,
+    pub wire_s: f64,
+    pub completion_s: f64,
+    /// What a request like it takes when all goes well.
+    pub usual_s: f64,
+    pub slow: Option<SlowKind>,
+}
+
+impl Request {
+    pub(super) fn speed(&self) -> f64 {
+        self.bytes / self.wire_s / 1e9
+    }
+
+    pub(super) fn overhead_s(&self) -> f64 {
+        (self.total_s - self.wire_s).max(0.0)
+    }
+}
+
+/// The requests of one size. Single figures are medians.
+#[derive(Serialize)]
+pub(super) struct SizeFigures {
+    pub input_tokens: u64,
+    /// Differs from `input_tokens` where sizes are pooled.
+    pub input_tokens_max: u64,
+    pub bytes: f64,
+    /// After the codec.
+    pub wire_bytes: f64,
+    pub n: usize,
+    pub n_slow: usize,
+    pub total_s: Spread,
+    pub queue_s: f64,
+    pub wire_s: f64,
+    pub completion_s: f64,
+    pub overhead_s: f64,
+    pub gb_per_s: f64,
+    /// Without the slow requests.
+    pub usual_total_s: f64,
+    pub usual_gb_per_s: f64,
+}
+
+impl<'a> Diagnosis<'a> {
+    pub(super) fn new(series: &Series<'a>) -> Self {
+        let pooled = series.sizes.len() > MAX_SIZES;
+        let octave = |tokens: u64| tokens.checked_ilog2();
+        let groups: Vec<_> =
+            series.sizes.chunk_by(|a, b| pooled && octave(a.tokens) == octave(b.tokens)).collect();
+        let mut rows = Vec::new();
+        for (size, group) in groups.iter().enumerate() {
+            rows.extend(group.iter().flat_map(|s| &s.rows).map(|&(index, row)| (index, size, row)));
+        }
+        // A stable sort: rows keep the file's order unless all of them say when they began.
+        rows.sort_by_key(|&(index, ..)| index);
+        if rows.iter().all(|(.., row)| row.rx_t_start_unix.is_some()) {
+            let began = |row: &TransferRow| row.rx_t_start_unix.unwrap_or(0.0);
+            rows.sort_by(|a, b| began(a.2).total_cmp(&began(b.2)));
+        }
+
+        let (queues, clock_offset) = phases::queues(rows.iter().map(|&(.., row)| row));
+        let mut requests: Vec<_> = std::iter::zip(rows, queues)
+            .map(|((index, size, row), queue_s)| Request {
+                row: index,
+                size,
+                tokens: row.input_tokens_est,
+                bytes: row.total_bytes as f64,
+                wire_bytes: row.wire_bytes.map_or(f64::NAN, |bytes| bytes as f64),
+                total_s: row.rx_total_s,
+                queue_s,
+                wire_s: row.pure_transfer_s,
+                completion_s: phases::completion(row, queue_s),
+                usual_s: row.rx_total_s,
+                slow: None,
+            })
+            .collect();
+        slow::mark(&mut requests);
+
+        let sizes: Vec<_> = by_size(&requests).iter().map(|group| SizeFigures::of(group)).collect();
+        let usual = |figure: fn(&SizeFigures) -> f64| -> Vec<_> {
+            let points = sizes.iter().map(|size| (size.bytes, figure(size)));
+            points.filter(|(_, figure)| figure.is_finite()).collect()
+        };
+        Self {
+            key: series.key,
+            fit: Fit::through(&usual(|size| size.usual_total_s)),
+            plateau: Plateau::of(&usual(|size| size.usual_gb_per_s)),
+            clock_offset,
+            slow_rows: requests.iter().filter_map(SlowRow::of).collect(),
+            sizes,
+            requests,
+        }
+    }
+
+    /// A name that is never empty.
+    pub(super) fn name(&self) -> String {
+        Some(self.key.label()).filter(|label| !label.is_empty()).unwrap_or("requests".into())
+    }
+
+    /// The plateau, or the speed at the largest size if there is none.
+    pub(super) fn top_speed(&self) -> f64 {
+        self.plateau.map_or(self.sizes[self.sizes.len() - 1].gb_per_s, |plateau| plateau.gb_per_s)
+    }
+
+    pub(super) fn stalls(&self) -> impl Iterator<Item = &Request> + Clone {
+        self.requests.iter().filter(|request| request.slow == Some(SlowKind::Stall))
+    }
+}
+
+/// The requests of each size, smallest first.
+pub(super) fn by_size(requests: &[Request]) -> Vec<Vec<&Request>> {
+    let sizes = requests.iter().map(|request| request.size + 1).max().unwrap_or(0);
+    let mut groups = vec![Vec::new(); sizes];
+    requests.iter().for_each(|request| groups[request.size].push(request));
+    groups
+}
+
+impl SizeFigures {
+    fn of(group: &[&Request]) -> Self {
+        let spread = |figure: fn(&Request) -> f64| Spread::of(group.iter().map(|r| figure(r)));
+        let usual = |figure: fn(&Request) -> f64| {
+            Spread::of(group.iter().filter(|r| r.slow.is_none()).map(|r| figure(r))).median
+        };
+        let tokens = group.iter().map(|request| request.tokens);
+        Self {
+            input_tokens: tokens.clone().min().unwrap_or(0),
+            input_tokens_max: tokens.max().unwrap_or(0),
+            bytes: spread(|r| r.bytes).median,
+            wire_bytes: spread(|r| r.wire_bytes).median,
+            n: group.len(),
+            n_slow: group.iter().filter(|request| request.slow.is_some()).count(),
+            total_s: spread(|r| r.total_s),
+            queue_s: spread(|r| r.queue_s).median,
+            wire_s: spread(|r| r.wire_s).median,
+            completion_s: spread(|r| r.completion_s).median,
+            overhead_s: spread(Request::overhead_s).median,
+            gb_per_s: spread(Request::speed).median,
+            usual_total_s: usual(|r| r.total_s),
+            usual_gb_per_s: usual(Request::speed),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! A series' diagnosis in words.
+
+use kvferry_results::transfer::Spread;
+
+use super::diagnosis::{Diagnosis, Request, SizeFigures};
+use super::slow::SlowKind;
+use crate::view::Finding;
+use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, speed};
+
+/// Past this relative error the sentence says that the line is only a rough guide.
+const GOOD_FIT: f64 = 0.2;
+
+pub(super) fn of(series: &Diagnosis) -> Vec<Finding> {
+    let rules = [plateau, fit, phases, clock_offset, cold_start, stalls];
+    rules.iter().filter_map(|rule| rule(series)).collect()
+}
+
+fn plateau(series: &Diagnosis) -> Option<Finding> {
+    let at = |size: &SizeFigures| format!("{} at {}", speed(size.gb_per_s), bytes(size.bytes));
+    let (smallest, largest) = (series.sizes.first()?, series.sizes.last()?);
+    let Some(plateau) = series.plateau else {
+        let text = match series.sizes.len() {
+            1 => format!("The wire carries {}. A plateau and a fit need more sizes.", at(largest)),
+            _ => {
+                format!("Speed on the wire does not level off: {}, {}.", at(smallest), at(largest))
+            }
+        };
+        return Some(Finding::new("speed", text));
+    };
+    let mut text = format!(
+        "Speed on the wire levels off at {}, from {}.",
+        speed(plateau.gb_per_s),
+        range(plateau.from_bytes, plateau.to_bytes, bytes)
+    );
+    if largest.bytes > plateau.to_bytes {
+        text += &format!(" Beyond that it is {}.", at(largest));
+    }
+    Some(Finding::new("plateau", text))
+}
+
+fn fit(series: &Diagnosis) -> Option<Finding> {
+    let fit = series.fit?;
+    let quality = match fit.worst_error {
+        error @ ..GOOD_FIT => format!("which fits every size within {}", share(error.max(0.01))),
+        error => format!("roughly: one size is {} off that line", share(error)),
+    };
+    let (fixed, bandwidth) = (seconds(fit.fixed_s), speed(fit.gb_per_s));
+    let text = format!("A request usually takes {fixed} plus its bytes at {bandwidth}, {quality}.");
+    Some(Finding::new("fit", text))
+}
+
+fn phases(series: &Diagnosis) -> Option<Finding> {
+    let size = series.sizes.first()?;
+    let (total, wire) = (seconds(size.total_s.median), seconds(size.wire_s));
+    let parts = if size.queue_s.is_nan() {
+        format!("{wire} of it on the wire. The rows have no start times to split the rest by")
+    } else {
+        let (queue, completion) = (seconds(size.queue_s), seconds(size.completion_s));
+        format!("{queue} in the queue, {wire} on the wire and {completion} to complete")
+    };
+    let text = format!("The smallest size, {}, takes {total}: {parts}.", bytes(size.bytes));
+    Some(Finding::new("phases", text))
+}
+
+fn clock_offset(series: &Diagnosis) -> Option<Finding> {
+    let offset = series.clock_offset?;
+    let text = format!(
+        "The sender's clock differs from the receiver's by {}. That is not counted as waiting; \
+         it leaves the split between queue and completion uncertain by {}.",
+        range(offset.min_s, offset.max_s, seconds),
+        seconds(offset.uncertainty_s)
+    );
+    Some(Finding::new("clock_offset", text))
+}
+
+fn cold_start(series: &Diagnosis) -> Option<Finding> {
+    let first = series.requests.first().filter(|first| first.slow == Some(SlowKind::ColdStart))?;
+    let text = format!(
+        "The first request was cold: {} for {}, against the usual {}. It spent {} off the wire \
+         and ran at {} on it. Warm the path before it serves traffic.",
+        seconds(first.total_s),
+        bytes(first.bytes),
+        seconds(first.usual_s),
+        seconds(first.overhead_s()),
+        speed(first.speed()),
+    );
+    Some(Finding::concern("cold_start", text))
+}
+
+fn stalls(series: &Diagnosis) -> Option<Finding> {
+    let stalls = series.stalls();
+    let smallest = stalls.clone().map(|request| request.size).min()?;
+    let spread = |figure: fn(&Request) -> f64| Spread::of(stalls.clone().map(figure));
+    let (sizes, times) = (spread(|r| r.bytes), spread(|r| r.total_s / r.usual_s));
+    let place = if smallest > 0 && sizes.min < sizes.max {
+        format!("all from {} up", bytes(sizes.min))
+    } else {
+        format!("at {}", range(sizes.min, sizes.max, bytes))
+    };
+    let mut text = format!(
+        "{} of {} stalled, {place}, taking {} times the usual.",
+        count(stalls.clone().count()),
+        counted(series.requests.len(), "request"),
+        range(times.min, times.max, |ratio| fixed(ratio, 1)),
+    );
+
+    let sound = || series.requests.iter().filter(|request| request.slow.is_none());
+    let (waits, usual_wait) =
+        (spread(|r| r.queue_s), Spread::of(sound().map(|r| r.queue_s)).median);
+    if waits.max > 2.0 * usual_wait {
+        let (waits, usual) = (range(waits.min, waits.max, seconds), seconds(usual_wait));
+        text += &format!(" The wait before sending began was {waits}, against the usual {usual}.");
+    }
+    let usual_overhead = Spread::of(sound().map(Request::overhead_s)).median;
+    let lost = spread(|r| r.total_s - r.usual_s).mean;
+    let off_wire = ((spread(Request::overhead_s).mean - usual_overhead) / lost).clamp(0.0, 1.0);
+    let percent = |part: f64| fixed(part * 100.0, 0);
+    text += &if off_wire < 0.5 {
+        format!(
+            " {}% of the lost time was on the wire: look for other load on the link, the memory \
+             or the cores.",
+            percent(1.0 - off_wire)
+        )
+    } else {
+        format!(" {}% of the lost time was off the wire: look for a busy peer.", percent(off_wire))
+    };
+    Some(Finding::concern("stalls", text))
+}

@@ -1,0 +1,156 @@
+//! Explains a transfer result. `docs/report.md` states each rule.
+
+mod charts;
+mod diagnosis;
+mod findings;
+mod fit;
+mod phases;
+mod slow;
+mod tables;
+
+use kvferry_results::transfer::{TransferResult, split_into_series};
+use serde_json::{Value, json};
+
+use crate::Analysis;
+use crate::render::csv::Figures;
+use crate::view::{Finding, Headline, Section, units};
+use diagnosis::Diagnosis;
+
+/// People are shown this many series of a file; scripts get them all.
+const MAX_SERIES_SHOWN: usize = 12;
+
+pub(crate) struct TransferAnalysis<'a> {
+    result: &'a TransferResult,
+    series: Vec<Diagnosis<'a>>,
+}
+
+impl<'a> TransferAnalysis<'a> {
+    pub(crate) fn new(result: &'a TransferResult) -> Self {
+        Self {
+            result,
+            series: split_into_series(&result.rows).iter().map(Diagnosis::new).collect(),
+        }
+    }
+
+    fn requests(&self) -> usize {
+        self.series.iter().map(|series| series.requests.len()).sum()
+    }
+
+    fn facts(&self) -> Vec<String> {
+        let mut facts = vec![units::counted(self.requests(), "request")];
+        match self.series.as_slice() {
+            [only] => facts.extend(Some(only.key.label()).filter(|label| !label.is_empty())),
+            all if all.len() > MAX_SERIES_SHOWN => facts.push(format!(
+                "the first {MAX_SERIES_SHOWN} of {} series (--json has all)",
+                units::count(all.len())
+            )),
+            _ => {}
+        }
+        facts.extend(self.result.cache_shape.map(|shape| {
+            format!(
+                "{} layers, {} KV heads of {}, {}-byte elements, {}-token pages",
+                shape.layers,
+                shape.kv_heads,
+                shape.head_dim,
+                shape.element_bytes,
+                shape.page_tokens
+            )
+        }));
+        facts.extend(self.result.machine.iter().chain(&self.result.notes).cloned());
+        facts
+    }
+
+    /// The figures of the series that is fastest at large sizes, and the stalls of all.
+    fn headlines(&self) -> Vec<Headline> {
+        let top_speed = |series: &Diagnosis| series.top_speed();
+        let Some(best) = self.series.iter().max_by(|a, b| top_speed(a).total_cmp(&top_speed(b)))
+        else {
+            return Vec::new();
+        };
+        let detail = |text: String| match self.series.len() {
+            1 => text,
+            _ => format!("{text}; {}", best.name()),
+        };
+        let smallest = &best.sizes[0];
+        let stalls = self.series.iter().map(|series| series.stalls().count()).sum();
+        vec![
+            Headline {
+                label: if best.plateau.is_some() { "Plateau" } else { "Speed at the largest size" },
+                value: units::speed(top_speed(best)),
+                detail: detail("on the wire".into()),
+            },
+            Headline {
+                label: "Fixed cost",
+                value: units::seconds(best.fit.map_or(f64::NAN, |fit| fit.fixed_s)),
+                detail: detail("a request".into()),
+            },
+            Headline {
+                label: "Smallest request",
+                value: units::seconds(smallest.total_s.median),
+                detail: detail(format!("for {}", units::bytes(smallest.bytes))),
+            },
+            Headline {
+                label: "Stalls",
+                value: units::count(stalls),
+                detail: format!("in {}", units::counted(self.requests(), "request")),
+            },
+        ]
+    }
+}
+
+impl Analysis for TransferAnalysis<'_> {
+    fn section(&self) -> Section {
+        let shown = &self.series[..self.series.len().min(MAX_SERIES_SHOWN)];
+        let findings = shown.iter().flat_map(|series| {
+            let group = if shown.len() > 1 { series.name() } else { String::new() };
+            findings::of(series)
+                .into_iter()
+                .map(move |found| Finding { group: group.clone(), ..found })
+        });
+        Section {
+            kind: "KV transfer",
+            subject: self.result.model.clone().unwrap_or_default(),
+            facts: self.facts(),
+            headlines: self.headlines(),
+            findings: findings.collect(),
+            charts: charts::all(shown),
+            tables: tables::all(shown),
+            ..Section::default()
+        }
+    }
+
+    fn json(&self) -> Value {
+        let series = self.series.iter().map(|series| {
+            let mut entry = json!(series);
+            entry["findings"] = json!(findings::of(series));
+            entry
+        });
+        let mut entry = json!({
+            "kind": "transfer",
+            "model": self.result.model,
+            "machine": self.result.machine,
+            "summary": self.result.summary,
+        });
+        entry["series"] = series.collect();
+        entry
+    }
+
+    fn figures(&self, out: &mut Figures) {
+        for entry in &self.result.summary {
+            let labels = [&entry.transport, &entry.layout, &entry.codec].into_iter().flatten();
+            let label = match self.series.as_slice() {
+                [only] => only.key.label(),
+                _ => labels.cloned().collect::<Vec<_>>().join(", "),
+            };
+            out.add(&label, "summary", entry.input_tokens, entry);
+        }
+        for series in &self.series {
+            let label = series.key.label();
+            out.add(&label, "fit", "", series.fit);
+            out.add(&label, "plateau", "", series.plateau);
+            out.add(&label, "clock_offset", "", series.clock_offset);
+            series.sizes.iter().for_each(|size| out.add(&label, "sizes", size.input_tokens, size));
+            series.slow_rows.iter().for_each(|slow| out.add(&label, "slow_rows", slow.row, slow));
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Plots as data. `assets/page.js` draws them; NaN becomes `null`, a gap.
+
+use serde::Serialize;
+
+/// A titled plot, or several between which the reader switches.
+#[derive(Clone)]
+pub(crate) struct Chart {
+    pub title: String,
+    pub caption: String,
+    /// Takes the page's whole width.
+    pub wide: bool,
+    /// Each plot, with the name on its button.
+    pub plots: Vec<(String, Plot)>,
+}
+
+impl Chart {
+    pub(crate) fn new(title: &str, caption: impl Into<String>, plot: Plot) -> Self {
+        Self::switched(title, caption, vec![(String::new(), plot)])
+    }
+
+    pub(crate) fn switched(
+        title: &str,
+        caption: impl Into<String>,
+        plots: Vec<(String, Plot)>,
+    ) -> Self {
+        Self { title: title.into(), caption: caption.into(), wide: false, plots }
+    }
+}
+
+#[derive(Clone, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Plot {
+    /// Lines, dots and stacked bars.
+    Traces { x: Axis, y: Axis, traces: Vec<Trace> },
+    /// A grid of coloured cells, each `[column, row, value]`. Both axes have categories, and
+    /// `value` has them if the cells are classes.
+    Map { x: Axis, y: Axis, value: Axis, cells: Vec<[f64; 3]> },
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Axis {
+    title: &'static str,
+    unit: Unit,
+    log: bool,
+    /// If there are any, a coordinate is an index into them.
+    categories: Vec<String>,
+}
+
+impl Axis {
+    pub(crate) fn linear(title: &'static str, unit: Unit) -> Self {
+        Self { title, unit, log: false, categories: Vec::new() }
+    }
+
+    pub(crate) fn log(title: &'static str, unit: Unit) -> Self {
+        Self { log: true, ..Self::linear(title, unit) }
+    }
+
+    pub(crate) fn categories(
+        title: &'static str,
+        names: impl IntoIterator<Item = impl ToString>,
+    ) -> Self {
+        let categories = names.into_iter().map(|name| name.to_string()).collect();
+        Self { categories, ..Self::linear(title, Unit::Number) }
+    }
+}
+
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Unit {
+    Number,
+    Share,
+    Seconds,
+    Bytes,
+    GigabytesPerSecond,
+    Times,
+}
+
+/// Points drawn alike. Traces of one name share a legend entry.
+#[derive(Clone, Serialize)]
+pub(crate) struct Trace {
+    name: String,
+    mark: Mark,
+    /// An index into the page's palette.
+    colour: usize,
+    points: Vec<Vec<f64>>,
+}
+
+impl Trace {
+    pub(crate) fn new<const N: usize>(
+        name: impl Into<String>,
+        mark: Mark,
+        colour: usize,
+        points: impl IntoIterator<Item = [f64; N]>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            mark,
+            colour,
+            points: points.into_iter().map(Vec::from).collect(),
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.points.is_empty()
+    }
+}
+
+/// How a trace is drawn. A point is `[x, y]` unless stated.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Mark {
+    Line,
+    /// A line that the others are held against.
+    Dashed,
+    /// Single measurements.
+    Dots,
+    /// Measurements that need attention, in the page's warning colour.
+    Flags,
+    /// One layer of stacked bars.
+    Bars,
+    /// A shaded range; a point is `[x, low, high]`.
+    Band,
+}
