@@ -6,11 +6,14 @@
 //! 2. [`Source::config`] and [`Source::tokenizer`] read its small files.
 //! 3. [`Model::open`] fetches the weights and checks every tensor's name, type and shape.
 //! 4. [`Model::prefill`] runs the prompt through one layer at a time, on the current rayon pool.
+//!
+//! For a handoff, [`Model::prefill_cache`] gives away each layer's cache and a [`Decoder`] takes it.
 
 mod architectures;
 mod blocks;
 mod checkpoint;
 mod config;
+mod decoder;
 mod error;
 mod model;
 mod prefill;
@@ -18,8 +21,9 @@ mod source;
 mod text;
 
 pub use config::{Config, KvShape, LayerKind};
+pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use model::{Model, Options};
-pub use prefill::{AttentionInputs, Observer, Resume, Timing};
+pub use prefill::{AttentionInputs, LayerCache, Observer, Resume, Timing};
 pub use source::{Download, Source};
 pub use text::{ChatTemplate, Tokenizer};

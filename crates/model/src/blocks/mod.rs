@@ -23,11 +23,11 @@ pub(crate) struct Norm {
 }
 
 impl Norm {
-    pub(crate) fn forward(&self, x: &[f32], out: &mut [f32]) {
+    fn forward(&self, x: &[f32], out: &mut [f32]) {
         self.context.rms_norm(x, &self.weight, self.epsilon, out);
     }
 
-    fn in_place(&self, x: &mut [f32]) {
+    pub(crate) fn in_place(&self, x: &mut [f32]) {
         self.context.rms_norm_in_place(x, &self.weight, self.epsilon);
     }
 

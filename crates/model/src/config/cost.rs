@@ -40,6 +40,17 @@ impl Config {
             + F32 * (widest * hidden + scratch)) as u64
     }
 
+    /// Likewise for a [`crate::Decoder`] whose sequence grows to `tokens`.
+    pub fn decoder_memory(&self, tokens: usize, options: &Options) -> u64 {
+        let packed = options.context.element_bytes() as f64;
+        let head = self.vocab_size as f64 * self.hidden_size as f64;
+        let layer = |layer| self.mixer_weights(layer) + self.feed_forward_weights(layer, false);
+        let cache = 2.2 * tokens as f64 * self.kv_layers().len() as f64 * self.kv_width() as f64;
+        let rest = packed * (cache + (0..self.layers.len()).map(layer).sum::<f64>());
+        let reading_a_block = self.prefill_memory(0, options) as f64;
+        (reading_a_block + packed * head + rest.max(F32 * head)) as u64
+    }
+
     pub(crate) fn last_kv_layer(&self) -> usize {
         self.kv_layers().pop().unwrap_or(0)
     }

@@ -114,17 +114,18 @@ pub(crate) struct DeltaNetShape {
 }
 
 impl DeltaNetShape {
-    pub(crate) fn key_width(&self) -> usize {
-        self.key_heads * self.key_dim
-    }
-
     pub(crate) fn value_width(&self) -> usize {
         self.value_heads * self.value_dim
     }
 
     /// Queries, keys and values side by side.
     pub(crate) fn channels(&self) -> usize {
-        2 * self.key_width() + self.value_width()
+        2 * self.key_heads * self.key_dim + self.value_width()
+    }
+
+    /// Elements in the recurrent state, and in the convolution's.
+    pub(crate) fn state_lengths(&self) -> [usize; 2] {
+        [self.key_dim * self.value_width(), (self.conv_width - 1) * self.channels()]
     }
 }
 
@@ -158,6 +159,14 @@ impl Config {
     /// The shape of the KV cache.
     pub fn kv_shape(&self) -> KvShape {
         KvShape { layers: self.kv_layers().len(), kv_heads: self.kv_heads, head_dim: self.head_dim }
+    }
+
+    /// Elements in the two parts of a layer's [`crate::LayerCache`] after `tokens` tokens.
+    pub fn cache_lengths(&self, layer: usize, tokens: usize) -> [usize; 2] {
+        match self.layers[layer] {
+            LayerKind::Attention { .. } => [tokens * self.kv_width(); 2],
+            LayerKind::DeltaNet => self.delta_net.state_lengths(),
+        }
     }
 
     /// Where in the layer the observed queries are taken: a profile's `Q_is`.

@@ -1,10 +1,12 @@
 //! A prompt goes through one block at a time, so only that block's weights and KV are in memory.
 
+mod cached;
 mod observed;
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+pub use cached::LayerCache;
 pub use observed::{AttentionInputs, Observer, Resume};
 
 use crate::blocks::{Angles, Attention, DeltaNet, FeedForward, Loader, Scratch};

@@ -1,1 +1,263 @@
+//! The hub client against a stand-in hub on loopback.
 
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use tempfile::TempDir;
+
+use super::*;
+
+const NAME: &str = "team/model";
+const CONTENT: &str = "0123456789abcdefghij";
+
+#[derive(Default)]
+struct Behaviour {
+    commit: &'static str,
+    /// Answers everything with this status and these headers.
+    refusal: Option<&'static str>,
+    token: Option<&'static str>,
+    /// Closes the connection after this many bytes of the weights.
+    cut_after: Option<usize>,
+    ignores_ranges: bool,
+    /// The method, path and range of each request.
+    log: Vec<String>,
+}
+
+impl Behaviour {
+    fn answer(&mut self, method: &str, path: &str, headers: &BTreeMap<String, String>) -> String {
+        let range = headers.get("range").cloned().unwrap_or_default();
+        self.log.push(format!("{method} {path} {range}").trim_end().to_owned());
+        let reply = |head: &str, body: &str, sent: usize| {
+            let length = body.len();
+            let body = if method == "GET" { &body[..sent.min(length)] } else { "" };
+            format!(
+                "HTTP/1.1 {head}\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n{body}"
+            )
+        };
+        let Self { commit, .. } = *self;
+        let bearer = headers.get("authorization").and_then(|value| value.strip_prefix("Bearer "));
+        if let Some(refusal) = self.refusal {
+            return reply(refusal, "", 0);
+        }
+        if path == "/storage" {
+            let cut = self.cut_after.unwrap_or(usize::MAX);
+            return match range.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>() {
+                Ok(first) if !self.ignores_ranges => reply("206 Partial", &CONTENT[first..], cut),
+                _ => reply("200 OK", CONTENT, cut),
+            };
+        }
+        if self.token.is_some() && bearer != self.token {
+            return reply("401 Unauthorized\r\nx-error-code: GatedRepo", "", 0);
+        }
+        if let Some(rest) = path.strip_prefix("/old/name") {
+            return reply(&format!("307 Moved\r\nlocation: /{NAME}{rest}"), "", 0);
+        }
+        match path.rsplit('/').next() {
+            Some("config.json") => {
+                let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: W/\"of{commit}\"");
+                reply(&head, &format!("{{\"commit\": \"{commit}\"}}"), usize::MAX)
+            }
+            Some(WEIGHTS) => {
+                let head = format!(
+                    "302 Found\r\nlocation: /storage\r\nx-repo-commit: {commit}\r\nx-linked-etag: \
+                     \"beef\"\r\nx-linked-size: {}\r\naccept-ranges: bytes",
+                    CONTENT.len()
+                );
+                reply(&head, "", 0)
+            }
+            _ => reply("404 Not Found", "", 0),
+        }
+    }
+}
+
+struct Hub {
+    endpoint: String,
+    behaviour: Arc<Mutex<Behaviour>>,
+    home: TempDir,
+}
+
+impl Hub {
+    fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}/", listener.local_addr().unwrap());
+        let behaviour = Arc::new(Mutex::new(Behaviour { commit: "c1", ..Behaviour::default() }));
+        let shared = behaviour.clone();
+        std::thread::spawn(move || {
+            listener.incoming().take(100).for_each(|stream| serve(&stream.unwrap(), &shared));
+        });
+        Self { endpoint, behaviour, home: tempfile::tempdir().unwrap() }
+    }
+
+    fn behaviour(&self) -> MutexGuard<'_, Behaviour> {
+        self.behaviour.lock().unwrap()
+    }
+
+    fn resolve(&self, name: &str, variables: &[(&str, &str)]) -> Result<Source> {
+        let own =
+            [("HF_ENDPOINT", &*self.endpoint), ("HF_HOME", self.home.path().to_str().unwrap())];
+        Source::resolve_with(name, || settings(&[variables, &own].concat()))
+    }
+
+    fn weights(&self, variables: &[(&str, &str)]) -> Result<String> {
+        let files = self.resolve(NAME, variables)?.weights(&mut |_| {})?;
+        Ok(fs::read_to_string(&files[0]).unwrap())
+    }
+
+    fn take_log(&self) -> Vec<String> {
+        std::mem::take(&mut self.behaviour().log)
+    }
+}
+
+fn serve(mut stream: &TcpStream, behaviour: &Mutex<Behaviour>) {
+    let mut lines = BufReader::new(stream).lines().map(|line| line.unwrap());
+    let request = lines.next().unwrap();
+    let header =
+        |line: String| line.split_once(": ").map(|(k, v)| (k.to_lowercase(), v.to_owned()));
+    let (headers, request) =
+        (lines.map_while(header).collect(), request.split(' ').collect::<Vec<_>>());
+    let answer = behaviour.lock().unwrap().answer(request[0], request[1], &headers);
+    stream.write_all(answer.as_bytes()).unwrap();
+}
+
+fn settings(variables: &[(&str, &str)]) -> Settings {
+    Settings::from_variables(|name| {
+        variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).to_owned())
+    })
+}
+
+#[track_caller]
+fn assert_says<T: std::fmt::Debug>(outcome: Result<T>, words: &[&str]) {
+    let message = outcome.unwrap_err().to_string();
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+#[test]
+fn files_land_in_the_usual_layout_and_weights_only_on_demand() {
+    let hub = Hub::start();
+    let source = hub.resolve(NAME, &[]).unwrap();
+    assert_eq!(
+        (source.revision(), &source.config_json().unwrap()["commit"]),
+        (Some("c1"), &"c1".into())
+    );
+    assert!(hub.take_log().iter().all(|request| request.ends_with("config.json")));
+
+    let mut last = None;
+    let files = source.weights(&mut |now| last = Some((now.done, now.total))).unwrap();
+    let folder = hub.home.path().join("hub/models--team--model");
+    assert_eq!(files, [folder.join("snapshots/c1/model.safetensors")]);
+    assert_eq!(fs::read_link(&files[0]).unwrap(), Path::new("../../blobs/beef"));
+    assert_eq!(fs::read_to_string(&files[0]).unwrap(), CONTENT);
+    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), "c1");
+    assert_eq!(last, Some((20, Some(20))));
+}
+
+#[test]
+fn a_second_run_asks_only_for_the_commit() {
+    let hub = Hub::start();
+    let run = || {
+        hub.weights(&[]).unwrap();
+        assert_says(hub.resolve(NAME, &[]).unwrap().chat_template(), &["no chat template"]);
+        hub.take_log()
+    };
+    run();
+    assert_eq!(run(), ["HEAD /team/model/resolve/main/config.json"; 2]);
+}
+
+#[test]
+fn a_new_commit_reuses_unchanged_weights() {
+    let hub = Hub::start();
+    hub.weights(&[]).unwrap();
+    hub.take_log();
+    hub.behaviour().commit = "c2";
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    assert_eq!(hub.resolve(NAME, &[]).unwrap().config_json().unwrap()["commit"], "c2");
+    assert!(!hub.take_log().iter().any(|request| request.contains("/storage")));
+}
+
+#[test]
+fn a_renamed_repository_is_followed() {
+    assert_eq!(Hub::start().resolve("old/name", &[]).unwrap().revision(), Some("c1"));
+}
+
+#[test]
+fn offline_uses_the_cache_and_sends_nothing() {
+    let (hub, offline) = (Hub::start(), [("HF_HUB_OFFLINE", "True")]);
+    assert_says(hub.weights(&offline), &[NAME, "not in the cache", "HF_HUB_OFFLINE"]);
+    hub.resolve(NAME, &[]).unwrap();
+    assert_says(hub.weights(&offline), &["the cache has no model.safetensors", "HF_HUB_OFFLINE"]);
+    hub.weights(&[]).unwrap();
+    hub.take_log();
+    assert_eq!(hub.weights(&offline).unwrap(), CONTENT);
+    assert_eq!(hub.take_log(), [""; 0]);
+}
+
+#[test]
+fn a_failing_hub_falls_back_on_the_cache() {
+    let hub = Hub::start();
+    hub.weights(&[]).unwrap();
+    hub.behaviour().refusal = Some("503 Unavailable");
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    assert_says(hub.resolve("team/other", &[]), &["503", "try again"]);
+}
+
+#[test]
+fn missing_models_and_strange_servers_are_explained() {
+    let hub = Hub::start();
+    for (refusal, words) in [
+        ("404 Not Found", [NAME, "spelling"]),
+        ("401 Unauthorized", ["misspelt, private or gated", "HF_TOKEN"]),
+        ("200 OK", ["not answer as a model hub", "HF_ENDPOINT"]),
+        ("200 OK\r\nx-repo-commit: ../c\r\netag: e", ["not answer as a model hub", NAME]),
+        ("nonsense", ["cannot be reached", "local folder"]),
+    ] {
+        hub.behaviour().refusal = Some(refusal);
+        assert_says(hub.resolve(NAME, &[]), &words);
+    }
+}
+
+#[test]
+fn a_gated_model_needs_the_token_from_the_variable_or_the_file() {
+    let hub = Hub::start();
+    hub.behaviour().token = Some("right");
+    assert_says(hub.weights(&[]), &["gated", "accept its terms", "set HF_TOKEN"]);
+    fs::write(hub.home.path().join("token"), "right\r\n").unwrap();
+    assert_says(hub.weights(&[("HF_TOKEN", "wrong")]), &["gated", "has access"]);
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+}
+
+#[test]
+fn a_broken_download_continues_where_it_stopped() {
+    let hub = Hub::start();
+    hub.behaviour().cut_after = Some(8);
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    assert!(hub.take_log().contains(&"GET /storage bytes=16-".to_owned()));
+}
+
+#[test]
+fn a_download_that_cannot_finish_leaves_no_file_that_looks_whole() {
+    let hub = Hub::start();
+    hub.behaviour().ignores_ranges = true;
+    hub.behaviour().cut_after = Some(8);
+    assert_says(hub.weights(&[]), &["download", WEIGHTS]);
+    assert_says(hub.weights(&[("HF_HUB_OFFLINE", "1")]), &["the cache has no"]);
+    hub.behaviour().cut_after = None;
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+}
+
+#[test]
+fn an_unwritable_cache_is_named() {
+    let hub = Hub::start();
+    fs::write(hub.home.path().join("hub"), "a file").unwrap();
+    assert_says(hub.resolve(NAME, &[]), &["model cache", "HF_HOME"]);
+}
+
+#[test]
+fn the_cache_follows_the_most_specific_variable() {
+    let all = [("HF_HUB_CACHE", "/c"), ("HF_HOME", "/h"), ("XDG_CACHE_HOME", "/x")];
+    let caches =
+        [0, 1, 2].map(|first| settings(&[&all[first..], &[("HF_TOKEN", "unused")]].concat()).cache);
+    assert_eq!(caches, ["/c", "/h/hub", "/x/huggingface/hub"].map(PathBuf::from));
+}
