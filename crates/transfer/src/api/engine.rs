@@ -1,0 +1,123 @@
+use std::{fmt, net::SocketAddr, ops::Range, sync::Arc, thread::JoinHandle, time::Duration};
+
+use super::{Offer, OfferOptions, Peer};
+use crate::{
+    Config, Error, Layout, Pages, Pool, Result, Ticket,
+    config::MAX_LANES,
+    error::require,
+    net::{self, Identity},
+    runtime::{self, Shared},
+    sys::host,
+};
+
+/// Serves one worker rank's cache: it offers pages to peers and pulls pages from them.
+///
+/// All calls may come from any thread. Dropping the engine withdraws its offers, fails its open
+/// requests with [`Error::ShutDown`] and joins its threads.
+pub struct Engine {
+    shared: Arc<Shared>,
+    address: SocketAddr,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// A peer's word that it has made an offer to this engine: a push. Pull it, or let it expire.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Notice {
+    /// Who offers.
+    pub peer: Peer,
+    /// What to pull.
+    pub ticket: Ticket,
+    /// The offered tokens, each range with its group.
+    pub tokens: Vec<(u32, Range<u32>)>,
+}
+
+impl Engine {
+    /// Starts listening. The layout's regions name the pools by their index in `pools`.
+    pub fn new(
+        config: Config,
+        layout: Layout,
+        pools: impl IntoIterator<Item = Pool>,
+    ) -> Result<Self> {
+        config.validate()?;
+        let pools: Vec<_> = pools.into_iter().collect();
+        layout.check_fits(&pools.iter().map(|pool| pool.size() as u64).collect::<Vec<_>>())?;
+        let listener = net::listen(&config)?;
+        let address = listener.local_addr().map_err(Error::system("read the listening address"))?;
+        let identity = Identity { id: host::random(), config, layout: Arc::new(layout), pools };
+        let (shared, threads) = runtime::start(identity, listener)
+            .map_err(Error::system("start the engine's threads"))?;
+        tracing::info!(%address, "listening");
+        Ok(Self { shared, address, threads })
+    }
+
+    /// The one address that all of this engine's connections arrive on.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// A random number that tells this engine from any other, a restarted one included.
+    pub fn id(&self) -> u128 {
+        self.shared.identity.id
+    }
+
+    /// Connects to the engine at `HOST:PORT`, and readies every connection and mapping, so that
+    /// the first request is as fast as the rest. Either side can then offer and pull.
+    ///
+    /// Several addresses of one engine, separated by commas, spread large requests over its NICs.
+    /// Each call makes a new link: keep the [`Peer`].
+    pub fn connect(&self, address: &str) -> Result<Peer> {
+        let addresses: Vec<_> = address.split(',').map(str::trim).collect();
+        require!(addresses.len() <= MAX_LANES, "a peer has at most {MAX_LANES} addresses");
+        let link = net::dial(&self.shared.identity, &addresses)?;
+        Ok(Peer::new(&self.shared, self.shared.install(link, false)?))
+    }
+
+    /// The peers that are connected now, whichever side began, oldest first.
+    pub fn peers(&self) -> Vec<Peer> {
+        self.shared.peers().into_iter().map(|facts| Peer::new(&self.shared, facts)).collect()
+    }
+
+    /// Offers pages to whoever holds the ticket. Keep them unchanged until the offer is released.
+    pub fn offer(&self, ticket: Ticket, pages: impl IntoIterator<Item = Pages>) -> Result<Offer> {
+        self.offer_with(ticket, pages, &OfferOptions::default())
+    }
+
+    /// Like [`Engine::offer`], to push to one peer or to send layer by layer.
+    pub fn offer_with(
+        &self,
+        ticket: Ticket,
+        pages: impl IntoIterator<Item = Pages>,
+        options: &OfferOptions,
+    ) -> Result<Offer> {
+        Offer::open(&self.shared, ticket, pages, options)
+    }
+
+    /// The oldest unread push, waiting up to `timeout` for one.
+    pub fn next_notice(&self, timeout: Duration) -> Option<Notice> {
+        let (facts, ticket, spans) = self.shared.notices.wait(timeout, |notices| notices.pop())?;
+        let tokens = spans.into_iter().map(|span| (span.group, span.tokens)).collect();
+        Some(Notice { peer: Peer::new(&self.shared, facts), ticket, tokens })
+    }
+
+    /// The engine's metrics as OpenMetrics text, for a Prometheus endpoint to serve.
+    pub fn metrics(&self) -> String {
+        self.shared.step(|state, _| self.shared.metrics.sample(state));
+        self.shared.metrics.render()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.shared.shut_down();
+        for thread in self.threads.drain(..) {
+            let _ = thread.join(); // A panic has already been reported.
+        }
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("address", &self.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+use std::time::{Duration, Instant, SystemTime};
+
+use super::Claim;
+use crate::{
+    Error, Result,
+    protocol::{Landing, Time},
+    sys::host,
+};
+
+/// A pull in progress.
+///
+/// Dropping it cancels the pull, and returns once nothing can write to its pages any more. That
+/// takes at most one slice's time, whatever the peer does.
+#[derive(Debug)]
+#[must_use = "dropping a transfer cancels it"]
+pub struct Transfer {
+    parts: Vec<Claim>,
+    began: Time,
+}
+
+/// Proof that every byte landed, and where the time went. The three phases add up to the whole.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The payload's size.
+    pub bytes: u64,
+    /// From the call until the first payload copy or send began. Between hosts the request's
+    /// flight is taken as half the round trip that was measured at connect.
+    pub queue: Duration,
+    /// From then until the last byte landed.
+    pub wire: Duration,
+    /// From then until the sender had confirmed its lease.
+    pub completion: Duration,
+    /// When the first payload copy or send began, by the wall clock of the host that did it.
+    pub send_started: SystemTime,
+}
+
+impl Transfer {
+    pub(super) fn new(parts: Vec<Claim>, began: Time) -> Self {
+        parts[0].peer.shared.expect_answer();
+        Self { parts, began }
+    }
+
+    /// Waits for the end, which comes by the pull's deadline.
+    pub fn wait(&self) -> Result<Receipt> {
+        self.conclude(
+            self.parts.iter().map(|part| part.status.wait_for_ever(|s| s.ended.clone())).collect(),
+        )
+    }
+
+    /// Waits up to `timeout` for the end. A zero timeout polls.
+    pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Receipt>> {
+        let began = Instant::now();
+        let wait = |part: &Claim| {
+            part.status.wait(timeout.saturating_sub(began.elapsed()), |s| s.ended.clone())
+        };
+        Some(self.conclude(self.parts.iter().map(wait).collect::<Option<_>>()?))
+    }
+
+    /// Waits until all layers up to and including `layer` have landed.
+    ///
+    /// They can be worked on early, but only [`Transfer::wait`] says that they are right.
+    pub fn wait_for_layer(&self, layer: u32) -> Result<()> {
+        let landed = self.parts.iter().all(|part| {
+            part.status.wait_for_ever(|status| {
+                status.watching_layers = true;
+                status.ended.as_ref().map(Result::is_ok).or((status.layers > layer).then_some(true))
+            })
+        });
+        if landed { Ok(()) } else { self.wait().map(drop) }
+    }
+
+    /// Asks for the end. The pages are the caller's again once a wait has returned it.
+    pub fn cancel(&self) {
+        self.parts.iter().for_each(Claim::cancel);
+    }
+
+    fn conclude(&self, ends: Vec<Result<Landing>>) -> Result<Receipt> {
+        let errors = ends.iter().filter_map(|end| end.as_ref().err());
+        // Parts that were cancelled because another failed do not name the cause.
+        if let Some(error) = errors.min_by_key(|&error| *error == Error::Cancelled) {
+            return Err(error.clone());
+        }
+        let parts = || ends.iter().flatten().zip(&self.parts);
+        let (first, source) = parts()
+            .min_by_key(|(landing, _)| (landing.bytes == 0, landing.started))
+            .expect("a transfer has a part");
+        let landed = parts().fold(first.started, |last, (landing, _)| last.max(landing.landed));
+        let confirmed = parts().fold(landed, |last, (landing, _)| last.max(landing.confirmed));
+        let unix = match first.sender_started {
+            Some(started) => source.peer.facts.clock_origin.saturating_add(started),
+            None => host::clock_origin() + first.started,
+        };
+        Ok(Receipt {
+            bytes: parts().map(|(landing, _)| landing.bytes).sum(),
+            queue: Duration::from_nanos(first.started - self.began),
+            wire: Duration::from_nanos(landed - first.started),
+            completion: Duration::from_nanos(confirmed - landed),
+            send_started: SystemTime::UNIX_EPOCH + Duration::from_nanos(unix),
+        })
+    }
+}

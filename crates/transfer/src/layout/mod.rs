@@ -1,0 +1,107 @@
+//! Where a cache lies in memory, and the arithmetic that turns page lists into byte ranges.
+
+mod paged;
+mod pages;
+mod plan;
+mod region;
+mod route;
+
+pub use paged::{PageOrder, PagedCache};
+pub use pages::Pages;
+pub(crate) use pages::{PageMap, PageRun, Span};
+pub(crate) use plan::{Plan, Segment, Side};
+pub(crate) use region::Geometry;
+pub use region::Region;
+pub(crate) use route::{Route, Selection, share_out};
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{Result, error::require};
+
+const MAX_REGIONS: usize = 4096;
+const MAX_NAME_BYTES: usize = 1024;
+
+/// All regions of one engine's cache. Peers exchange it once, when they connect.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Layout {
+    pub(crate) model: String,
+    pub(crate) dtype: String,
+    /// Sorted by layer and name, which is the order in which they travel.
+    pub(crate) regions: Vec<Geometry>,
+    groups: BTreeMap<u32, Group>,
+}
+
+/// What the regions that share a page list have in common.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Group {
+    pub page_tokens: u32,
+    pub pages: u32,
+}
+
+impl Layout {
+    /// Checks the regions. Peers must agree on `model` and `dtype`, which are free text.
+    pub fn new(
+        model: impl Into<String>,
+        dtype: impl Into<String>,
+        regions: impl IntoIterator<Item = Region>,
+    ) -> Result<Self> {
+        let regions = regions.into_iter().take(MAX_REGIONS + 1).map(|region| region.0).collect();
+        Self::from_geometry(model.into(), dtype.into(), regions)
+    }
+
+    pub(crate) fn from_geometry(
+        model: String,
+        dtype: String,
+        mut regions: Vec<Geometry>,
+    ) -> Result<Self> {
+        require!(
+            (1..=MAX_REGIONS).contains(&regions.len()),
+            "a layout has 1 to {MAX_REGIONS} regions"
+        );
+        let longest =
+            regions.iter().map(|r| &r.name).chain([&model, &dtype]).map(String::len).max();
+        require!(
+            longest <= Some(MAX_NAME_BYTES),
+            "a name in a layout has at most {MAX_NAME_BYTES} bytes"
+        );
+        regions.sort_by(|a, b| a.key().cmp(&b.key()));
+        let mut groups = BTreeMap::new();
+        let mut seen = BTreeSet::new();
+        for region in &regions {
+            region.validate()?;
+            require!(seen.insert(region.key()), "{region} is listed twice");
+            let own = Group { page_tokens: region.page_tokens, pages: region.pages };
+            require!(
+                *groups.entry(region.group).or_insert(own) == own,
+                "{region} differs from the rest of group {} in page size or page count; \
+                 give it a group of its own",
+                region.group
+            );
+        }
+        Ok(Self { model, dtype, regions, groups })
+    }
+
+    /// The bytes that the pool with this index must have.
+    pub fn pool_bytes(&self, pool: usize) -> usize {
+        let in_pool = self.regions.iter().filter(|region| region.pool as usize == pool);
+        in_pool.filter_map(Geometry::end).max().unwrap_or(0) as usize
+    }
+
+    /// Checks that every region lies inside its pool, given the pools' sizes.
+    pub(crate) fn check_fits(&self, sizes: &[u64]) -> Result<()> {
+        for region in &self.regions {
+            let size = sizes.get(region.pool as usize).copied().unwrap_or(0);
+            let end = region.end().unwrap_or(u64::MAX);
+            require!(
+                end <= size,
+                "{region} ends at byte {end} of pool {}, which has {size} bytes",
+                region.pool
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn group(&self, group: u32) -> Option<Group> {
+        self.groups.get(&group).copied()
+    }
+}

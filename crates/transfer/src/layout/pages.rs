@@ -1,0 +1,170 @@
+//! A request's page lists.
+
+use std::ops::Range;
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::Layout;
+use crate::{Error, Result, error::require};
+
+const MAX_PAGES: usize = 1 << 19;
+const MAX_RUNS: usize = 1 << 16;
+
+/// Pages that hold consecutive tokens of a request, in every region of one group.
+///
+/// An offer or a pull takes several of these: one for each group, and more to leave gaps. The two
+/// sides are matched by token position, so their page sizes may differ.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Pages {
+    ids: Vec<u32>,
+    group: u32,
+    tokens: Option<Range<u32>>,
+}
+
+impl Pages {
+    /// Full pages of group 0, from the request's first token on.
+    pub fn new(ids: impl IntoIterator<Item = u32>) -> Self {
+        Self { ids: ids.into_iter().take(MAX_PAGES + 1).collect(), group: 0, tokens: None }
+    }
+
+    /// Applies the list to the regions of another group.
+    pub fn group(mut self, group: u32) -> Self {
+        self.group = group;
+        self
+    }
+
+    /// Says which of the request's tokens these pages hold; the first page holds `tokens.start`.
+    ///
+    /// Start late to skip a cached prefix, and end early for a last page that is partly filled.
+    pub fn tokens(mut self, tokens: Range<u32>) -> Self {
+        self.tokens = Some(tokens);
+        self
+    }
+}
+
+/// Consecutive tokens of one group.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) struct Span {
+    pub group: u32,
+    pub tokens: Range<u32>,
+}
+
+impl Span {
+    /// The positions, in the request, of the pages that these tokens touch.
+    pub fn page_positions(&self, page_tokens: u32) -> Range<u32> {
+        self.tokens.start / page_tokens..self.tokens.end.div_ceil(page_tokens)
+    }
+
+    /// Whether the spans are few enough, not empty, sorted and disjoint.
+    pub fn well_formed(spans: &[Span]) -> bool {
+        spans.len() <= MAX_RUNS
+            && spans.iter().all(|span| !span.tokens.is_empty())
+            && spans.is_sorted_by(|a, b| (a.group, a.tokens.end) <= (b.group, b.tokens.start))
+    }
+}
+
+/// A span and the pages that hold it.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) struct PageRun {
+    pub span: Span,
+    pub ids: Vec<u32>,
+}
+
+/// Page lists that were checked against a layout: every address they give lies in its region.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct PageMap {
+    runs: Vec<PageRun>,
+}
+
+impl PageMap {
+    pub fn new(layout: &Layout, lists: impl IntoIterator<Item = Pages>) -> Result<Self> {
+        let run = |Pages { ids, group, tokens }| {
+            let page_tokens = layout.group(group).map_or(1, |group| group.page_tokens);
+            let tokens = tokens.unwrap_or(0..(ids.len() as u32).saturating_mul(page_tokens));
+            PageRun { span: Span { group, tokens }, ids }
+        };
+        let runs = lists.into_iter().take(MAX_RUNS + 1).map(run);
+        let runs = runs.filter(|run| !(run.ids.is_empty() && run.span.tokens.is_empty()));
+        Self::from_runs(layout, runs.collect())
+    }
+
+    pub fn from_runs(layout: &Layout, mut runs: Vec<PageRun>) -> Result<Self> {
+        require!(
+            runs.len() <= MAX_RUNS && runs.iter().map(|r| r.ids.len()).sum::<usize>() <= MAX_PAGES,
+            "a request has at most {MAX_PAGES} pages, in at most {MAX_RUNS} lists"
+        );
+        for PageRun { span, ids } in &runs {
+            let group = layout.group(span.group).ok_or_else(|| {
+                Error::Invalid(format!("the layout has no region in group {}", span.group))
+            })?;
+            let needed = span.page_positions(group.page_tokens).len();
+            require!(
+                ids.len() == needed,
+                "tokens {:?} lie in {needed} pages of {} tokens, but {} are listed",
+                span.tokens,
+                group.page_tokens,
+                ids.len()
+            );
+            let last = ids.iter().copied().max().unwrap_or(0);
+            require!(last < group.pages, "page {last} is beyond the region's {}", group.pages);
+        }
+        runs.sort_by_key(|run| (run.span.group, run.span.tokens.start));
+        let map = Self { runs };
+        require!(
+            Span::well_formed(&map.spans()),
+            "page lists of one group overlap or are empty; give each its own range of tokens"
+        );
+        Ok(map)
+    }
+
+    /// Refuses a destination that would hold two places of the request in one page.
+    pub fn check_distinct(&self, layout: &Layout) -> Result<()> {
+        let mut places = Vec::new();
+        for PageRun { span, ids } in &self.runs {
+            let page_tokens = layout.group(span.group).map_or(1, |group| group.page_tokens);
+            let positions = span.page_positions(page_tokens);
+            places.extend(ids.iter().zip(positions).map(|(&id, at)| (span.group, id, at)));
+        }
+        places.sort_unstable();
+        for pair in places.windows(2) {
+            let ((group, id, at), next) = (pair[0], pair[1]);
+            require!(
+                (group, id) != (next.0, next.1) || at == next.2,
+                "page {id} is listed twice as a destination"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn runs(&self) -> &[PageRun] {
+        &self.runs
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        self.runs.iter().map(|run| run.span.clone()).collect()
+    }
+
+    fn run_holding(&self, group: u32, token: u32) -> Option<&PageRun> {
+        let after =
+            self.runs.partition_point(|r| (r.span.group, r.span.tokens.start) <= (group, token));
+        let run = &self.runs[after.checked_sub(1)?];
+        (run.span.group == group && token < run.span.tokens.end).then_some(run)
+    }
+
+    pub fn covers(&self, span: &Span) -> bool {
+        let mut token = span.tokens.start;
+        while token < span.tokens.end {
+            let Some(run) = self.run_holding(span.group, token) else { return false };
+            token = run.span.tokens.end;
+        }
+        true
+    }
+
+    /// The page that holds a covered token, and the token at which its share of the run ends.
+    pub fn locate(&self, group: u32, token: u32, page_tokens: u32) -> (u32, u32) {
+        let run = self.run_holding(group, token).expect("a plan is checked against its pages");
+        let position = token / page_tokens;
+        let id = run.ids[(position - run.span.tokens.start / page_tokens) as usize];
+        (id, (position + 1).saturating_mul(page_tokens).min(run.span.tokens.end))
+    }
+}

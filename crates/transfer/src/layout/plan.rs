@@ -1,0 +1,226 @@
+//! Numbers the pieces of a request, and finds their bytes.
+//!
+//! A piece is what one source page of one region contributes. Both peers derive the same
+//! numbering from the route and the spans, so a range of piece numbers is all that a slice needs
+//! to say. Within a piece, bytes travel in the source's order.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use super::{Geometry, PageMap, Route, Span};
+
+/// Bounds the byte ranges listed for one slice when cells are tiny.
+const MIN_CELL_WEIGHT: u64 = 64;
+
+/// Bytes of one pool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Segment {
+    pub pool: u32,
+    pub offset: usize,
+    pub len: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Source,
+    Target,
+}
+
+/// Its size grows with regions plus spans, never with their product or with pages.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    route: Arc<Route>,
+    steps: Vec<Step>,
+    /// Each span, with the number of its group's pieces that come before it in a region.
+    spans: Vec<(Span, u64)>,
+    pub pieces: u64,
+    pub bytes: u64,
+}
+
+/// The pieces of one region.
+#[derive(Debug)]
+struct Step {
+    pair: usize,
+    heads: Range<u32>,
+    spans: Range<usize>,
+    pieces: Range<u64>,
+}
+
+#[derive(Default)]
+struct GroupTotals {
+    spans: Range<usize>,
+    pieces: u64,
+    tokens: u64,
+}
+
+impl Plan {
+    /// `None` if the spans or the selection do not suit the route.
+    pub fn new(route: Arc<Route>, spans: &[Span], selection: &[Range<u32>]) -> Option<Self> {
+        if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
+            return None;
+        }
+        let mut plan = Self { route, steps: Vec::new(), spans: Vec::new(), pieces: 0, bytes: 0 };
+        let mut groups = BTreeMap::<u32, GroupTotals>::new();
+        for span in spans {
+            let Some(group) = plan.route.source.group(span.group) else { continue };
+            let index = plan.spans.len();
+            let empty = GroupTotals { spans: index..index, ..Default::default() };
+            let totals = groups.entry(span.group).or_insert(empty);
+            plan.spans.push((span.clone(), totals.pieces));
+            totals.spans.end += 1;
+            totals.pieces += span.page_positions(group.page_tokens).len() as u64;
+            totals.tokens += span.tokens.len() as u64;
+        }
+        for (index, pair) in plan.route.pairs.iter().enumerate() {
+            let heads = selection.get(index).unwrap_or(&pair.heads).clone();
+            let region = &plan.route.source.regions[pair.source];
+            let Some(totals) = groups.get(&region.group).filter(|_| !heads.is_empty()) else {
+                continue;
+            };
+            if heads.start < pair.heads.start || heads.end > pair.heads.end {
+                return None;
+            }
+            let bytes = totals.tokens.checked_mul(heads.len() as u64 * region.cell_bytes)?;
+            plan.bytes = plan.bytes.checked_add(bytes)?;
+            let pieces = plan.pieces..plan.pieces + totals.pieces;
+            plan.pieces = pieces.end;
+            plan.steps.push(Step { pair: index, heads, spans: totals.spans.clone(), pieces });
+        }
+        Some(plan)
+    }
+
+    pub fn span_count(&self) -> usize {
+        self.spans.len()
+    }
+
+    /// Whether `pages` hold every token that the plan moves.
+    pub fn covered_by(&self, pages: &PageMap) -> bool {
+        let mut used: Vec<_> = self.steps.iter().map(|s| (s.spans.start, s.spans.end)).collect();
+        used.sort_unstable();
+        used.dedup();
+        used.into_iter().flat_map(|(from, to)| &self.spans[from..to]).all(|s| pages.covers(&s.0))
+    }
+
+    fn region(&self, step: &Step, side: Side) -> &Geometry {
+        let pair = &self.route.pairs[step.pair];
+        match side {
+            Side::Source => &self.route.source.regions[pair.source],
+            Side::Target => &self.route.target.regions[pair.target],
+        }
+    }
+
+    fn steps_from(&self, piece: u64) -> &[Step] {
+        &self.steps[self.steps.partition_point(|step| step.pieces.end <= piece)..]
+    }
+
+    /// The number of pieces in the layers below `layer`.
+    pub fn pieces_below(&self, layer: u32) -> u64 {
+        let below = self.steps.partition_point(|s| self.region(s, Side::Source).layer < layer);
+        self.steps.get(below).map_or(self.pieces, |step| step.pieces.start)
+    }
+
+    /// The layer of a piece, or `u32::MAX` past the last one.
+    pub fn layer_of(&self, piece: u64) -> u32 {
+        self.steps_from(piece).first().map_or(u32::MAX, |s| self.region(s, Side::Source).layer)
+    }
+
+    /// The end of the slice that starts at `first` and has about `bytes`, but at least one piece.
+    pub fn slice_end(&self, first: u64, mut bytes: u64) -> u64 {
+        let mut end = first;
+        for step in self.steps_from(first) {
+            let region = self.region(step, Side::Source);
+            let cells = u64::from(region.page_tokens) * step.heads.len() as u64;
+            let weight = cells * region.cell_bytes.max(MIN_CELL_WEIGHT);
+            let taken = (bytes / weight).min(step.pieces.end - end);
+            end += taken;
+            bytes -= taken * weight;
+            if end < step.pieces.end {
+                break;
+            }
+        }
+        end.max(first + 1)
+    }
+
+    /// Replaces `out` with one side's bytes of these pieces, in wire order, neighbours merged.
+    pub fn segments(
+        &self,
+        side: Side,
+        pages: &PageMap,
+        pieces: Range<u64>,
+        out: &mut Vec<Segment>,
+    ) {
+        out.clear();
+        for step in self.steps_from(pieces.start) {
+            if step.pieces.start >= pieces.end {
+                break;
+            }
+            let source = self.region(step, Side::Source);
+            let mut walk = Walk { region: self.region(step, side), pages, out };
+            let spans = &self.spans[step.spans.clone()];
+            for piece in pieces.start.max(step.pieces.start)..pieces.end.min(step.pieces.end) {
+                let index = piece - step.pieces.start;
+                let (span, before) = &spans[spans.partition_point(|span| span.1 <= index) - 1];
+                let size = source.page_tokens;
+                let first = (span.tokens.start / size + (index - before) as u32) * size;
+                let tokens =
+                    first.max(span.tokens.start)..first.saturating_add(size).min(span.tokens.end);
+                walk.piece(tokens, step.heads.clone(), source.heads_first());
+            }
+        }
+    }
+}
+
+/// Lists the bytes of one region.
+struct Walk<'a> {
+    region: &'a Geometry,
+    pages: &'a PageMap,
+    out: &'a mut Vec<Segment>,
+}
+
+impl Walk<'_> {
+    fn piece(&mut self, tokens: Range<u32>, heads: Range<u32>, heads_first: bool) {
+        let mut token = tokens.start;
+        while token < tokens.end {
+            let (page, end) = self.pages.locate(self.region.group, token, self.region.page_tokens);
+            let end = end.min(tokens.end);
+            if heads_first && heads.len() > 1 && end < tokens.end {
+                // The piece spans several of our pages, and each head visits them all.
+                return heads.for_each(|head| self.piece(tokens.clone(), head..head + 1, true));
+            }
+            self.block(page, token..end, &heads, heads_first);
+            token = end;
+        }
+    }
+
+    /// Cells within one page.
+    fn block(&mut self, page: u32, tokens: Range<u32>, heads: &Range<u32>, heads_first: bool) {
+        let region = self.region;
+        let start = region.offset
+            + u64::from(page) * region.page_stride
+            + u64::from(tokens.start % region.page_tokens) * region.token_stride
+            + u64::from(heads.start - region.heads.start) * region.head_stride;
+        let by_token = (tokens.len() as u64, region.token_stride);
+        let by_head = (heads.len() as u64, region.head_stride);
+        let (mut outer, mut inner) =
+            if heads_first { (by_head, by_token) } else { (by_token, by_head) };
+        let mut len = region.cell_bytes;
+        for axis in [&mut inner, &mut outer] {
+            if axis.0 > 1 && axis.1 != len {
+                break;
+            }
+            len *= std::mem::replace(&mut axis.0, 1);
+        }
+        for i in 0..outer.0 {
+            for j in 0..inner.0 {
+                self.push((start + i * outer.1 + j * inner.1) as usize, len as usize);
+            }
+        }
+    }
+
+    fn push(&mut self, offset: usize, len: usize) {
+        let pool = self.region.pool;
+        match self.out.last_mut() {
+            Some(last) if last.pool == pool && last.offset + last.len == offset => last.len += len,
+            _ => self.out.push(Segment { pool, offset, len }),
+        }
+    }
+}

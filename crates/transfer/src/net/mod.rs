@@ -1,0 +1,15 @@
+//! Connections, and the handshake that turns several of them into a link.
+
+mod greeting;
+mod handshake;
+mod socket;
+mod stream;
+mod timed;
+#[cfg(feature = "tls")]
+mod tls;
+
+pub(crate) use handshake::{Established, Identity, Rendezvous, answer, dial};
+pub(crate) use socket::listen;
+pub(crate) use stream::Stream;
+#[cfg(feature = "tls")]
+pub use tls::Tls;

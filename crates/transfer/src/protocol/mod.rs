@@ -1,0 +1,249 @@
+//! The protocol as a state machine: no I/O, no payload, no clock.
+//!
+//! The driver feeds a [`Machine`] with calls, messages and the time, and after each input drains
+//! [`Machine::poll_output`]. It calls [`Machine::handle_timeout`] at [`Machine::next_timeout`].
+//!
+//! To move payload it takes a [`Slice`] from [`Machine::next_slice`] or [`Machine::accept_slice`],
+//! touches the pool only between [`Machine::enter`] and [`Machine::leave`], and ends with
+//! [`Machine::finish_slice`]. No request is reported over, and no offer released, while a thread
+//! is between `enter` and `leave`; so those stretches must not block.
+
+mod message;
+mod ranges;
+mod receiver;
+mod sender;
+mod slice;
+
+pub(crate) use message::{
+    Message, PullRequest, Refusal, SliceHeader, frame_length, read_frame, write_frame,
+};
+pub(crate) use receiver::{Landing, PullOrder};
+pub use sender::Release;
+pub(crate) use slice::{Class, JobId, Queue, SLICE_BYTES, Slice, Work};
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use crate::{
+    Error, Result, Ticket,
+    layout::{Route, Span},
+};
+
+/// Nanoseconds on a monotonic clock, or between two of its readings.
+pub(crate) type Time = u64;
+pub(crate) type LinkId = u64;
+pub(crate) type RequestId = u64;
+
+/// Requests up to this size take the express lane, unless that many already wait for it.
+const EXPRESS_BYTES: u64 = 4 << 20;
+const EXPRESS_BACKLOG: usize = 2;
+/// Timers fire at most this often, since each firing visits every open request.
+const TIMER_GRAIN: Time = 1_000_000;
+
+/// Something that no correct peer sends. The driver closes the link.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("it broke the protocol with {0}")]
+pub(crate) struct Violation(pub &'static str);
+
+#[derive(Debug)]
+pub(crate) enum Output {
+    Send(LinkId, Message),
+    /// This queue has gained a job.
+    Wake(Queue),
+    /// All layers below this one have landed, though the lease is yet to be confirmed.
+    Landed(RequestId, u32),
+    /// Once for each claim. Nothing writes to its pages any more.
+    Ended(RequestId, Result<Landing>),
+    /// Once for each offer. No success depends on its pages any more.
+    Released(Ticket, Release),
+    Notice(LinkId, Ticket, Vec<Span>),
+}
+
+/// What the handshake settled.
+#[derive(Debug)]
+pub(crate) struct LinkTerms {
+    pub outbound: Arc<Route>,
+    pub inbound: Arc<Route>,
+    pub peer_lease: Time,
+    /// We read the peer's pools directly.
+    pub we_read: bool,
+    /// The peer may read ours.
+    pub peer_reads: bool,
+    /// Half a round trip; `None` when both peers read the same clock.
+    pub one_way: Option<Time>,
+}
+
+#[derive(Debug)]
+struct Link {
+    terms: LinkTerms,
+    last_heard: Time,
+    next_heartbeat: Time,
+    /// The peer's claims on our offers.
+    claims: BTreeMap<RequestId, sender::Claim>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Limits {
+    pub lease: Time,
+    pub max_requests: usize,
+    pub slice_bytes: u64,
+}
+
+/// One engine's offers, claims and links. The maps are ordered, so a seeded run repeats.
+#[derive(Debug)]
+pub(crate) struct Machine {
+    limits: Limits,
+    links: BTreeMap<LinkId, Link>,
+    offers: sender::Offers,
+    requests: BTreeMap<RequestId, receiver::Request>,
+    next_request: RequestId,
+    queues: BTreeMap<Queue, VecDeque<JobId>>,
+    /// No timer is due before this. It may be early, never late.
+    timer: Option<Time>,
+    outputs: VecDeque<Output>,
+}
+
+impl Machine {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            links: BTreeMap::new(),
+            offers: sender::Offers::default(),
+            requests: BTreeMap::new(),
+            next_request: 0,
+            queues: BTreeMap::new(),
+            timer: None,
+            outputs: VecDeque::new(),
+        }
+    }
+
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    pub fn next_timeout(&self) -> Option<Time> {
+        self.timer
+    }
+
+    /// Link ids are never used twice.
+    pub fn open_link(&mut self, link: LinkId, terms: LinkTerms, now: Time) {
+        let state = Link { terms, last_heard: now, next_heartbeat: 0, claims: BTreeMap::new() };
+        self.links.insert(link, state);
+    }
+
+    /// Fails our requests on the link with `error`, and ends the peer's claims.
+    pub fn close_link(&mut self, link: LinkId, error: &Error) {
+        self.drop_claims_of(link);
+        self.links.remove(&link);
+        self.queues.retain(|queue, _| !matches!(queue, Queue::Wire(to, _) if *to == link));
+        let on_link = self.requests.iter().filter(|(_, request)| request.link == link);
+        for id in on_link.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.fail(id, error.clone());
+        }
+    }
+
+    pub fn handle_message(
+        &mut self,
+        link: LinkId,
+        message: Message,
+        now: Time,
+    ) -> std::result::Result<(), Violation> {
+        let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
+        state.last_heard = now;
+        match message {
+            Message::Heartbeat => {}
+            Message::Claim { id, ticket, readers, wait } => {
+                self.on_claim(link, id, Ticket(ticket), readers, wait, now)?;
+            }
+            Message::Pull { id, request } => self.on_pull(link, id, request, now)?,
+            Message::Done { id } => self.on_done(link, id)?,
+            Message::Cancel { id } => self.end_claim(link, id, Release::Cancelled),
+            Message::Grant { id, pages, layers } => self.on_grant(link, id, pages, layers)?,
+            Message::Ready { id, layers } => self.on_ready(link, id, layers),
+            Message::Confirm { id, digest, asked, started } => {
+                self.on_confirm(link, id, digest, asked..started, now)?;
+            }
+            Message::Refuse { id, why } => self.on_refuse(link, id, why),
+            Message::Notice { ticket, spans } => {
+                self.outputs.push_back(Output::Notice(link, Ticket(ticket), spans));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn handle_timeout(&mut self, now: Time) {
+        if self.timer.is_some_and(|due| due <= now) {
+            self.timer = None;
+            self.expire_leases(now);
+            self.expire_requests(now);
+            self.timer = self.timer.map(|due| due.max(now + TIMER_GRAIN));
+        }
+    }
+
+    /// The next slice of the queue. Its jobs take turns, so none starves.
+    pub fn next_slice(&mut self, queue: Queue, now: Time) -> Option<Slice> {
+        let bytes = self.limits.slice_bytes;
+        loop {
+            let job = self.queues.get_mut(&queue)?.pop_front()?;
+            let cutter = if job.sending {
+                self.sender_cutter(job, now)
+            } else {
+                self.reader_cutter(job, now)
+            };
+            let Some(cutter) = cutter.filter(|cutter| cutter.has_slice()) else { continue };
+            let slice = cutter.cut(bytes);
+            if cutter.has_slice() {
+                self.queues.entry(queue).or_default().push_back(job);
+            }
+            return Some(slice);
+        }
+    }
+
+    /// Asks to touch the job's pages. False if it has ended; otherwise call `leave` soon.
+    pub fn enter(&mut self, job: JobId) -> bool {
+        if job.sending { self.enter_offer(job) } else { self.enter_request(job.id) }
+    }
+
+    pub fn leave(&mut self, job: JobId) {
+        if job.sending { self.leave_offer(job) } else { self.leave_request(job.id) }
+    }
+
+    /// The slice has been sent, summed, or has landed. `digest` is 0 without a checksum.
+    pub fn finish_slice(&mut self, slice: &Slice, digest: u64, now: Time) {
+        if slice.work.job.sending {
+            self.finish_sent(slice, digest);
+        } else {
+            self.finish_landed(slice, digest, now);
+        }
+    }
+
+    fn send(&mut self, link: LinkId, message: Message) {
+        if self.links.contains_key(&link) {
+            self.outputs.push_back(Output::Send(link, message));
+        }
+    }
+
+    fn wake_at(&mut self, due: Time) {
+        self.timer = Some(self.timer.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    fn choose_queue(&self, bytes: u64, queue: impl Fn(Class) -> Queue) -> Queue {
+        let backlog = self.queues.get(&queue(Class::Express)).map_or(0, VecDeque::len);
+        let express = bytes <= EXPRESS_BYTES && backlog < EXPRESS_BACKLOG;
+        queue(if express { Class::Express } else { Class::Bulk })
+    }
+
+    fn enqueue(&mut self, queue: Queue, job: JobId) {
+        self.queues.entry(queue).or_default().push_back(job);
+        self.outputs.push_back(Output::Wake(queue));
+    }
+
+    /// Takes an ended job out of its queue, which a stalled link would otherwise let grow.
+    fn dequeue(&mut self, cutter: &slice::Cutter) {
+        if let Some(jobs) = self.queues.get_mut(&cutter.queue).filter(|_| cutter.has_slice()) {
+            jobs.retain(|job| *job != cutter.work.job);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The unit of work that the protocol hands to transports.
+
+use std::{ops::Range, sync::Arc};
+
+use super::{LinkId, RequestId};
+use crate::layout::{PageMap, Plan, Segment, Side};
+
+/// A slice takes about 100 µs at memory speed, so nothing waits long behind one.
+pub(crate) const SLICE_BYTES: u64 = 1 << 20;
+
+/// One side's part in one request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct JobId {
+    pub link: LinkId,
+    pub id: RequestId,
+    /// Whether this engine is the request's sender.
+    pub sending: bool,
+}
+
+/// Small requests have a connection and a thread of their own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Class {
+    Express,
+    Bulk,
+}
+
+/// Where slices wait for whoever can move them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Queue {
+    /// To be sent on a data lane of this link.
+    Wire(LinkId, Class),
+    /// To be read from the peer's memory or, for a sender, only summed.
+    Local(Class),
+}
+
+/// What all slices of a job share.
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub job: JobId,
+    pub plan: Arc<Plan>,
+    pub pages: Arc<PageMap>,
+    /// The sender's pages, in a one-sided read.
+    pub remote_pages: Option<PageMap>,
+    pub checksum: bool,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Slice {
+    pub work: Arc<Work>,
+    pub pieces: Range<u64>,
+}
+
+impl Work {
+    /// Replaces `out` with where these pieces lie in this engine's pools.
+    pub fn segments(&self, pieces: Range<u64>, out: &mut Vec<Segment>) {
+        let side = if self.job.sending { Side::Source } else { Side::Target };
+        self.plan.segments(side, &self.pages, pieces, out);
+    }
+}
+
+/// Cuts a job into slices, as far as its layers are ready.
+#[derive(Debug)]
+pub(super) struct Cutter {
+    pub work: Arc<Work>,
+    pub queue: Queue,
+    next: u64,
+    ready: u64,
+}
+
+impl Cutter {
+    pub fn new(work: Work, queue: Queue) -> Self {
+        Self { work: Arc::new(work), queue, next: 0, ready: 0 }
+    }
+
+    pub fn has_slice(&self) -> bool {
+        self.next < self.ready
+    }
+
+    /// Opens the layers below `layers`. True if the job had run dry and must be queued again.
+    pub fn open(&mut self, layers: u32) -> bool {
+        let was_dry = !self.has_slice();
+        self.ready = self.ready.max(self.work.plan.pieces_below(layers));
+        was_dry && self.has_slice()
+    }
+
+    pub fn cut(&mut self, bytes: u64) -> Slice {
+        let pieces = self.next..self.work.plan.slice_end(self.next, bytes).min(self.ready);
+        self.next = pieces.end;
+        Slice { work: self.work.clone(), pieces }
+    }
+}

@@ -1,0 +1,27 @@
+//! The end-to-end checksum.
+//!
+//! Each side reads its own pool. A request's digest is a sum over its pieces, so it does not depend
+//! on how they were sliced or in which order they arrived.
+
+use super::Shared;
+use crate::{protocol::Slice, sys::scatter::crc32c};
+
+/// The slice's share of the digest, or 0 if the request has no checksum or has ended.
+pub(super) fn digest(shared: &Shared, slice: &Slice) -> u64 {
+    if !slice.work.checksum {
+        return 0;
+    }
+    let mut segments = Vec::new();
+    let terms = slice.pieces.clone().map(|piece| {
+        slice.work.segments(piece..piece + 1, &mut segments);
+        mix(piece << 32 | u64::from(crc32c(&shared.identity.pools, &segments)))
+    });
+    shared.touch(slice.work.job, || terms.fold(0, u64::wrapping_add)).unwrap_or(0)
+}
+
+/// SplitMix64's finaliser. Without it, two pieces that swapped places would leave the sum alone.
+fn mix(mut value: u64) -> u64 {
+    value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ (value >> 31)
+}

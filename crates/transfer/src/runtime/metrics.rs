@@ -1,0 +1,123 @@
+//! Prometheus metrics, and the log line for each ending.
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::State;
+use crate::{Error, Release, Result, Ticket, protocol::Landing};
+
+type Label = [(&'static str, &'static str); 1];
+
+#[derive(Debug)]
+pub(crate) struct Metrics {
+    registry: Registry,
+    requests: Family<Label, Counter>,
+    offers: Family<Label, Counter>,
+    phases: Family<Label, Histogram, fn() -> Histogram>,
+    bytes: Counter,
+    links: Counter,
+    open: Family<Label, Gauge>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        // From 10 µs to 84 s.
+        let histogram: fn() -> Histogram = || Histogram::new(exponential_buckets(1e-5, 2.0, 24));
+        let mut metrics = Self {
+            registry: Registry::with_prefix("kvferry"),
+            requests: Family::default(),
+            offers: Family::default(),
+            phases: Family::new_with_constructor(histogram),
+            bytes: Counter::default(),
+            links: Counter::default(),
+            open: Family::default(),
+        };
+        let Self { registry, requests, offers, phases, bytes, links, open } = &mut metrics;
+        registry.register("requests", "Claims that ended, by outcome", requests.clone());
+        registry.register("offers", "Offers that were released, by reason", offers.clone());
+        registry.register("request_seconds", "Time of successful pulls, by phase", phases.clone());
+        registry.register("received_bytes", "Payload of successful pulls", bytes.clone());
+        registry.register("links", "Links that were set up", links.clone());
+        registry.register("open", "Offers, requests and links that are open", open.clone());
+        metrics
+    }
+
+    pub fn count_request(&self, result: &Result<Landing>) {
+        let outcome = match result {
+            Ok(landing) => {
+                let Landing { bytes, asked, started, landed, confirmed, .. } = *landing;
+                let phases = [
+                    ("queue", started - asked),
+                    ("wire", landed - started),
+                    ("completion", confirmed - landed),
+                ];
+                for (phase, nanos) in phases {
+                    self.phases.get_or_create(&[("phase", phase)]).observe(nanos as f64 * 1e-9);
+                }
+                self.bytes.inc_by(bytes);
+                tracing::debug!(bytes, nanoseconds = ?phases, "pulled");
+                "ok"
+            }
+            Err(Error::Cancelled) => "cancelled",
+            Err(error) => {
+                tracing::warn!(%error, "a request failed");
+                match error {
+                    Error::PeerLost(_) => "peer_lost",
+                    Error::DeadlineExceeded => "deadline_exceeded",
+                    Error::LeaseExpired => "lease_expired",
+                    Error::ChecksumMismatch => "checksum_mismatch",
+                    Error::UnknownOffer | Error::NotOffered | Error::Withdrawn | Error::Busy => {
+                        "refused"
+                    }
+                    _ => "other",
+                }
+            }
+        };
+        self.requests.get_or_create(&[("outcome", outcome)]).inc();
+    }
+
+    pub fn count_release(&self, ticket: Ticket, why: Release) {
+        let reason = match why {
+            Release::Delivered => "delivered",
+            Release::Cancelled => "cancelled",
+            Release::Expired => "expired",
+            Release::PeerLost => "peer_lost",
+            Release::Withdrawn => "withdrawn",
+        };
+        if why == Release::Expired {
+            tracing::warn!(?ticket, "an offer's lease expired");
+        } else {
+            tracing::debug!(?ticket, reason, "released");
+        }
+        self.offers.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    pub fn count_link(&self) {
+        self.links.inc();
+    }
+
+    pub fn sample(&self, state: &State) {
+        let open = [
+            ("offers", state.offers.len()),
+            ("requests", state.requests.len()),
+            ("links", state.open_links()),
+        ];
+        for (kind, count) in open {
+            self.open.get_or_create(&[("kind", kind)]).set(count as i64);
+        }
+    }
+
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        encode(&mut text, &self.registry).expect("writing to a string cannot fail");
+        text
+    }
+}

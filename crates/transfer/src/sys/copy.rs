@@ -1,0 +1,66 @@
+//! A copy that bypasses the cache.
+//!
+//! An ordinary store first reads the line that it overwrites. The destination is cold and is not
+//! read soon, so non-temporal stores save a third of the memory traffic.
+
+/// Copies between ranges that do not overlap. Call [`fence`] before reporting the bytes as landed.
+///
+/// # Safety
+/// `from` must be valid for reading, and `to` for writing, `len` bytes.
+pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len >= 256 && is_x86_feature_detected!("avx2") {
+        let head = to.align_offset(64);
+        let body = (len - head) / 64 * 64;
+        // SAFETY: the three parts tile `0..len`, the middle one is aligned, and each kernel's
+        // instructions were detected.
+        return unsafe {
+            from.copy_to(to, head);
+            if is_x86_feature_detected!("avx512f") {
+                x86::lines_avx512(from.add(head), to.add(head), body);
+            } else {
+                x86::lines_avx2(from.add(head), to.add(head), body);
+            }
+            from.add(head + body).copy_to(to.add(head + body), len - head - body);
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { from.copy_to(to, len) }
+}
+
+/// Orders this thread's non-temporal stores before its later ones.
+pub(super) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 CPU has SSE.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// Both copy `len` bytes, a multiple of 64, to a destination aligned to 64.
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    #[target_feature(enable = "avx512f")]
+    pub unsafe fn lines_avx512(from: *const u8, to: *mut u8, len: usize) {
+        for at in (0..len).step_by(64) {
+            // SAFETY: the line lies within `len`, and the store is aligned.
+            unsafe {
+                _mm512_stream_si512(to.add(at).cast(), _mm512_loadu_si512(from.add(at).cast()))
+            };
+        }
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn lines_avx2(from: *const u8, to: *mut u8, len: usize) {
+        for at in (0..len).step_by(64) {
+            // SAFETY: the line lies within `len`, and the stores are aligned.
+            unsafe {
+                let halves = [0, 32].map(|half| _mm256_loadu_si256(from.add(at + half).cast()));
+                _mm256_stream_si256(to.add(at).cast(), halves[0]);
+                _mm256_stream_si256(to.add(at + 32).cast(), halves[1]);
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Clocks, randomness and thread settings.
+
+use std::time::{Duration, SystemTime};
+
+use rustix::{
+    rand::{GetRandomFlags, getrandom},
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::protocol::Time;
+
+/// The monotonic clock, which all processes of a host share.
+pub(crate) fn now() -> Time {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Nanoseconds from the Unix epoch to the moment at which [`now`] was zero.
+pub(crate) fn clock_origin() -> u64 {
+    let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    nanos(unix).saturating_sub(now())
+}
+
+pub(crate) fn nanos(duration: Duration) -> Time {
+    duration.as_nanos().try_into().unwrap_or(Time::MAX)
+}
+
+/// The same text in all processes whose [`now`] agrees, and in no other. Empty if unknown.
+pub(crate) fn clock_identity() -> String {
+    let Ok(boot) = std::fs::read_to_string("/proc/sys/kernel/random/boot_id") else {
+        return String::new();
+    };
+    boot + &std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default()
+}
+
+pub(crate) fn random() -> u128 {
+    let mut bytes = [0; 16];
+    // Up to 256 bytes are always delivered whole, and no kernel that Rust supports here lacks it.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .expect("the system provides random numbers");
+    u128::from_le_bytes(bytes)
+}
+
+/// When there are as many workers as CPUs, gives this one a CPU to itself.
+///
+/// The scheduler otherwise often wakes two workers on one CPU, and takes milliseconds to part them.
+pub(crate) fn pin_if_one_per_cpu(worker: usize, workers: usize) {
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let cpu = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).nth(worker);
+    if let Some(cpu) = cpu.filter(|_| allowed.count() as usize == workers) {
+        let mut only = CpuSet::new();
+        only.set(cpu);
+        let _ = sched_setaffinity(None, &only); // Unpinned is merely slower.
+    }
+}
+
+/// `splice` has no `MSG_NOSIGNAL`, and the host program may not ignore SIGPIPE.
+pub(crate) fn block_sigpipe() {
+    // SAFETY: the set is initialised by `sigemptyset` before use, and only this thread's mask changes.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        libc::sigaddset(&mut set, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+    }
+}
