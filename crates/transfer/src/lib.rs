@@ -56,3 +56,7 @@ pub use net::Tls;
 pub use protocol::Release;
 pub use sys::pool::Pool;
 pub use ticket::Ticket;
+
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use protocol::fuzzing;

@@ -8,10 +8,14 @@
 //! [`Machine::finish_slice`]. No request is reported over, and no offer released, while a thread
 //! is between `enter` and `leave`; so those stretches must not block.
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod message;
 mod ranges;
 mod receiver;
 mod sender;
+#[cfg(test)]
+mod simulation;
 mod slice;
 
 pub(crate) use message::{

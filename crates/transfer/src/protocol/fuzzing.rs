@@ -1,0 +1,171 @@
+//! Feeds arbitrary bytes to everything that parses a peer's input.
+
+use std::sync::Arc;
+
+use super::{
+    Class, Limits, LinkTerms, Machine, Message, PullOrder, Queue, Slice, SliceHeader, read_frame,
+};
+use crate::{
+    Layout, PagedCache, Pages, Ticket,
+    layout::{Geometry, PageMap, Route, Side},
+};
+
+/// Plays `input` as a peer's layout, and as its frames to an engine in mid-transfer.
+///
+/// # Panics
+/// If the engine does, or if it would touch a byte outside a pool.
+pub fn feed(input: &[u8]) {
+    let ours = Arc::new(PagedCache::new(2, 2, 4, 8).layout("m", "t").expect("a valid layout"));
+    let theirs = borsh::from_slice::<Vec<Geometry>>(input).ok();
+    let theirs =
+        theirs.and_then(|regions| Layout::from_geometry("m".into(), "t".into(), regions).ok());
+    let theirs = theirs.map_or_else(|| ours.clone(), Arc::new);
+    let Ok((outbound, inbound)) = Route::between(&ours, &theirs) else { return };
+    let (outbound, inbound) = (Arc::new(outbound), Arc::new(inbound));
+
+    let mut machine = Machine::new(Limits { lease: 1 << 30, max_requests: 8, slice_bytes: 4096 });
+    let pages = Arc::new(PageMap::new(&ours, [Pages::new([7, 0, 3])]).expect("valid pages"));
+    machine.offer(Ticket(0), pages.clone(), 1, None, 0).expect("a first offer");
+    for (link, we_read) in [(0, false), (1, true)] {
+        let (outbound, inbound) = (outbound.clone(), inbound.clone());
+        let terms = LinkTerms {
+            outbound,
+            inbound,
+            peer_lease: 1 << 30,
+            we_read,
+            peer_reads: we_read,
+            one_way: Some(1),
+        };
+        machine.open_link(link, terms, 0);
+        let id = machine.claim(link, Ticket(0), 1, false, 0).expect("a first claim");
+        let order = PullOrder {
+            pages: pages.clone(),
+            selection: Vec::new(),
+            checksum: false,
+            deadline: 1 << 31,
+        };
+        machine.pull(id, order, 0);
+    }
+
+    let (mut rest, mut now) = (input, 0);
+    while let Some((&kind, after)) = rest.split_first() {
+        (rest, now) = (after, now + (u64::from(kind >> 2) << 24));
+        let link = u64::from(kind & 1);
+        let mut slices = Vec::new();
+        if kind & 2 == 0 {
+            let Ok(Some(message)) = read_frame::<Message>(&mut rest) else { return };
+            let _ = machine.handle_message(link, message, now);
+        } else if let Some((header, after)) = rest.split_first_chunk() {
+            rest = after;
+            slices.extend(
+                machine.accept_slice(link, &SliceHeader::decode(header), now).ok().flatten(),
+            );
+        }
+        for queue in [Queue::Wire(link, Class::Express), Queue::Local(Class::Express)] {
+            slices.extend(machine.next_slice(queue, now));
+        }
+        for slice in slices {
+            check_bounds(&slice, &ours, &theirs);
+            machine.finish_slice(&slice, 0, now);
+        }
+        machine.handle_timeout(now);
+        while machine.poll_output().is_some() {}
+    }
+}
+
+fn check_bounds(Slice { work, pieces }: &Slice, ours: &Layout, theirs: &Layout) {
+    let (mut own, mut remote) = (Vec::new(), Vec::new());
+    work.segments(pieces.clone(), &mut own);
+    if let Some(pages) = &work.remote_pages {
+        work.plan.segments(Side::Source, pages, pieces.clone(), &mut remote);
+    }
+    for (segments, layout) in [(own, ours), (remote, theirs)] {
+        assert!(segments.iter().all(|s| s.offset + s.len <= layout.pool_bytes(s.pool as usize)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+    use crate::{
+        layout::{PageRun, Span},
+        protocol::{PullRequest, Refusal, Violation, write_frame},
+    };
+
+    fn conversation() -> Vec<Message> {
+        let span = Span { group: 0, tokens: 0..48 };
+        let request = |one_sided| PullRequest {
+            spans: vec![span.clone()],
+            selection: vec![0..1; 4],
+            one_sided,
+            checksum: true,
+        };
+        vec![
+            Message::Claim { id: 4, ticket: 0, readers: 2, wait: true },
+            Message::Pull { id: 4, request: request(true) },
+            Message::Grant {
+                id: 1,
+                pages: vec![PageRun { span: span.clone(), ids: vec![1, 2, 7] }],
+                layers: 1,
+            },
+            Message::Claim { id: 5, ticket: 0, readers: 2, wait: false },
+            Message::Pull { id: 5, request: request(false) },
+            Message::Ready { id: 1, layers: 2 },
+            Message::Heartbeat,
+            Message::Confirm { id: 1, digest: 0, asked: 1, started: 2 },
+            Message::Done { id: 5 },
+            Message::Cancel { id: 4 },
+            Message::Refuse { id: 0, why: Refusal::Busy },
+            Message::Notice { ticket: 9, spans: vec![span] },
+        ]
+    }
+
+    #[test]
+    fn frames_round_trip_and_wait_for_their_last_byte() {
+        for message in conversation() {
+            let mut bytes = Vec::new();
+            write_frame(&message, &mut bytes);
+            assert!(
+                (0..bytes.len()).all(|cut| read_frame::<Message>(&mut &bytes[..cut]) == Ok(None))
+            );
+            assert_eq!(read_frame(&mut &bytes[..]), Ok(Some(message)));
+        }
+    }
+
+    #[test]
+    fn the_encoding_is_that_of_protocol_version_1() {
+        let mut bytes = Vec::new();
+        write_frame(&Message::Ready { id: 0x0102, layers: 3 }, &mut bytes);
+        assert_eq!(bytes, [13, 0, 0, 0, 6, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0]);
+    }
+
+    #[test]
+    fn an_oversized_frame_is_refused_from_its_prefix() {
+        let prefix = ((4u32 << 20) + 1).to_le_bytes();
+        assert_eq!(read_frame::<Message>(&mut &prefix[..]), Err(Violation("a frame over 4 MiB")));
+    }
+
+    #[test]
+    fn damaged_input_neither_panics_nor_leaves_the_pools() {
+        let mut frames = vec![2];
+        frames.extend(SliceHeader { id: 0, pieces: 0..1, bytes: 128 }.encode());
+        for message in conversation() {
+            frames.push(1);
+            write_frame(&message, &mut frames);
+        }
+        let layout = PagedCache::new(2, 2, 4, 8).layout("m", "t").unwrap();
+        let mut rng = SmallRng::seed_from_u64(1);
+        for valid in [frames, borsh::to_vec(&layout.regions).unwrap()] {
+            for _ in 0..10_000 {
+                let mut input = valid.clone();
+                for _ in 0..rng.random_range(0..4) {
+                    let at = rng.random_range(0..input.len());
+                    input[at] = [0, 1, 0x7f, 0xff, rng.random()][rng.random_range(0..5)];
+                }
+                feed(&input);
+            }
+        }
+    }
+}

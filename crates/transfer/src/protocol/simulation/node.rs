@@ -1,0 +1,157 @@
+//! One simulated process: a machine, its pool, and an application that checks what it is told.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use rand::{Rng, rngs::SmallRng, seq::SliceRandom};
+
+use crate::{
+    Layout, PageOrder, PagedCache, Pages, Result, Ticket,
+    layout::{PageMap, Segment},
+    protocol::{Landing, Limits, Machine, RequestId, TIMER_GRAIN, Time},
+};
+
+pub const LAYERS: u32 = 3;
+const PAGES: u32 = 24;
+const HEADS: u32 = 2;
+const SCRIBBLE: u8 = 0xff;
+
+/// Some tokens of one ticket, and the pages that hold them.
+#[derive(Clone)]
+pub struct Holding {
+    pub ticket: Ticket,
+    pub tokens: Range<u32>,
+    pub ids: Vec<u32>,
+}
+
+pub struct Node {
+    pub machine: Machine,
+    pub layout: Arc<Layout>,
+    pub memory: Vec<u8>,
+    free: Vec<u32>,
+    /// Each with the number of layers that are ready.
+    pub offers: BTreeMap<Ticket, (Holding, u32)>,
+    /// Claims that are not pulled yet, with the tokens on offer.
+    pub claims: BTreeMap<RequestId, (Ticket, u32)>,
+    /// Each with its deadline.
+    pub pulls: BTreeMap<RequestId, (Holding, Time)>,
+    pub frozen_until: Time,
+}
+
+impl Node {
+    pub fn new(rng: &mut SmallRng, lease: Time) -> Self {
+        let mut cache = PagedCache::new(LAYERS, HEADS, 1, PAGES);
+        cache.page_tokens = rng.random_range(1..=4);
+        cache.order = if rng.random() { PageOrder::HeadsFirst } else { PageOrder::TokensFirst };
+        let layout = Arc::new(cache.layout("model", "u8").unwrap());
+        Self {
+            machine: Machine::new(Limits { lease, max_requests: 64, slice_bytes: 2048 }),
+            memory: vec![SCRIBBLE; layout.pool_bytes(0)],
+            layout,
+            free: (0..PAGES).collect(),
+            offers: BTreeMap::new(),
+            claims: BTreeMap::new(),
+            pulls: BTreeMap::new(),
+            frozen_until: 0,
+        }
+    }
+
+    fn page_tokens(&self) -> u32 {
+        self.layout.regions[0].page_tokens
+    }
+
+    pub fn allocate(
+        &mut self,
+        rng: &mut SmallRng,
+        ticket: Ticket,
+        tokens: Range<u32>,
+    ) -> Option<(Holding, Arc<PageMap>)> {
+        let count = tokens.end.div_ceil(self.page_tokens()) - tokens.start / self.page_tokens();
+        self.free.shuffle(rng);
+        let ids = self.free.split_off(self.free.len().checked_sub(count as usize)?);
+        let map =
+            PageMap::new(&self.layout, [Pages::new(ids.clone()).tokens(tokens.clone())]).unwrap();
+        Some((Holding { ticket, tokens, ids }, Arc::new(map)))
+    }
+
+    /// The address and the right value of each byte, worked out without the engine's arithmetic.
+    fn cells(&self, holding: &Holding, layers: Range<u32>) -> Vec<(usize, u8)> {
+        let (size, mut cells) = (self.page_tokens(), Vec::new());
+        for (index, region) in
+            self.layout.regions.iter().enumerate().filter(|r| layers.contains(&r.1.layer))
+        {
+            for (token, head) in
+                holding.tokens.clone().flat_map(|t| (0..HEADS).map(move |h| (t, h)))
+            {
+                let page = holding.ids[(token / size - holding.tokens.start / size) as usize];
+                let address = region.offset
+                    + u64::from(page) * region.page_stride
+                    + u64::from(token % size) * region.token_stride
+                    + u64::from(head) * region.head_stride;
+                let value = holding.ticket.0 as u32 * 101 + index as u32 * 37 + token * 2 + head;
+                cells.push((address as usize, (value % 251) as u8));
+            }
+        }
+        cells
+    }
+
+    pub fn compute(&mut self, holding: &Holding, layers: Range<u32>) {
+        for (address, value) in self.cells(holding, layers) {
+            self.memory[address] = value;
+        }
+    }
+
+    /// Freed pages are overwritten at once, as under load.
+    fn release(&mut self, holding: Holding) {
+        for (address, _) in self.cells(&holding, 0..LAYERS) {
+            self.memory[address] = SCRIBBLE;
+        }
+        self.free.extend(holding.ids);
+    }
+
+    pub fn read(&self, segments: &[Segment]) -> Vec<u8> {
+        segments.iter().flat_map(|s| &self.memory[s.offset..][..s.len]).copied().collect()
+    }
+
+    pub fn write(&mut self, id: RequestId, segments: &[Segment], bytes: &[u8]) {
+        assert!(self.pulls.contains_key(&id), "a write after the request was reported over");
+        let addresses = segments.iter().flat_map(|s| s.offset..s.offset + s.len);
+        assert_eq!(addresses.clone().count(), bytes.len());
+        addresses.zip(bytes).for_each(|(address, &byte)| self.memory[address] = byte);
+    }
+
+    pub fn on_released(&mut self, ticket: Ticket) {
+        let (holding, _) = self.offers.remove(&ticket).expect("an offer is released once");
+        self.release(holding);
+    }
+
+    pub fn on_ended(&mut self, id: RequestId, result: &Result<Landing>) {
+        if self.claims.remove(&id).is_some() {
+            return assert!(result.is_err(), "success without a pull");
+        }
+        let (holding, _) = self.pulls.remove(&id).expect("a request ends once");
+        if let Ok(landing) = result {
+            let cells = self.cells(&holding, 0..LAYERS);
+            assert!(cells.iter().all(|&(at, value)| self.memory[at] == value), "a wrong byte");
+            assert_eq!(landing.bytes, cells.len() as u64);
+            assert!(
+                [landing.asked, landing.started, landing.landed, landing.confirmed].is_sorted()
+            );
+        }
+        self.release(holding);
+    }
+
+    /// A request may outlast its deadline only while a thread is inside its pages.
+    pub fn check_deadlines(&self, now: Time, inside: impl Fn(RequestId) -> bool) {
+        for (&id, (_, deadline)) in &self.pulls {
+            assert!(now < deadline + TIMER_GRAIN || inside(id), "request {id} is overdue");
+        }
+    }
+
+    pub fn check_nothing_leaked(&self) {
+        assert_eq!(self.free.len(), PAGES as usize, "pages are still held");
+        assert!(self.memory.iter().all(|&byte| byte == SCRIBBLE), "a stray write");
+        let machine = &self.machine;
+        assert!(machine.requests.is_empty() && machine.links.values().all(|l| l.claims.is_empty()));
+        assert!(machine.queues.values().all(|jobs| jobs.is_empty()));
+    }
+}

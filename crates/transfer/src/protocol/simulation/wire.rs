@@ -1,0 +1,186 @@
+//! Simulated connections and worker threads. Each call is one step, so anything can come between.
+
+use std::{
+    collections::VecDeque,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use super::node::Node;
+use crate::{
+    layout::{Segment, Side},
+    protocol::{Class, JobId, LinkId, Queue, Slice, SliceHeader, Time, read_frame},
+};
+
+const LANES: [Class; 3] = [Class::Express, Class::Bulk, Class::Bulk];
+/// The control connection, a sender and a receiver for each lane, and the local workers.
+pub const ACTORS: usize = 1 + 3 * LANES.len();
+
+enum Payload {
+    Copied(Vec<u8>),
+    /// Read from the sender's pool only on arrival, as with `vmsplice` or a one-sided read.
+    Lent(Vec<Segment>),
+}
+
+/// A slice on its way into the pool.
+struct Arrival {
+    slice: Slice,
+    payload: Payload,
+    inside: bool,
+}
+
+/// Everything that flows from one node to another on one link.
+#[derive(Default)]
+pub struct Direction {
+    pub link: LinkId,
+    pub from: usize,
+    pub to: usize,
+    pub zero_copy: bool,
+    pub control: Vec<u8>,
+    pub stalled_until: [Time; ACTORS],
+    /// Cut: nothing more arrives. The receiving node finds out later, or not at all.
+    pub broken: bool,
+    /// Flips a bit in the next slice that has a checksum.
+    pub noisy: bool,
+    lanes: [VecDeque<(SliceHeader, Payload)>; LANES.len()],
+    /// The sending threads that are inside an offer's pages.
+    reading: [Option<Slice>; LANES.len()],
+    arrivals: [Option<Arrival>; 2 * LANES.len()],
+}
+
+impl Direction {
+    pub fn new(link: LinkId, from: usize, to: usize, zero_copy: bool) -> Self {
+        Self { link, from, to, zero_copy, ..Default::default() }
+    }
+
+    /// The node whose thread this actor is.
+    pub fn owner(&self, actor: usize) -> usize {
+        if (1..=LANES.len()).contains(&actor) { self.from } else { self.to }
+    }
+
+    pub fn is_writing(&self, id: u64) -> bool {
+        self.arrivals
+            .iter()
+            .flatten()
+            .any(|arrival| arrival.inside && arrival.slice.work.job.id == id)
+    }
+
+    /// The node's threads die with it.
+    pub fn forget(&mut self, node: usize) {
+        if self.from == node {
+            self.reading = Default::default();
+        }
+        if self.to == node {
+            self.arrivals = Default::default();
+        }
+    }
+
+    pub fn deliver_message(&mut self, node: &mut Node, now: Time) -> bool {
+        let mut rest = &self.control[..];
+        let Some(message) = read_frame(&mut rest).unwrap().filter(|_| !self.broken) else {
+            return false;
+        };
+        self.control = rest.to_vec();
+        node.machine.handle_message(self.link, message, now).expect("a correct peer");
+        true
+    }
+
+    pub fn send(&mut self, lane: usize, node: &mut Node, now: Time) -> bool {
+        let Some(slice) = self.reading[lane].take() else {
+            let Some(slice) = node.machine.next_slice(Queue::Wire(self.link, LANES[lane]), now)
+            else {
+                return false;
+            };
+            assert!(node.machine.enter(slice.work.job), "a slice of an ended job");
+            self.reading[lane] = Some(slice);
+            return true;
+        };
+        let segments = own_segments(&slice);
+        let bytes = node.read(&segments);
+        let header = SliceHeader {
+            id: slice.work.job.id,
+            pieces: slice.pieces.clone(),
+            bytes: bytes.len() as u64,
+        };
+        let payload = if self.zero_copy { Payload::Lent(segments) } else { Payload::Copied(bytes) };
+        self.lanes[lane].push_back((header, payload));
+        let digest = digest(node, &slice);
+        node.machine.leave(slice.work.job);
+        node.machine.finish_slice(&slice, digest, now);
+        true
+    }
+
+    /// Starts the next slice of a lane, unless its thread is busy.
+    pub fn accept(&mut self, lane: usize, node: &mut Node, now: Time) -> bool {
+        if self.broken || self.arrivals[lane].is_some() {
+            return false;
+        }
+        let Some((header, payload)) = self.lanes[lane].pop_front() else { return false };
+        let slice = node.machine.accept_slice(self.link, &header, now).expect("a correct peer");
+        self.arrivals[lane] = slice.map(|slice| Arrival { slice, payload, inside: false });
+        true
+    }
+
+    pub fn is_idle(&self, thread: usize) -> bool {
+        self.arrivals[thread].is_none()
+    }
+
+    pub fn begin_read(&mut self, thread: usize, slice: Slice) {
+        let (work, mut from) = (&slice.work, Vec::new());
+        work.plan.segments(
+            Side::Source,
+            work.remote_pages.as_ref().unwrap(),
+            slice.pieces.clone(),
+            &mut from,
+        );
+        self.arrivals[thread] =
+            Some(Arrival { slice, payload: Payload::Lent(from), inside: false });
+    }
+
+    /// Enters the pages in one step, and writes and leaves in the next.
+    pub fn land(&mut self, thread: usize, nodes: &mut [Node], now: Time) -> bool {
+        let Some(Arrival { slice, payload, inside }) = self.arrivals[thread].take() else {
+            return false;
+        };
+        let job @ JobId { id, .. } = slice.work.job;
+        if !inside {
+            let entered = nodes[self.to].machine.enter(job);
+            self.arrivals[thread] = entered.then_some(Arrival { slice, payload, inside: true });
+            return true;
+        }
+        let mut bytes = match payload {
+            Payload::Copied(bytes) => bytes,
+            // A sender that restarted may have a smaller pool; then there is only garbage to read.
+            Payload::Lent(from)
+                if from.iter().any(|s| s.offset + s.len > nodes[self.from].memory.len()) =>
+            {
+                vec![0; from.iter().map(|s| s.len).sum()]
+            }
+            Payload::Lent(from) => nodes[self.from].read(&from),
+        };
+        if slice.work.checksum && std::mem::take(&mut self.noisy) {
+            bytes[0] ^= 1;
+        }
+        let node = &mut nodes[self.to];
+        node.write(id, &own_segments(&slice), &bytes);
+        let digest = digest(node, &slice);
+        node.machine.leave(job);
+        node.machine.finish_slice(&slice, digest, now);
+        true
+    }
+}
+
+fn own_segments(slice: &Slice) -> Vec<Segment> {
+    let mut segments = Vec::new();
+    slice.work.segments(slice.pieces.clone(), &mut segments);
+    segments
+}
+
+pub fn digest(node: &Node, slice: &Slice) -> u64 {
+    let term = |piece| {
+        let mut hasher = DefaultHasher::new();
+        let one = Slice { work: slice.work.clone(), pieces: piece..piece + 1 };
+        (piece, node.read(&own_segments(&one))).hash(&mut hasher);
+        hasher.finish()
+    };
+    slice.pieces.clone().filter(|_| slice.work.checksum).map(term).fold(0, u64::wrapping_add)
+}

@@ -1,0 +1,309 @@
+//! One schedule: applications, faults and threads act in a random order, then all must settle.
+
+use std::sync::Arc;
+
+use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
+
+use super::{
+    node::{LAYERS, Node},
+    wire::{ACTORS, Direction, digest},
+};
+use crate::{
+    Error, Ticket,
+    layout::Route,
+    protocol::{Class, LinkTerms, Output, PullOrder, Queue, RequestId, Time, write_frame},
+};
+
+const NODES: usize = 3;
+const MS: Time = 1_000_000;
+const STEPS: usize = 250;
+
+pub struct World {
+    rng: SmallRng,
+    now: Time,
+    faults: bool,
+    lease: Time,
+    nodes: Vec<Node>,
+    /// Link `n` is entries `2n` and `2n + 1`.
+    directions: Vec<Direction>,
+    tickets: u128,
+    outcomes: Vec<String>,
+}
+
+impl World {
+    pub fn new(seed: u64, faults: bool) -> Self {
+        let mut rng = SmallRng::seed_from_u64(seed);
+        let lease = if faults { 20 * MS } else { 2000 * MS };
+        let nodes = (0..NODES).map(|_| Node::new(&mut rng, lease)).collect();
+        let (directions, outcomes) = (Vec::new(), Vec::new());
+        Self { rng, now: 0, faults, lease, nodes, directions, tickets: 0, outcomes }
+    }
+
+    /// Returns how each offer and request ended.
+    pub fn run(mut self) -> Vec<String> {
+        for _ in 0..STEPS {
+            self.now += self.rng.random_range(0..MS / 2);
+            let node = self.rng.random_range(0..NODES);
+            match self.rng.random_range(0..100) {
+                _ if self.nodes[node].frozen_until > self.now => {}
+                0..5 => self.begin_request(node),
+                5..25 => self.advance_application(node),
+                25..29 if self.faults => self.inject_fault(node),
+                _ => {}
+            }
+            self.drain_outputs();
+            for _ in 0..self.rng.random_range(0..16 * self.directions.len().max(1)) {
+                if let Some(index) = (0..self.directions.len()).choose(&mut self.rng) {
+                    let actor = self.rng.random_range(0..ACTORS);
+                    self.act(index, actor);
+                }
+            }
+            self.fire_timers();
+        }
+        self.settle();
+        self.nodes.iter().for_each(Node::check_nothing_leaked);
+        self.outcomes
+    }
+
+    /// Runs everything that can run, and jumps the clock when nothing can.
+    fn settle(&mut self) {
+        for _ in 0..10_000 {
+            (0..NODES).for_each(|node| self.advance_application(node));
+            self.drain_outputs();
+            let actors = (0..self.directions.len()).flat_map(|d| (0..ACTORS).map(move |a| (d, a)));
+            if actors.filter(|&(index, actor)| self.act(index, actor)).count() > 0 {
+                continue;
+            }
+            let waiting = self
+                .nodes
+                .iter()
+                .any(|n| !n.claims.is_empty() || n.offers.values().any(|o| o.1 < LAYERS));
+            let timers = self.nodes.iter().filter_map(|n| n.machine.next_timeout());
+            let stalls = self.directions.iter().flat_map(|d| d.stalled_until);
+            let thaws =
+                stalls.chain(self.nodes.iter().map(|n| n.frozen_until)).filter(|&t| t > self.now);
+            match timers.chain(thaws).min() {
+                _ if waiting => self.now += MS,
+                Some(next) => self.now = next.max(self.now + MS),
+                None => return,
+            }
+            self.fire_timers();
+        }
+        panic!("the schedule never settles");
+    }
+
+    fn link_between(&mut self, a: usize, b: usize) -> u64 {
+        if let Some(live) =
+            self.directions.iter().find(|d| (d.from, d.to, d.broken) == (a, b, false))
+        {
+            return live.link;
+        }
+        let link = self.directions.len() as u64 / 2;
+        let reads: [bool; 2] = self.rng.random();
+        for (side, (us, them)) in [(a, b), (b, a)].into_iter().enumerate() {
+            let (outbound, inbound) =
+                Route::between(&self.nodes[us].layout, &self.nodes[them].layout).unwrap();
+            let terms = LinkTerms {
+                outbound: Arc::new(outbound),
+                inbound: Arc::new(inbound),
+                peer_lease: self.lease,
+                we_read: reads[side],
+                peer_reads: reads[1 - side],
+                one_way: self.rng.random::<bool>().then_some(MS),
+            };
+            self.nodes[us].machine.open_link(link, terms, self.now);
+            self.directions.push(Direction::new(link, us, them, self.rng.random()));
+        }
+        link
+    }
+
+    /// One offer, and a claim from each of its readers.
+    fn begin_request(&mut self, sender: usize) {
+        self.tickets += 1;
+        let (ticket, tokens) = (Ticket(self.tickets), self.rng.random_range(1..=6));
+        let Some((holding, pages)) = self.nodes[sender].allocate(&mut self.rng, ticket, 0..tokens)
+        else {
+            return;
+        };
+        let readers = self.rng.random_range(1..NODES);
+        let links: Vec<_> =
+            (1..=readers).map(|i| self.link_between(sender, (sender + i) % NODES)).collect();
+        let ready = if self.rng.random() { LAYERS } else { 0 };
+        let only_for = (readers == 1 && self.rng.random()).then_some(links[0]);
+
+        for (index, &link) in links.iter().enumerate() {
+            if self.faults && self.rng.random_ratio(1, 10) {
+                continue; // This reader never comes.
+            }
+            let wait = !self.faults || self.rng.random();
+            let node = &mut self.nodes[(sender + 1 + index) % NODES];
+            let id = node.machine.claim(link, ticket, readers as u32, wait, self.now).unwrap();
+            node.claims.insert(id, (ticket, tokens));
+            self.drain_outputs();
+            if self.rng.random_ratio(1, 5) {
+                self.act(2 * link as usize, 0); // The claim may overtake its offer.
+                self.act(2 * link as usize + 1, 0);
+            }
+        }
+        let node = &mut self.nodes[sender];
+        node.compute(&holding, 0..ready);
+        node.offers.insert(ticket, (holding, ready));
+        node.machine.offer(ticket, pages, ready, only_for, self.now).unwrap();
+    }
+
+    /// Computes a layer of one offer, and finds pages for one claim.
+    fn advance_application(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        if let Some((holding, ready)) =
+            node.offers.values_mut().filter(|o| o.1 < LAYERS).choose(&mut self.rng)
+        {
+            *ready += 1;
+            let (holding, ready) = (holding.clone(), *ready);
+            node.compute(&holding, ready - 1..ready);
+            node.machine.mark_ready(holding.ticket, ready, self.now);
+        }
+        let Some((&id, &(ticket, tokens))) = node.claims.iter().choose(&mut self.rng) else {
+            return;
+        };
+        let prefix_hit = self.rng.random_range(0..tokens);
+        let Some((holding, pages)) = node.allocate(&mut self.rng, ticket, prefix_hit..tokens)
+        else {
+            return self.give_up_if_starved(index, id);
+        };
+        let deadline =
+            self.now + if self.faults { self.rng.random_range(5..80) * MS } else { self.lease };
+        node.claims.remove(&id);
+        node.pulls.insert(id, (holding, deadline));
+        let order =
+            PullOrder { pages, selection: Vec::new(), checksum: self.rng.random(), deadline };
+        node.machine.pull(id, order, self.now);
+    }
+
+    /// Nodes whose offers fill their pools would otherwise wait for each other for ever.
+    fn give_up_if_starved(&mut self, node: usize, id: RequestId) {
+        if self.now > 100 * self.lease {
+            self.nodes[node].machine.fail(id, Error::Cancelled);
+        }
+    }
+
+    fn inject_fault(&mut self, index: usize) {
+        let until = self.now + self.rng.random_range(1..60) * MS;
+        let node = &mut self.nodes[index];
+        let direction = (0..self.directions.len()).choose(&mut self.rng);
+        match (self.rng.random_range(0..12), direction) {
+            (0..2, _) => {
+                if let Some(&id) = node.pulls.keys().chain(node.claims.keys()).choose(&mut self.rng)
+                {
+                    node.machine.fail(id, Error::Cancelled);
+                }
+            }
+            (2..4, _) => {
+                if let Some(&ticket) = node.offers.keys().choose(&mut self.rng) {
+                    node.machine.withdraw(ticket);
+                }
+            }
+            (4, _) => node.frozen_until = until,
+            (5, _) => {
+                *node = Node::new(&mut self.rng, self.lease);
+                for direction in
+                    self.directions.iter_mut().filter(|d| [d.from, d.to].contains(&index))
+                {
+                    direction.forget(index);
+                    direction.broken = true;
+                }
+            }
+            (6, Some(at)) => {
+                [at, at ^ 1].into_iter().for_each(|at| self.directions[at].broken = true)
+            }
+            (7, Some(at)) => self.directions[at].noisy = true,
+            (8, Some(at)) => self.directions[at].stalled_until[0] = until,
+            (_, Some(at)) => {
+                self.directions[at].stalled_until[self.rng.random_range(0..ACTORS)] = until
+            }
+            (_, None) => {}
+        }
+    }
+
+    /// One step of one thread. False if it has nothing to do.
+    fn act(&mut self, index: usize, actor: usize) -> bool {
+        let (direction, now) = (&mut self.directions[index], self.now);
+        let owner = direction.owner(actor);
+        let node = &mut self.nodes[owner];
+        if direction.stalled_until[actor].max(node.frozen_until) > now {
+            return false;
+        }
+        let acted = match actor {
+            0 if direction.broken && self.rng.random_ratio(1, 30) => {
+                node.machine.close_link(direction.link, &Error::PeerLost(String::new()));
+                false
+            }
+            0 => direction.deliver_message(node, now),
+            1..4 => direction.send(actor - 1, node, now),
+            4..7 => {
+                direction.accept(actor - 4, node, now)
+                    || direction.land(actor - 4, &mut self.nodes, now)
+            }
+            _ => {
+                direction.land(actor - 4, &mut self.nodes, now) || self.take_local(owner, actor - 4)
+            }
+        };
+        self.drain_outputs();
+        acted
+    }
+
+    fn take_local(&mut self, owner: usize, thread: usize) -> bool {
+        if !self.directions.iter().all(|d| d.to != owner || d.is_idle(thread)) {
+            return false;
+        }
+        let node = &mut self.nodes[owner];
+        let class = if thread == 3 { Class::Express } else { Class::Bulk };
+        let Some(slice) = node.machine.next_slice(Queue::Local(class), self.now) else {
+            return false;
+        };
+        if slice.work.job.sending {
+            let digest = digest(node, &slice);
+            node.machine.finish_slice(&slice, digest, self.now);
+        } else {
+            let inbound =
+                self.directions.iter_mut().find(|d| (d.link, d.to) == (slice.work.job.link, owner));
+            inbound.unwrap().begin_read(thread, slice);
+        }
+        true
+    }
+
+    fn fire_timers(&mut self) {
+        let awake: Vec<_> =
+            (0..NODES).filter(|&n| self.nodes[n].frozen_until <= self.now).collect();
+        for index in awake {
+            self.nodes[index].machine.handle_timeout(self.now);
+            self.drain_outputs();
+            let inside = |id| self.directions.iter().any(|d| d.to == index && d.is_writing(id));
+            self.nodes[index].check_deadlines(self.now, inside);
+        }
+    }
+
+    fn drain_outputs(&mut self) {
+        for (index, node) in self.nodes.iter_mut().enumerate() {
+            while let Some(output) = node.machine.poll_output() {
+                match output {
+                    Output::Send(link, message) => {
+                        let out =
+                            self.directions.iter_mut().find(|d| (d.link, d.from) == (link, index));
+                        write_frame(&message, &mut out.unwrap().control);
+                    }
+                    Output::Ended(id, result) => {
+                        node.on_ended(id, &result);
+                        let name =
+                            result.map_or_else(|error| format!("{error:?}"), |_| "Ok".into());
+                        self.outcomes.push(format!("pull {}", name.split('(').next().unwrap()));
+                    }
+                    Output::Released(ticket, why) => {
+                        node.on_released(ticket);
+                        self.outcomes.push(format!("offer {why:?}"));
+                    }
+                    Output::Wake(_) | Output::Landed(..) | Output::Notice(..) => {}
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The engine through its public API, over real sockets and on every transport.
+
+mod faults;
+mod input;
+mod layouts;
+mod leases;
+mod processes;
+mod relay;
+mod requests;
+mod scale;
+mod support;
+mod trust;

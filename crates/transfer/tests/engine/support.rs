@@ -1,0 +1,187 @@
+//! Engines whose every byte says where it belongs.
+
+use std::{
+    ops::Range,
+    time::{Duration, Instant},
+};
+
+use kvferry_transfer::*;
+
+pub const TRANSPORTS: [Transport; 3] =
+    [Transport::Tcp, Transport::SharedMemory, Transport::ProcessMemory];
+/// Far longer than anything here takes, even on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn config(transport: Transport) -> Config {
+    let mut config = Config::default();
+    (config.same_host, config.threads, config.connections) = (transport != Transport::Tcp, 2, 2);
+    config
+}
+
+pub fn with_lease(transport: Transport, lease: Duration) -> Config {
+    let mut config = config(transport);
+    config.lease = lease;
+    config
+}
+
+/// 4 layers and 16 KiB a page, so a page of all regions is 128 KiB.
+pub fn cache(pages: u32) -> PagedCache {
+    PagedCache::new(4, 4, 256, pages)
+}
+
+pub fn pool(transport: Transport, bytes: usize) -> Pool {
+    if transport == Transport::SharedMemory { Pool::shared(bytes) } else { Pool::private(bytes) }
+        .unwrap()
+}
+
+pub struct Rank {
+    pub engine: Engine,
+    pub pool: Pool,
+    pub cache: PagedCache,
+}
+
+impl Rank {
+    pub fn new(transport: Transport, cache: PagedCache) -> Self {
+        Self::with(config(transport), transport, cache)
+    }
+
+    pub fn with(config: Config, transport: Transport, cache: PagedCache) -> Self {
+        let layout = cache.layout("model", "bf16").unwrap();
+        let pool = pool(transport, layout.pool_bytes(0));
+        Self { engine: Engine::new(config, layout, [pool.clone()]).unwrap(), pool, cache }
+    }
+
+    pub fn address(&self) -> String {
+        self.engine.local_addr().to_string()
+    }
+
+    pub fn connect(&self, other: &Rank) -> Peer {
+        self.engine.connect(&other.address()).unwrap()
+    }
+
+    /// Visits the offset and the content of each cell of a request whose page list is `ids`.
+    fn cells(
+        &self,
+        seed: u64,
+        ids: &[u32],
+        tokens: Range<u32>,
+        mut visit: impl FnMut(usize, &[u8]),
+    ) {
+        let PagedCache { layers, heads, head_bytes, pages, page_tokens, order, .. } = &self.cache;
+        let (size, mut cell) = (*page_tokens as usize, vec![0; *head_bytes]);
+        for (slot, region) in (2 * layers.start..2 * layers.end).enumerate() {
+            for (token, head) in
+                tokens.clone().flat_map(|t| heads.clone().map(move |h| (t as usize, h)))
+            {
+                let local = (head - heads.start) as usize;
+                let within = match order {
+                    PageOrder::HeadsFirst => local * size + token % size,
+                    _ => token % size * heads.len() + local,
+                };
+                let page = slot * *pages as usize + ids[token / size] as usize;
+                let tag =
+                    seed << 48 | u64::from(region) << 40 | u64::from(head) << 32 | token as u64;
+                let mut state = (tag + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                for chunk in cell.chunks_mut(8) {
+                    state = (state ^ state >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+                    chunk.copy_from_slice(
+                        &(state | 0x0101_0101_0101_0101).to_be_bytes()[..chunk.len()],
+                    );
+                }
+                visit((page * heads.len() * size + within) * head_bytes, &cell);
+            }
+        }
+    }
+
+    pub fn fill(&self, seed: u64, ids: &[u32]) {
+        let tokens = 0..ids.len() as u32 * self.cache.page_tokens;
+        self.cells(seed, ids, tokens, |offset, cell| self.pool.write(offset, cell).unwrap());
+    }
+
+    pub fn offer(&self, seed: u64, ids: &[u32]) -> Offer {
+        self.fill(seed, ids);
+        self.engine.offer(Ticket::random(), [Pages::new(ids.to_vec())]).unwrap()
+    }
+
+    /// An offer of which only the first layer is ready, so that a pull stops in the middle.
+    pub fn offer_half_ready(&self, seed: u64, ids: &[u32]) -> Offer {
+        self.fill(seed, ids);
+        let mut options = OfferOptions::default();
+        options.layer_by_layer = true;
+        let offer =
+            self.engine.offer_with(Ticket::random(), [Pages::new(ids.to_vec())], &options).unwrap();
+        offer.mark_ready(0);
+        offer
+    }
+
+    pub fn snapshot(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.pool.size()];
+        self.pool.read(0, &mut bytes).unwrap();
+        bytes
+    }
+
+    pub fn clear(&self) {
+        self.pool.write(0, &vec![0; self.pool.size()]).unwrap();
+    }
+
+    /// The pool holds these requests' tokens, and zeros everywhere else.
+    pub fn assert_holds_only(&self, requests: &[(u64, &[u32], Range<u32>)]) {
+        let mut expected = vec![0; self.pool.size()];
+        for (seed, ids, tokens) in requests {
+            self.cells(*seed, ids, tokens.clone(), |at, cell| {
+                expected[at..][..cell.len()].copy_from_slice(cell)
+            });
+        }
+        assert!(self.snapshot() == expected, "the pool holds wrong or stray bytes");
+    }
+
+    pub fn assert_holds(&self, seed: u64, ids: &[u32]) {
+        self.assert_holds_only(&[(seed, ids, 0..ids.len() as u32 * self.cache.page_tokens)]);
+    }
+}
+
+pub fn pull(ids: &[u32]) -> Pull {
+    Pull::new([Pages::new(ids.to_vec())])
+}
+
+pub fn shuffled(pages: u32, take: usize, seed: u64) -> Vec<u32> {
+    use rand::{SeedableRng, seq::SliceRandom};
+    let mut ids: Vec<_> = (0..pages).collect();
+    ids.shuffle(&mut rand::rngs::SmallRng::seed_from_u64(seed));
+    ids.truncate(take);
+    ids
+}
+
+pub fn shared_by(readers: u32) -> ClaimOptions {
+    let mut options = ClaimOptions::default();
+    options.readers = readers;
+    options
+}
+
+pub fn ended(transfer: &Transfer) -> Result<Receipt> {
+    transfer.wait_timeout(PATIENCE).expect("the transfer hangs")
+}
+
+pub fn fetch(peer: &Peer, ticket: Ticket, ids: &[u32]) -> Result<Receipt> {
+    ended(&peer.pull(ticket, pull(ids))?)
+}
+
+pub fn released(offer: &Offer) -> Release {
+    offer.wait_timeout(PATIENCE).expect("the offer is never released")
+}
+
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < PATIENCE, "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// Moves a few pages and checks them, to show that a link works.
+pub fn assert_link_works(sender: &Rank, receiver: &Rank, peer: &Peer) {
+    receiver.clear();
+    let offer = sender.offer(99, &[2, 0]);
+    fetch(peer, offer.ticket(), &[1, 3]).unwrap();
+    receiver.assert_holds(99, &[1, 3]);
+}

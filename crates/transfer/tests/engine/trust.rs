@@ -1,0 +1,145 @@
+//! Who may connect, and what a peer may read.
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
+
+use kvferry_transfer::*;
+
+use crate::support::*;
+
+fn with_secret(secret: Option<&str>) -> Rank {
+    let mut config = config(Transport::Tcp);
+    config.secret = secret.map(Vec::from);
+    Rank::with(config, Transport::Tcp, cache(4))
+}
+
+#[test]
+fn a_peer_reads_only_what_was_offered_to_it() {
+    let [sender, receiver, other] = [0; 3].map(|_| Rank::new(Transport::Tcp, cache(4)));
+    let peer = receiver.connect(&sender);
+    let offer = sender.offer(1, &[0]);
+    assert_eq!(fetch(&peer, Ticket::random(), &[0]), Err(Error::UnknownOffer));
+    assert_eq!(fetch(&peer, offer.ticket(), &[0, 1]), Err(Error::NotOffered));
+
+    let mut options = OfferOptions::default();
+    options.push_to = Some(sender.connect(&other));
+    let pushed = sender.engine.offer_with(Ticket::random(), [Pages::new([0])], &options).unwrap();
+    assert_eq!(fetch(&peer, pushed.ticket(), &[0]), Err(Error::UnknownOffer));
+    receiver.assert_holds_only(&[]);
+    fetch(&other.engine.peers()[0], pushed.ticket(), &[0]).unwrap();
+}
+
+#[test]
+fn a_sender_that_keeps_its_memory_closed_is_read_over_tcp() {
+    let sender = Rank::with(config(Transport::Tcp), Transport::SharedMemory, cache(4));
+    let receiver = Rank::new(Transport::SharedMemory, cache(4));
+    assert_eq!(receiver.connect(&sender).transport(), Transport::Tcp);
+}
+
+#[test]
+fn both_peers_must_hold_the_same_secret() {
+    for (ours, theirs) in [(Some("a"), Some("b")), (None, Some("b")), (Some("a"), None)] {
+        let sender = with_secret(theirs);
+        assert_eq!(
+            with_secret(ours).engine.connect(&sender.address()).unwrap_err(),
+            Error::Unauthorized
+        );
+        assert!(sender.engine.peers().is_empty());
+    }
+    let (sender, receiver) = (with_secret(Some("a")), with_secret(Some("a")));
+    assert_link_works(&sender, &receiver, &receiver.connect(&sender));
+}
+
+#[test]
+fn listening_beyond_loopback_needs_a_secret_or_an_opt_out() {
+    assert!(Rank::new(Transport::Tcp, cache(1)).engine.local_addr().ip().is_loopback());
+    let mut config = Config::default();
+    config.listen = "0.0.0.0:0".into();
+    let layout = cache(1).layout("model", "bf16").unwrap();
+    let pool = Pool::private(layout.pool_bytes(0)).unwrap();
+    let error = Engine::new(config, layout, [pool]).unwrap_err();
+    assert!(error.to_string().contains("set a shared secret"), "{error}");
+}
+
+#[test]
+fn junk_and_silence_on_the_port_disturb_no_one() {
+    let (sender, receiver) = (with_secret(None), with_secret(None));
+    let _silent = TcpStream::connect(sender.address()).unwrap();
+    let mut junk = TcpStream::connect(sender.address()).unwrap();
+    junk.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    let _ = junk.read_to_end(&mut Vec::new());
+    assert_link_works(&sender, &receiver, &receiver.connect(&sender));
+    assert_eq!(sender.engine.peers().len(), 1);
+}
+
+#[test]
+fn another_protocol_version_is_refused_by_name() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let future = std::thread::spawn(move || {
+        let mut socket = listener.accept().unwrap().0;
+        socket.write_all(b"kvferry\0\x63\0\0\0").unwrap();
+        socket
+    });
+    let error = with_secret(None).engine.connect(&address).unwrap_err();
+    assert_eq!(error.to_string(), "the peers differ in protocol version: 1 here, 99 there");
+    future.join().unwrap();
+}
+
+#[cfg(feature = "tls")]
+mod tls {
+    use super::*;
+    use crate::relay::Relay;
+
+    /// A self-signed certificate for 127.0.0.1, and its key.
+    fn identity() -> (String, String) {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        (made.cert.pem(), made.signing_key.serialize_pem())
+    }
+
+    fn rank((certificate, key): &(String, String), authority: &str) -> Rank {
+        let mut config = config(Transport::Tcp);
+        config.tls = Some(
+            Tls::from_pem(certificate.as_bytes(), key.as_bytes(), authority.as_bytes()).unwrap(),
+        );
+        Rank::with(config, Transport::Tcp, cache(64))
+    }
+
+    #[test]
+    fn payload_arrives_whole_and_is_unreadable_on_the_way() {
+        let ours = identity();
+        let as_windows_saves_it = format!("\u{feff}{}", ours.0.replace('\n', "\r\n"));
+        let (sender, receiver) = (rank(&ours, &ours.0), rank(&ours, &as_windows_saves_it));
+        let relay = Relay::new(sender.address(), 4);
+        let peer = receiver.engine.connect(&relay.address).unwrap();
+        let (offer, to) = (sender.offer(1, &Vec::from_iter(0..60)), shuffled(64, 60, 2));
+        fetch(&peer, offer.ticket(), &to).unwrap();
+        receiver.assert_holds(1, &to);
+        let plain = &sender.snapshot()[..16];
+        assert!(
+            relay.taps.iter().all(|tap| !tap
+                .seen
+                .lock()
+                .unwrap()
+                .windows(16)
+                .any(|seen| seen == plain))
+        );
+        assert_link_works(&sender, &receiver, &peer);
+    }
+
+    #[test]
+    fn an_unknown_certificate_or_none_is_refused_on_either_side() {
+        let (known, unknown) = (identity(), identity());
+        let (trusted, stranger, plain) =
+            (rank(&known, &known.0), rank(&unknown, &known.0), with_secret(None));
+        for (from, to) in
+            [(&trusted, &stranger), (&stranger, &trusted), (&plain, &trusted), (&trusted, &plain)]
+        {
+            let error = from.engine.connect(&to.address()).unwrap_err();
+            assert!(error.to_string().contains("TLS"), "{error}");
+        }
+        assert!(trusted.engine.peers().is_empty());
+    }
+}
