@@ -58,15 +58,18 @@
 
   // ECharts options
 
-  /** Ends and base of a log axis: round ends close to the data, and few enough ticks to read. */
+  /** Ends and base of a log axis: ends close to the data, and few enough ticks to read. */
   function logScale(axis, values, most) {
     const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [1, 1];
     const steps = { bytes: [2, 4, 32, 1024], times: [2, 4, 10] }[axis.unit] ?? [10];
     const scales = steps.map((logBase) => {
-      const power = (value) => Math.log(value) / Math.log(logBase);
-      const from = Math.floor(power(low) + 1e-9);
-      const to = Math.max(Math.ceil(power(high) - 1e-9), from + 1);
-      return { logBase, min: logBase ** from, max: logBase ** to, splitNumber: to - from };
+      const [bottom, top] = [low, high].map((end) => Math.log(end) / Math.log(logBase));
+      const from = Math.floor(bottom + 1e-9);
+      const to = Math.max(Math.ceil(top - 1e-9), from + 1);
+      // An end that the data hardly uses moves in, and loses its label.
+      const [trimMin, trimMax] = [bottom - from > 0.6, to - top > 0.6].map((unused) => unused && to - from > 2);
+      const [min, max] = [trimMin ? bottom - 0.15 : from, trimMax ? top + 0.15 : to].map((end) => logBase ** end);
+      return { logBase, min, max, splitNumber: to - from, trimMin, trimMax };
     });
     return scales.find((scale) => scale.splitNumber <= most) ?? scales.at(-1);
   }
@@ -89,7 +92,12 @@
       return { ...option, type: "category", data: axis.categories };
     }
     option.axisLabel.formatter = UNITS[axis.unit];
-    if (axis.log) return { ...option, type: "log", ...logScale(axis, values, isX ? 9 : 6) };
+    if (axis.log) {
+      const { trimMin, trimMax, ...scale } = logScale(axis, values, isX ? 9 : 7);
+      Object.assign(option.axisLabel, { showMinLabel: !trimMin, showMaxLabel: !trimMax });
+      Object.assign(option.splitLine, { showMinLine: !trimMin, showMaxLine: !trimMax });
+      return { ...option, type: "log", ...scale };
+    }
     const isFull = axis.unit === "share" && Math.max(...values) > 0.8;
     return { ...option, splitNumber: 4, ...(isFull && { min: 0, max: 1, interval: 0.25 }) };
   }
@@ -110,7 +118,7 @@
       case "dashed":
         return [{ ...common, type: "line", symbol: "none", lineStyle: { type: [5, 4], width: 1.5 }, z: 5 }];
       case "dots":
-        return [{ ...common, type: "scatter", symbolSize: 6, itemStyle: { opacity: 0.45 } }];
+        return [{ ...common, type: "scatter", symbolSize: 6, itemStyle: { opacity: data.length > 12 ? 0.45 : 0.9 } }];
       case "flags":
         return [{ ...common, type: "scatter", symbol: "diamond", symbolSize: 9, itemStyle: { opacity: 0.9 }, z: 6 }];
       case "bars":

@@ -149,7 +149,7 @@ fn by_text(profile: &AttentionProfile) -> Chart {
     let mut traces = Vec::new();
     for (colour, (metric, name)) in KEYS_NEEDED.into_iter().enumerate() {
         let own = texts().filter_map(|(x, text)| Some([x, *text.mean.get(metric)?]));
-        traces.push(Trace::new(name, Mark::Line, colour, own));
+        traces.push(Trace::new(name, Mark::Dots, colour, own));
         let pooled = mean(&profile.overall, metric);
         traces.push(Trace::new(
             format!("{name}, all texts"),

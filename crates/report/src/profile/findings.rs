@@ -74,8 +74,8 @@ fn heads(profile: &AttentionProfile) -> Option<Finding> {
     let heads = Some(&profile.by_head).filter(|heads| !heads.is_empty())?;
     let of_class = |class| count(heads.iter().filter(|head| head.class == class).count());
     let text = format!(
-        "Of {}, {} rest on the first keys (sink), {} on the latest (local), and {} read from \
-         anywhere in the prompt (retrieval).",
+        "Of {}: {} sink (resting on the first keys), {} local (on the latest) and {} retrieval \
+         (reading from anywhere in the prompt).",
         counted(heads.len(), "head"),
         of_class(HeadClass::Sink),
         of_class(HeadClass::Local),

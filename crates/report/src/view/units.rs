@@ -31,11 +31,10 @@ pub(crate) fn counted(value: usize, noun: &str) -> String {
 
 /// `value` to this many significant digits, or whole if it has more.
 pub(crate) fn significant(value: f64, digits: i32) -> String {
-    let whole_digits = if value == 0.0 {
-        digits
-    } else {
-        value.abs().log10().floor().clamp(-9.0, 99.0) as i32 + 1
-    };
+    // The exponent after rounding, so that 9.99 becomes "10" and not "10.0".
+    let rounded = format!("{value:.*e}", digits as usize - 1);
+    let exponent = rounded.split_once('e').and_then(|(_, exponent)| exponent.parse::<i32>().ok());
+    let whole_digits = if value == 0.0 { digits } else { exponent.unwrap_or(0).max(-9) + 1 };
     fixed(value, (digits - whole_digits).max(0) as usize)
 }
 

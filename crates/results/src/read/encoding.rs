@@ -2,7 +2,9 @@
 
 /// The bytes are not text in an encoding that can be told for certain.
 #[derive(Debug, thiserror::Error)]
-#[error("line {line} is not valid {encoding}; save the file as UTF-8")]
+#[error(
+    "line {line} is not valid {encoding}; save the file as UTF-8, or copy it again if it is truncated"
+)]
 pub struct EncodingError {
     encoding: &'static str,
     line: usize,

@@ -2,7 +2,6 @@
 
 use serde::de::DeserializeOwned;
 use serde_json::Deserializer;
-use serde_json::error::Category;
 
 /// What stands for each number that JSON lacks. An empty string reads as "no value" wherever a
 /// number is expected, and the padding keeps every column where the user's editor shows it.
@@ -63,15 +62,25 @@ impl Json {
         let (line, column) = (error.line(), error.column());
         let message = error.to_string();
         let cause = message.trim_end_matches(&format!(" at line {line} column {column}"));
-        let cause = match error.classify() {
-            Category::Eof => {
-                "the file ends in the middle of its JSON, so it is truncated; copy or write it again"
-                    .into()
-            }
-            Category::Syntax | Category::Io => format!("this is not valid JSON: {cause}"),
-            Category::Data => cause.to_owned(),
+        let cause = if error.is_eof() || (error.is_syntax() && self.ends_in_a_value_at(error)) {
+            "the file ends in the middle of its JSON, so it is truncated; copy or write it again"
+                .into()
+        } else if error.is_syntax() {
+            format!("this is not valid JSON: {cause}")
+        } else {
+            cause.to_owned()
         };
         format!("line {line}, column {column}{key}: {cause}")
+    }
+
+    /// Whether `error` is about a half-written last value, such as `0.` or `Na`.
+    fn ends_in_a_value_at(&self, error: &serde_json::Error) -> bool {
+        let lines = self.0.split_inclusive(|&byte| byte == b'\n');
+        let before: usize = lines.take(error.line().saturating_sub(1)).map(<[u8]>::len).sum();
+        let in_a_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+        let word_start = self.0.iter().rposition(|byte| !in_a_word(byte)).map_or(0, |at| at + 1);
+        before + error.column() > word_start
+            && self.0[..word_start].trim_ascii_end().ends_with(b":")
     }
 }
 

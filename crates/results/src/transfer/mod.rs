@@ -16,7 +16,7 @@ pub const TRANSFER_FORMAT_VERSION: u32 = 1;
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
 pub struct TransferResult {
     /// Version of this format. A file without it is version 1.
-    #[serde(default)]
+    #[schemars(with = "Option<u32>")]
     pub format_version: u32,
     /// The machine that measured.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -33,7 +33,7 @@ pub struct TransferResult {
     /// One row for each request, in the order in which they ran.
     pub rows: Vec<TransferRow>,
     /// One entry for each series and size. It follows from `rows`.
-    #[serde(default)]
+    #[schemars(with = "Option<Vec<SizeSummary>>")]
     pub summary: Vec<SizeSummary>,
 }
 
@@ -79,7 +79,6 @@ pub struct TransferRow {
     /// Seconds from the receiver asking until it knew that every byte was in its pool.
     pub rx_total_s: f64,
     /// `rx_total_s` less `pure_transfer_s`.
-    #[serde(default)]
     pub rx_overhead_s: f64,
     /// When the receiver asked, in Unix seconds on its own clock.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -88,7 +87,6 @@ pub struct TransferRow {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub send_t_start_unix: Option<f64>,
     /// The requests that this transfer served.
-    #[serde(default)]
     pub req_ids: Vec<String>,
     /// What carried the bytes, such as `tcp` or `shm`.
     #[serde(skip_serializing_if = "Option::is_none")]

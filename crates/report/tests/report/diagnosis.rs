@@ -1,0 +1,135 @@
+//! The rules that explain transfers and profiles.
+
+use kvferry_report::Report;
+use kvferry_results::Document;
+use kvferry_results::transfer::TransferRow;
+use serde_json::{Value, json};
+
+use crate::{
+    PROFILE, assert_near, assert_says, document, json_of, open, request, slow_down, sweep,
+};
+
+fn diagnose(rows: Vec<TransferRow>) -> Value {
+    json_of(&[document(rows)])["files"][0]["series"][0].take()
+}
+
+fn slow_rows(series: &Value, kind: &str) -> Vec<u64> {
+    let rows = series["slow_rows"].as_array().unwrap().iter();
+    rows.filter(|row| row["kind"] == kind).map(|row| row["row"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_sound_link_gives_its_own_figures_and_no_alarm() {
+    let series = diagnose(sweep());
+    assert_near(&series["fit"]["fixed_s"], 1e-3, 1e-9);
+    assert_near(&series["fit"]["gb_per_s"], 5.0, 1e-6);
+    assert_near(&series["plateau"]["gb_per_s"], 5.0, 1e-6);
+    assert_near(&series["sizes"][0]["queue_s"], 0.7e-3, 1e-9);
+    assert_near(&series["sizes"][0]["completion_s"], 0.3e-3, 1e-9);
+    assert_eq!((&series["slow_rows"], &series["clock_offset"]), (&json!([]), &Value::Null));
+}
+
+#[test]
+fn stalls_are_found_where_they_are_the_majority_and_do_not_bend_the_fit() {
+    let mut rows = sweep();
+    for (row, times) in [(0, 5.0), (16, 1.2), (17, 3.0), (18, 7.0), (19, 2.0)] {
+        slow_down(&mut rows[row], times);
+    }
+    let series = diagnose(rows);
+    assert_eq!(slow_rows(&series, "cold_start"), [0]);
+    assert_eq!(slow_rows(&series, "stall"), [16, 17, 18, 19]);
+    assert_near(&series["fit"]["gb_per_s"], 5.0, 1e-6);
+}
+
+#[test]
+fn noise_and_a_size_that_is_always_slower_are_no_stalls() {
+    let mut rows = sweep();
+    for (index, row) in rows.iter_mut().enumerate() {
+        slow_down(row, [1.1, 1.0, 1.3, 1.2, 1.15][index % 5] * if index >= 15 { 3.0 } else { 1.0 });
+    }
+    assert_eq!(diagnose(rows)["slow_rows"], json!([]));
+}
+
+#[test]
+fn clock_offset_is_not_waiting_and_waiting_is_still_seen() {
+    for (offset, drift) in [(0.25, 0.0), (-3600.0, 0.0), (0.005, 0.0), (2.0, 0.002)] {
+        let mut rows = sweep();
+        rows[12].rx_total_s += 0.05;
+        rows[12].send_t_start_unix = Some(0.0507);
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row.send_t_start_unix.as_mut().unwrap() += offset + drift * index as f64;
+        }
+        let series = diagnose(rows);
+        assert_near(&series["clock_offset"]["min_s"], offset, 0.5e-3);
+        assert_near(&series["sizes"][3]["queue_s"], 0.7e-3, 0.5e-3);
+        assert_eq!(slow_rows(&series, "stall"), [12]);
+        assert_near(&series["slow_rows"][0]["queue_s"], 0.0507, 3e-3);
+    }
+}
+
+#[test]
+fn a_stated_offset_is_used_and_missing_stamps_give_no_split() {
+    let stated =
+        TransferRow { send_t_start_unix: Some(9.0007), clock_offset_s: Some(9.0), ..request(16) };
+    assert_near(&diagnose(vec![stated])["sizes"][0]["queue_s"], 0.7e-3, 1e-9);
+    let bare = diagnose(vec![TransferRow { send_t_start_unix: None, ..request(16) }]);
+    assert_eq!(
+        [&bare["sizes"][0]["queue_s"], &bare["sizes"][0]["completion_s"]],
+        [&Value::Null; 2]
+    );
+}
+
+#[test]
+fn real_traffic_with_every_size_different_is_pooled_and_keeps_the_page_small() {
+    let mut rows: Vec<_> = (0..50_000).map(|index| request(1 + index * 7919 % 50_000)).collect();
+    slow_down(&mut rows[777], 1.5);
+    let series = diagnose(rows.clone());
+    assert_eq!(series["sizes"].as_array().unwrap().len(), 16);
+    assert_eq!(slow_rows(&series, "stall"), [777]);
+    assert_near(&series["fit"]["gb_per_s"], 5.0, 0.01);
+    assert!(kvferry_report::html_page(&[document(rows)]).len() < 1_000_000);
+}
+
+#[test]
+fn a_profile_is_put_in_plain_words() {
+    assert_says(
+        &Report::new(&[open("p.json", PROFILE)], None).text(),
+        &[
+            "only mildly concentrated: on average a head needs 10% of the keys",
+            "Layer 2 is the most concentrated",
+            "Of 6 heads: 3 sink (resting on the first keys), 1 local",
+            "between 7.5% and 12%",
+            "a transfer could skip 10%. Dropping pages saves little",
+        ],
+    );
+}
+
+fn shared(file: &str) -> Document {
+    Document::read(format!("{}/../../../shared/{file}", env!("CARGO_MANIFEST_DIR")).as_ref())
+        .unwrap()
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_vllm_run_shows_its_plateau_cold_start_and_stalls() {
+    let documents = [shared("seeds/kv_transfer_vllm.json")];
+    let series = &json_of(&documents)["files"][0]["series"][0];
+    assert_eq!(slow_rows(series, "cold_start"), [0]);
+    assert_eq!(slow_rows(series, "stall"), [39, 40, 41, 42, 43, 44, 47, 48, 49, 50]);
+    let phrases = ["levels off at 9.7 GB/s", "all from 3 GiB up", "32 ms to 192 ms"];
+    assert_says(&Report::new(&documents, None).text(), &phrases);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_profiles_open_without_a_warning() {
+    let documents = [
+        "seeds/attention_qwen3.5-4b_32k.json",
+        "reference/smollm2-135m_ctx2048.json",
+        "reference/smollm2-135m_ctx8192.json",
+    ]
+    .map(shared);
+    assert!(documents.iter().all(|document| document.warnings.is_empty()));
+    let phrases = ["17% of the keys for 90% of its mass, and 48% for 99%", "The lengths differ"];
+    assert_says(&Report::new(&documents, None).text(), &phrases);
+}

@@ -1,0 +1,143 @@
+// The report page in a real browser, and the samples against the published schemas.
+import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
+import { existsSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { tmpdir } from "node:os";
+import { delimiter, join, resolve } from "node:path";
+import { after, before, test } from "node:test";
+import { pathToFileURL } from "node:url";
+import Ajv from "ajv/dist/2020.js";
+import { chromium } from "playwright-core";
+
+const kvferry = resolve(process.env.KVFERRY ?? "../../../target/debug/kvferry");
+const onPath = (name) => process.env.PATH.split(delimiter).map((folder) => join(folder, name)).find(existsSync);
+const readJson = (path) => JSON.parse(readFileSync(path, "utf8"));
+const sample = (kind) => readJson(`../../results/tests/samples/${kind}.json`);
+const folder = mkdtempSync(join(tmpdir(), "kvferry-page-"));
+let browser;
+
+before(async () => {
+  const executablePath = process.env.CHROMIUM ?? onPath("chromium");
+  assert.ok(executablePath, "install chromium, or set CHROMIUM to a browser's path");
+  browser = await chromium.launch({ executablePath });
+});
+
+after(async () => {
+  await browser?.close();
+  rmSync(folder, { recursive: true });
+});
+
+/** Opens the report of `results` offline, runs `check`, and fails on any error or request. */
+async function withPage(results, options, check) {
+  const names = results.map((result, index) => {
+    writeFileSync(join(folder, `${index}.json`), JSON.stringify(result));
+    return `${index}.json`;
+  });
+  execFileSync(kvferry, ["report", ...names, "--html", "page.html"], { cwd: folder, stdio: "pipe" });
+  const url = pathToFileURL(join(folder, "page.html")).href;
+  const page = await browser.newPage({ offline: true, ...options });
+  const trouble = [];
+  page.on("pageerror", (error) => trouble.push(error.message));
+  page.on("console", (message) => ["error", "warning"].includes(message.type()) && trouble.push(message.text()));
+  page.on("request", (request) => request.url() === url || trouble.push(request.url()));
+  await page.goto(url);
+  await check(page);
+  await page.close();
+  assert.deepEqual(trouble, []);
+}
+
+const pairs = () => ["profile", "profile", "transfer", "transfer"].map(sample);
+const figure = (page, title) => page.locator("figure", { has: page.getByRole("heading", { name: title }) }).first();
+
+/** The tooltip's text with the pointer at a share of the plot's width. */
+async function tipAt(shown, share) {
+  const plot = shown.locator(".plot");
+  const { width, height } = await plot.boundingBox();
+  await plot.hover({ position: { x: width * share, y: height / 4 } });
+  return (await shown.locator(".tip").innerText()).replace(/\s+/g, " ");
+}
+
+test("every plot of every figure draws its data", () =>
+  withPage(pairs(), {}, async (page) => {
+    const marks = await page.$$eval("figure", (figures) =>
+      figures.flatMap((shown) => {
+        const choices = Math.max(1, shown.querySelectorAll(".switch button").length);
+        return Array.from({ length: choices }, (_, index) => {
+          shown.querySelectorAll(".switch button")[index]?.click();
+          const filled = [...shown.querySelectorAll("svg path")].filter((path) => path.getAttribute("fill") !== "none");
+          return [shown.querySelector("h3").textContent, filled.length];
+        });
+      }),
+    );
+    assert.ok(marks.length > 40);
+    assert.deepEqual(marks.filter(([, count]) => count < 3), []);
+  }));
+
+test("hovering gives values, axes are logarithmic, and a legend entry hides its trace", () =>
+  withPage(pairs(), {}, async (page) => {
+    const time = figure(page, "Time by size");
+    assert.match(await tipAt(time, 0.6), /size 48 MiB requests 11\.1 ms/);
+    const ticks = await time.locator("svg text").allTextContents();
+    assert.ok(["1 ms", "10 ms", "100 ms"].every((tick) => ticks.includes(tick)), `${ticks}`);
+    assert.match(await tipAt(time, 0.95), /stalled 536 ms/);
+    await time.getByRole("button", { name: "cold or stalled" }).click();
+    assert.doesNotMatch(await tipAt(time, 0.95), /stalled/);
+
+    const map = figure(page, "Every head");
+    await map.getByRole("button", { name: "class" }).click();
+    assert.equal(await tipAt(map, 0.9), "layer 5 query head 0 class retrieval");
+  }));
+
+test("the theme follows the system until the button is pressed", () =>
+  withPage([sample("transfer")], { colorScheme: "dark" }, async (page) => {
+    const look = () =>
+      page.evaluate(() => [getComputedStyle(document.body).backgroundColor, document.querySelector("svg text").getAttribute("fill")]);
+    assert.deepEqual(await look(), ["rgb(15, 18, 23)", "#9aa4b4"]);
+    await page.getByRole("button", { name: "Light theme" }).click();
+    assert.deepEqual(await look(), ["rgb(246, 247, 249)", "#5a6372"]);
+  }));
+
+test("nothing is wider than a phone", () =>
+  withPage(pairs(), { viewport: { width: 360, height: 740 } }, async (page) => {
+    await page.$$eval("details", (all) => all.forEach((details) => (details.open = true)));
+    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+  }));
+
+test("print is light, unfolded and as narrow as paper, and the screen comes back", () =>
+  withPage([sample("profile")], { colorScheme: "dark" }, async (page) => {
+    await page.evaluate(() => {
+      const state = () => [
+        document.documentElement.dataset.theme,
+        document.querySelectorAll(".table:not([open])").length > 0,
+        Math.max(...[...document.querySelectorAll("svg")].map((svg) => svg.getAttribute("width"))) < 700,
+      ];
+      window.states = [];
+      ["beforeprint", "afterprint"].forEach((event) => addEventListener(event, () => states.push(state())));
+    });
+    await page.pdf();
+    assert.deepEqual(await page.evaluate("states"), [["light", false, true], ["dark", true, false]]);
+  }));
+
+test("a file's text stays text in headings, legends and tooltips", () => {
+  const hostile = "</script><!--<img src=x onerror=alert(1)>{a|b}";
+  const [profile, transfer] = [sample("profile"), sample("transfer")];
+  profile.model = profile.by_text[0].name = hostile;
+  transfer.rows.forEach((row) => (row.transport = hostile));
+  return withPage([profile, transfer], {}, async (page) => {
+    assert.equal(await page.locator("h2").first().textContent(), hostile);
+    assert.ok((await tipAt(figure(page, "Time by size"), 0.6)).includes(hostile));
+    assert.ok((await tipAt(figure(page, "Keys needed, by text"), 0.15)).includes(hostile));
+    assert.equal(await page.locator("img").count(), 0);
+  });
+});
+
+test("the schemas accept the samples and refuse a wrong type", () => {
+  const spoil = { profile: (file) => (file.ctx = "many"), transfer: (file) => (file.rows[0].total_bytes = -1) };
+  for (const kind of Object.keys(spoil)) {
+    const validate = new Ajv({ validateFormats: false }).compile(readJson(`../../../docs/formats/${kind}.schema.json`));
+    const file = sample(kind);
+    assert.ok(validate(file), JSON.stringify(validate.errors));
+    spoil[kind](file);
+    assert.ok(!validate(file));
+  }
+});
