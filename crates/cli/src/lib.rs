@@ -2,9 +2,9 @@
 
 mod allocator;
 mod commands;
+mod destinations;
 mod failure;
 mod output;
-#[allow(dead_code)]
 mod progress;
 
 use std::ffi::OsString;

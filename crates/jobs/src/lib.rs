@@ -3,3 +3,4 @@
 //! This crate is internal to kvferry and promises no stable interface.
 
 pub mod host;
+pub mod profile;

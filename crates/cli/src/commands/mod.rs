@@ -1,6 +1,7 @@
 //! The subcommands: one file each, with its flags and its `run`.
 
 mod completions;
+mod profile;
 mod report;
 
 use clap::Subcommand;
@@ -9,6 +10,8 @@ use crate::failure::Failure;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Measure which keys a model's attention uses, by layer, head and position
+    Profile(profile::Args),
     /// Explain, plot and compare result files
     Report(report::Args),
     /// Print a completion script for your shell
@@ -18,6 +21,7 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<(), Failure> {
         match self {
+            Self::Profile(args) => profile::run(&args),
             Self::Report(args) => report::run(&args),
             Self::Completions(args) => completions::run(&args),
         }

@@ -1,0 +1,197 @@
+//! `kvferry profile`.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use kvferry_jobs::profile::{
+    Download, Event, Precision, Profile, ProfileError, ProfileJob, ProfileOptions, Resume,
+    TextFormat, TextSource,
+};
+use kvferry_results::{write_atomically, write_json};
+
+use crate::failure::Failure;
+use crate::progress::Progress;
+use crate::{destinations, output};
+
+/// The default of `--checkpoint-every`.
+pub(super) const CHECKPOINT_SECONDS: u64 = 60;
+
+const AFTER_HELP: &str = "\
+Example:
+  kvferry profile --model HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --ctx 2048 \\
+    --out attention.json
+
+A run that is interrupted goes on from its last checkpoint when you repeat the command.";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub(crate) struct Args {
+    /// A name on the Hugging Face hub, or a folder
+    #[arg(long, value_name = "M")]
+    model: String,
+    /// A text or JSONL file, or - for stdin. Several texts give confidence intervals
+    #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
+    text: Vec<PathBuf>,
+    /// Tokens to take from the start of each text
+    #[arg(long, value_name = "N")]
+    ctx: usize,
+    /// Where to write the profile
+    #[arg(long, value_name = "FILE.json")]
+    out: PathBuf,
+    /// Also write every row
+    #[arg(long, value_name = "FILE.csv")]
+    rows: Option<PathBuf>,
+    /// Query positions to sample
+    #[arg(long, value_name = "N", default_value_t = ProfileOptions::QUERIES)]
+    queries: usize,
+    /// The arithmetic of the forward pass
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    precision: PrecisionFlag,
+    /// How the weights are held
+    #[arg(long, value_enum, ignore_case = true, default_value = "native")]
+    weights: WeightsFlag,
+    /// Tokens that pass through a layer at once; fewer need less memory
+    #[arg(long, value_name = "N", default_value_t = ProfileOptions::CHUNK)]
+    chunk: usize,
+    /// Worker threads [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+    /// Put each text through the model's chat template
+    #[arg(long)]
+    chat: bool,
+    /// Cut this many consecutive prompts from each text
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    passages: usize,
+    /// How to read the texts [default: by name and content]
+    #[arg(long, value_enum, ignore_case = true, value_name = "FORMAT")]
+    text_format: Option<FormatFlag>,
+    /// Seconds of work between checkpoints, which go to FILE.json.resume
+    #[arg(long, value_name = "SECONDS", default_value_t = CHECKPOINT_SECONDS)]
+    checkpoint_every: u64,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum PrecisionFlag {
+    /// 16 bits where this CPU is faster with them, else f32
+    Auto,
+    /// 32-bit floats throughout
+    F32,
+    /// 16 bits on every CPU, as scaled integers, which round less than bf16
+    Bf16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum WeightsFlag {
+    /// As the checkpoint stores them
+    Native,
+    /// Rounded to 4 bits as bitsandbytes does
+    Nf4,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum FormatFlag {
+    /// The whole file is one text
+    Plain,
+    /// Each JSON record is one text
+    Jsonl,
+}
+
+impl Args {
+    fn options(&self) -> ProfileOptions {
+        let texts = self.text.iter().map(|path| text_source(path)).collect();
+        let mut options = ProfileOptions::new(&self.model, texts, self.ctx);
+        options.format = self.text_format.map(|format| match format {
+            FormatFlag::Plain => TextFormat::Plain,
+            FormatFlag::Jsonl => TextFormat::Jsonl,
+        });
+        options.precision = match self.precision {
+            PrecisionFlag::Auto => Precision::Auto,
+            PrecisionFlag::F32 => Precision::F32,
+            PrecisionFlag::Bf16 => Precision::Bf16,
+        };
+        options.nf4 = self.weights == WeightsFlag::Nf4;
+        options.chat = self.chat;
+        options.passages = self.passages;
+        options.chunk = self.chunk;
+        options.queries = self.queries;
+        options.threads = self.threads;
+        options.resume = checkpoint_beside(&self.out, self.checkpoint_every);
+        options
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    let outputs: Vec<&Path> =
+        [&args.out].into_iter().chain(&args.rows).map(AsRef::as_ref).collect();
+    let profile = run_job(&prepare(args.options(), &outputs)?)?;
+    write_json(&args.out, &profile.summary)?;
+    if let Some(rows) = &args.rows {
+        write_atomically(rows, |out| profile.write_rows(out))?;
+    }
+    profile.remove_checkpoint();
+    output::print(kvferry_report::profile_text(&profile.summary))
+}
+
+pub(super) fn text_source(path: &Path) -> TextSource {
+    if path == "-" { TextSource::Stdin } else { TextSource::File(path.into()) }
+}
+
+/// Output to a pipe or a device has no folder to keep a checkpoint in.
+pub(super) fn checkpoint_beside(out: &Path, seconds: u64) -> Option<Resume> {
+    let target = out.canonicalize().unwrap_or_else(|_| out.into());
+    let path = if out.is_symlink() { target.as_path() } else { out }.with_added_extension("resume");
+    (out.is_file() || !out.exists()).then(|| Resume { path, every: Duration::from_secs(seconds) })
+}
+
+/// Makes every refusal that needs no weights.
+pub(super) fn prepare(options: ProfileOptions, outputs: &[&Path]) -> Result<ProfileJob, Failure> {
+    options.check().map_err(Failure::usage)?;
+    let texts = options.texts.iter().filter_map(|text| match text {
+        TextSource::File(path) => Some(path.clone()),
+        TextSource::Stdin => Some("/dev/stdin".into()).filter(|path: &PathBuf| path.is_file()),
+        TextSource::BuiltIn => None,
+    });
+    let inputs: Vec<_> = texts.chain(model_files(&options.model)).collect();
+    let checkpoint = options.resume.iter().map(|resume| resume.path.as_path());
+    destinations::check(&outputs.iter().copied().chain(checkpoint).collect::<Vec<_>>(), &inputs)?;
+    Ok(with_progress(|listener| ProfileJob::prepare(options, listener))?)
+}
+
+pub(super) fn run_job(job: &ProfileJob) -> Result<Profile, Failure> {
+    Ok(with_progress(|listener| job.run(listener))?)
+}
+
+/// The files that a model in a folder is read from.
+fn model_files(model: &str) -> impl Iterator<Item = PathBuf> {
+    let is_read = |name: &str| {
+        ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
+            .contains(&name)
+            || name.contains(".safetensors")
+    };
+    let entries = Path::new(model).read_dir().into_iter().flatten().flatten();
+    entries.filter(move |entry| is_read(&entry.file_name().to_string_lossy())).map(|it| it.path())
+}
+
+/// Shows a job's events: its notes, and one bar at a time.
+fn with_progress<T>(
+    work: impl FnOnce(&(dyn Fn(Event<'_>) + Sync)) -> Result<T, ProfileError>,
+) -> Result<T, ProfileError> {
+    let shown = Mutex::new(None::<(String, Progress)>);
+    work(&|event| {
+        let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
+        let (label, share) = match event {
+            Event::Note(note) => {
+                let note = format_args!("note: {note}");
+                return shown.as_ref().map_or_else(|| output::tell(note), |it| it.1.tell(note));
+            }
+            Event::Download(Download { file, done, total }) => {
+                let share = total.map_or(0.0, |total| done as f64 / total.max(1) as f64);
+                (format!("Downloading {file}"), share)
+            }
+            Event::Progress(share) => ("Profiling".into(), share),
+        };
+        shown.take_if(|(current, _)| *current != label);
+        shown.get_or_insert_with(|| (label.clone(), Progress::new(&label))).1.set(share);
+    })
+}

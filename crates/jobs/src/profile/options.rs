@@ -1,0 +1,89 @@
+//! What to profile, and how.
+
+use kvferry_kernels::Precision;
+use kvferry_stats::MAX_KEYS;
+
+use super::{ProfileError, Resume, TextFormat, TextSource};
+
+/// The shortest prompt in which every sampled query has a key besides its own, with a margin.
+pub(super) const LEAST_CTX: usize = 8;
+/// More threads than this are a typing mistake.
+const MOST_THREADS: usize = 1024;
+
+/// The options of a profile.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProfileOptions {
+    /// A hub name or a folder.
+    pub model: String,
+    /// Where the texts come from.
+    pub texts: Vec<TextSource>,
+    /// How to read them; `None` goes by name and content.
+    pub format: Option<TextFormat>,
+    /// Whether they go through the model's chat template.
+    pub chat: bool,
+    /// Consecutive prompts to cut from each text.
+    pub passages: usize,
+    /// Tokens in a prompt.
+    pub ctx: usize,
+    /// Tokens that pass through a layer at once.
+    pub chunk: usize,
+    /// Query positions to sample.
+    pub queries: usize,
+    /// The arithmetic of the forward pass.
+    pub precision: Precision,
+    /// Whether weights are rounded to NF4.
+    pub nf4: bool,
+    /// Worker threads; `None` is one for each core.
+    pub threads: Option<usize>,
+    /// Where to keep a checkpoint, if anywhere.
+    pub resume: Option<Resume>,
+}
+
+impl ProfileOptions {
+    /// The default of `chunk`.
+    pub const CHUNK: usize = 2048;
+    /// The default of `queries`.
+    pub const QUERIES: usize = 64;
+
+    /// The first `ctx` tokens of each text, with the defaults.
+    pub fn new(model: &str, texts: Vec<TextSource>, ctx: usize) -> Self {
+        Self {
+            model: model.into(),
+            texts,
+            format: None,
+            chat: false,
+            passages: 1,
+            ctx,
+            chunk: Self::CHUNK,
+            queries: Self::QUERIES,
+            precision: Precision::Auto,
+            nf4: false,
+            threads: None,
+            resume: None,
+        }
+    }
+
+    /// Refuses options that no model and no text could satisfy.
+    pub fn check(&self) -> Result<(), ProfileError> {
+        let stdins = self.texts.iter().filter(|&text| *text == TextSource::Stdin).count();
+        let counts =
+            [("--chunk", self.chunk), ("--queries", self.queries), ("--passages", self.passages)];
+        let mistake = if !(LEAST_CTX..=MAX_KEYS).contains(&self.ctx) {
+            format!("--ctx must be from {LEAST_CTX} to {MAX_KEYS}")
+        } else if let Some((flag, _)) = counts.iter().find(|(_, count)| *count == 0) {
+            format!("{flag} must be at least 1")
+        } else if self.threads.is_some_and(|threads| !(1..=MOST_THREADS).contains(&threads)) {
+            format!("--threads must be from 1 to {MOST_THREADS}")
+        } else if self.texts.is_empty() {
+            "there is no text to profile; pass --text".into()
+        } else if stdins > 1 {
+            "stdin can be read only once; pass `--text -` once".into()
+        } else if self.chat && self.passages > 1 {
+            "--passages would cut a chat from its template; pass only one of it and --chat".into()
+        } else {
+            return Ok(());
+        };
+        Err(ProfileError::Options(mistake))
+    }
+}
