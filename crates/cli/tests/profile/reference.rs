@@ -60,14 +60,15 @@ fn assert_every_aggregate_agrees(ours: &Value, reference: &Value) {
 fn shared_f32_agrees_with_transformers_at_2048_tokens() {
     let (ours, reference) = profiles(2048, "f32");
     assert_every_aggregate_agrees(&ours, &reference);
-    // Measured apart from the reference file, through `transformers` too.
-    for (scope, pages99, rounding) in [
-        ("query_head", 0.38, 0.005),
-        ("kv_head", 0.55, 0.005),
-        ("kv_head_all_queries", 0.93, 0.005),
-        ("layer_all_queries", 0.995, 0.0005),
+    // Measured through `transformers` too, as shares of all 128 pages. Our shares for one query
+    // are of the pages that it sees, which are 126.5 on average.
+    for (scope, pages, pages99, rounding) in [
+        ("query_head", 126.5, 0.38, 0.005),
+        ("kv_head", 126.5, 0.55, 0.005),
+        ("kv_head_all_queries", 128.0, 0.93, 0.005),
+        ("layer_all_queries", 128.0, 0.995, 0.0005),
     ] {
-        let actual = number(&ours["pages"]["needed"][scope]["pages99"]["mean"]);
+        let actual = number(&ours["pages"]["needed"][scope]["pages99"]["mean"]) * pages / 128.0;
         assert!((actual - pages99).abs() <= rounding, "{scope}: {actual}, not {pages99}");
     }
 }

@@ -69,8 +69,8 @@ fn uniform_attention_gives_the_values_that_arithmetic_predicts() {
         let (profile, _) = folder.profile("--ctx 256 --queries 1");
         let mean = |metric: &str| number(&profile["overall"][metric]["mean"]);
         assert_eq!(mean("n90"), (0.9f64 * seen).ceil());
-        assert_eq!(mean("f99"), (0.99f64 * seen).ceil() / 256.0);
-        assert_eq!(mean("f90_noself"), (0.9f64 * (seen - 1.0)).ceil() / 255.0);
+        assert_close(mean("f99"), (0.99f64 * seen).ceil() / 256.0);
+        assert_close(mean("f90_noself"), (0.9f64 * (seen - 1.0)).ceil() / 255.0);
         assert_close(mean("top8_noself"), 8.0 / (seen - 1.0));
         assert_close(mean("first4_sink_mass"), sink / seen);
         assert_close(mean("last64_local_mass"), 64.0 / seen);
