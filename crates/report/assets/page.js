@@ -61,7 +61,7 @@
   /** Ends and base of a log axis: ends close to the data, and few enough ticks to read. */
   function logScale(axis, values, most) {
     const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [1, 1];
-    const steps = { bytes: [2, 4, 32, 1024], times: [2, 4, 10] }[axis.unit] ?? [10];
+    const steps = { bytes: [2, 4, 16, 1024], times: [2, 4, 10] }[axis.unit] ?? [10];
     const scales = steps.map((logBase) => {
       const [bottom, top] = [low, high].map((end) => Math.log(end) / Math.log(logBase));
       const from = Math.floor(bottom + 1e-9);
@@ -74,7 +74,9 @@
     return scales.find((scale) => scale.splitNumber <= most) ?? scales.at(-1);
   }
 
-  function axisOption(axis, values, isX) {
+  /** An x axis gets the plot's `width`, to choose how many labels fit. */
+  function axisOption(axis, values, width) {
+    const isX = width !== undefined;
     const option = {
       type: "value",
       name: isX ? axis.title : "",
@@ -89,11 +91,13 @@
     if (isCategorical(axis)) {
       const clip = (name) => (name.length > 24 ? `…${name.slice(-23)}` : name);
       option.axisLabel.formatter = clip;
+      const labelWidth = 12 + 6.2 * axis.categories.reduce((most, name) => Math.max(most, clip(name).length), 0);
+      if (isX) option.axisLabel.interval = Math.ceil((axis.categories.length * labelWidth) / (width - 50)) - 1;
       return { ...option, type: "category", data: axis.categories };
     }
     option.axisLabel.formatter = UNITS[axis.unit];
     if (axis.log) {
-      const { trimMin, trimMax, ...scale } = logScale(axis, values, isX ? 9 : 7);
+      const { trimMin, trimMax, ...scale } = logScale(axis, values, isX ? width / 60 : 7);
       Object.assign(option.axisLabel, { showMinLabel: !trimMin, showMaxLabel: !trimMax });
       Object.assign(option.splitLine, { showMinLine: !trimMin, showMaxLine: !trimMax });
       return { ...option, type: "log", ...scale };
@@ -131,7 +135,7 @@
     }
   }
 
-  function tracesOption({ x, y, traces: all }, hidden) {
+  function tracesOption({ x, y, traces: all }, hidden, width) {
     const drawable = ([at, ...heights]) => fits(x, at) && heights.every((height) => fits(y, height));
     const traces = all
       .filter((trace) => !hidden.has(trace.name))
@@ -145,11 +149,12 @@
         const heights = trace.points.filter((point) => point[0] === at).flatMap((point) => point.slice(1));
         if (!heights.length) return [];
         const ends = new Set([Math.min(...heights), Math.max(...heights)].map((end) => show(y, end)));
-        return [[[swatch(trace.mark, traceColour(trace)), trace.name], [...ends].join(" to ")]];
+        const name = ends.size > 1 ? `${trace.name}, range` : trace.name;
+        return [[[swatch(trace.mark, traceColour(trace)), name], [...ends].join(" to ")]];
       });
     return {
-      xAxis: { ...axisOption(x, points.map((point) => point[0]), true), ...(isCategorical(x) && { boundaryGap: stacked }) },
-      yAxis: axisOption(y, stacked ? [1] : points.flatMap((point) => point.slice(1)), false),
+      xAxis: { ...axisOption(x, points.map((point) => point[0]), width), ...(isCategorical(x) && { boundaryGap: stacked }) },
+      yAxis: axisOption(y, stacked ? [1] : points.flatMap((point) => point.slice(1))),
       series: traces.flatMap(seriesOf),
       tooltip: {
         trigger: "axis",
@@ -168,12 +173,12 @@
   const mapColours = ({ value }) =>
     isCategorical(value) ? colours("--series").slice(0, value.categories.length) : colours("--ramp");
 
-  function mapOption(plot) {
+  function mapOption(plot, width) {
     const { x, y, value, cells } = plot;
     const [min, max] = mapRange(plot);
     return {
-      xAxis: { ...axisOption(x, [], true), axisLine: { show: false } },
-      yAxis: { ...axisOption(y, [], false), name: y.title, inverse: true, splitLine: { show: false } },
+      xAxis: { ...axisOption(x, [], width), axisLine: { show: false } },
+      yAxis: { ...axisOption(y, []), name: y.title, inverse: true, splitLine: { show: false } },
       visualMap: { type: "continuous", show: false, min, max, inRange: { color: mapColours(plot) } },
       series: [{
         type: "heatmap",
@@ -186,8 +191,8 @@
     };
   }
 
-  function optionOf(plot, hidden) {
-    const option = plot.kind === "map" ? mapOption(plot) : tracesOption(plot, hidden);
+  function optionOf(plot, hidden, width) {
+    const option = plot.kind === "map" ? mapOption(plot, width) : tracesOption(plot, hidden, width);
     const look = { confine: true, backgroundColor: css("--card"), borderColor: css("--rule"), textStyle: { color: css("--ink") } };
     return {
       ...option,
@@ -248,12 +253,14 @@
       };
       refill(buttons, plots.map(([name], index) => toggle(index === chosen, choose(index), name)));
       refill(legend, plot.kind === "map" ? mapLegend(plot) : tracesLegend(plot, hidden, draw));
-      if (plot.kind === "map") canvas.style.height = `${Math.min(600, Math.max(180, 60 + 18 * plot.y.categories.length))}px`;
-      const width = PRINT_WIDTHS[figure.classList.contains("wide") ? "wide" : "half"];
-      chart.resize({ width: printing ? width : "auto" });
-      chart.setOption(optionOf(plot, hidden), true);
+      const rows = plot.y.categories.length;
+      const height = rows ? Math.min(600, Math.max(180, 60 + 18 * rows)) : printing ? 190 : 250;
+      canvas.style.height = `${height}px`;
+      const width = printing ? PRINT_WIDTHS[figure.classList.contains("wide") ? "wide" : "half"] : canvas.clientWidth;
+      chart.resize({ width, height });
+      chart.setOption(optionOf(plot, hidden, width), true);
     }
-    new ResizeObserver(() => printing || chart.resize({ width: "auto" })).observe(canvas);
+    new ResizeObserver(() => printing || canvas.clientWidth === chart.getWidth() || requestAnimationFrame(draw)).observe(canvas);
     return draw;
   }
 

@@ -50,14 +50,18 @@ fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
 pub struct Report<'a> {
     files: Vec<(&'a Document, Box<dyn Analysis + 'a>)>,
     comparisons: Vec<Comparison<'a>>,
+    /// The folder that all the files are in, which people need not be shown.
+    folder: &'a str,
 }
 
 impl<'a> Report<'a> {
     /// Analyses `documents`. A change beyond `threshold`, a share such as 0.1, is a regression.
     pub fn new(documents: &'a [Document], threshold: Option<f64>) -> Self {
+        let folder = common_folder(documents);
         Self {
+            folder,
             files: documents.iter().map(|file| (file, analyse(&file.content))).collect(),
-            comparisons: compare::with_baselines(documents, threshold),
+            comparisons: compare::with_baselines(documents, folder, threshold),
         }
     }
 
@@ -108,12 +112,22 @@ impl<'a> Report<'a> {
 
     fn sections(&self) -> Vec<Section> {
         let files = self.files.iter().map(|(file, analysis)| Section {
-            file: file.name.clone(),
+            file: short_name(&file.name, self.folder).into(),
             warnings: file.warnings.clone(),
             ..analysis.section()
         });
         files.chain(self.comparisons.iter().map(Analysis::section)).collect()
     }
+}
+
+fn common_folder(documents: &[Document]) -> &str {
+    let first = documents.first().map_or("", |file| &file.name);
+    let mut folders = first.rmatch_indices('/').map(|(at, _)| &first[..=at]);
+    folders.find(|folder| documents.iter().all(|file| file.name.starts_with(folder))).unwrap_or("")
+}
+
+fn short_name<'a>(name: &'a str, folder: &str) -> &'a str {
+    name.strip_prefix(folder).unwrap_or(name)
 }
 
 /// A profile's sentences and tables, for a terminal.

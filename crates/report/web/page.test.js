@@ -79,7 +79,7 @@ test("hovering gives values, axes are logarithmic, and a legend entry hides its 
     assert.match(await tipAt(time, 0.6), /size 48 MiB requests 11\.1 ms/);
     const ticks = await time.locator("svg text").allTextContents();
     assert.ok(["1 ms", "10 ms", "100 ms"].every((tick) => ticks.includes(tick)), `${ticks}`);
-    assert.match(await tipAt(time, 0.95), /stalled 536 ms/);
+    assert.match(await tipAt(time, 0.95), /stalled 535 ms/);
     await time.getByRole("button", { name: "cold or stalled" }).click();
     assert.doesNotMatch(await tipAt(time, 0.95), /stalled/);
 

@@ -7,10 +7,10 @@ use kvferry_results::{Content, Document};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::Analysis;
 use crate::render::csv::Figures;
 use crate::view::units::{self, MISSING, counted};
 use crate::view::{Chart, Finding, Section, Table};
+use crate::{Analysis, short_name};
 
 /// The table keeps this many changes, the worst.
 const MAX_ROWS: usize = 60;
@@ -19,6 +19,7 @@ const MAX_ROWS: usize = 60;
 pub(crate) struct Comparison<'a> {
     baseline: &'a str,
     file: &'a str,
+    title: String,
     threshold: Option<f64>,
     pairing: Pairing,
 }
@@ -60,19 +61,26 @@ fn relative_change(baseline: f64, value: f64) -> f64 {
 }
 
 /// Compares each document with the first one of its kind.
-pub(crate) fn with_baselines(
-    documents: &[Document],
+pub(crate) fn with_baselines<'a>(
+    documents: &'a [Document],
+    folder: &str,
     threshold: Option<f64>,
-) -> Vec<Comparison<'_>> {
+) -> Vec<Comparison<'a>> {
     let pairs = documents.iter().enumerate().filter_map(|(index, file)| {
-        documents[..index].iter().find_map(|baseline| Comparison::new(baseline, file, threshold))
+        documents[..index]
+            .iter()
+            .find_map(|baseline| Comparison::new([baseline, file], folder, threshold))
     });
     pairs.collect()
 }
 
 impl<'a> Comparison<'a> {
-    fn new(baseline: &'a Document, file: &'a Document, threshold: Option<f64>) -> Option<Self> {
-        let names = [baseline.name.as_str(), file.name.as_str()];
+    fn new(
+        [baseline, file]: [&'a Document; 2],
+        folder: &str,
+        threshold: Option<f64>,
+    ) -> Option<Self> {
+        let names = [baseline, file].map(|document| short_name(&document.name, folder));
         let mut pairing = match (&baseline.content, &file.content) {
             (Content::Profile(a), Content::Profile(b)) => profile::pair(names, [a, b]),
             (Content::Transfer(a), Content::Transfer(b)) => transfer::pair(names, [a, b]),
@@ -82,7 +90,13 @@ impl<'a> Comparison<'a> {
             let badness = badness(pairing.either_way, change);
             change.regression = threshold.is_some_and(|threshold| badness > threshold);
         }
-        Some(Self { baseline: names[0], file: names[1], threshold, pairing })
+        Some(Self {
+            baseline: &baseline.name,
+            file: &file.name,
+            title: format!("{} against {}", names[1], names[0]),
+            threshold,
+            pairing,
+        })
     }
 
     /// Why this file fails the threshold, if it does. Having nothing to compare is a failure too,
@@ -172,7 +186,7 @@ impl Analysis for Comparison<'_> {
     fn section(&self) -> Section {
         Section {
             kind: self.pairing.title,
-            file: format!("{} against {}", self.file, self.baseline),
+            file: self.title.clone(),
             findings: self.findings(),
             charts: self.pairing.charts.clone(),
             tables: vec![self.table()],

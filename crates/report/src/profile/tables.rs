@@ -18,7 +18,7 @@ const MEANS: [(&str, &str); 7] = [
 ];
 
 pub(super) fn all(profile: &AttentionProfile) -> Vec<Table> {
-    let mut tables = vec![overall(profile), by_layer(profile), by_position(profile)];
+    let mut tables = vec![overall(profile), by_position(profile), by_layer(profile)];
     tables.extend(profile.pages.as_ref().map(pages));
     tables.push(by_text(profile));
     tables

@@ -57,6 +57,7 @@ impl<'a> TransferAnalysis<'a> {
             )
         }));
         facts.extend(self.result.machine.iter().chain(&self.result.notes).cloned());
+        facts.retain(|fact| !fact.is_empty());
         facts
     }
 

@@ -29,6 +29,13 @@ fn files_with_nothing_in_common_do_not_pass() {
 }
 
 #[test]
+fn people_see_names_without_the_common_folder_and_scripts_see_them_whole() {
+    let documents = [open("/runs/old/p.json", PROFILE), open("/runs/older/p.json", PROFILE)];
+    assert_says(&Report::new(&documents, None).text(), &["| older/p.json against old/p.json"]);
+    assert_eq!(json_of(&documents)["comparisons"][0]["baseline"], "/runs/old/p.json");
+}
+
+#[test]
 fn series_are_matched_by_label_and_not_by_order() {
     let labelled = |transport: &str, times| {
         let mut row = TransferRow { transport: Some(transport.into()), ..request(512) };

@@ -1,7 +1,7 @@
 //! JSON as Python writes it, with errors that give the line, the column and the key.
 
 use serde::de::DeserializeOwned;
-use serde_json::Deserializer;
+use serde_json::{Deserializer, Value};
 
 /// What stands for each number that JSON lacks. An empty string reads as "no value" wherever a
 /// number is expected, and the padding keeps every column where the user's editor shows it.
@@ -28,6 +28,21 @@ impl Json {
     /// The only value.
     pub(super) fn whole<T: DeserializeOwned>(&self) -> Result<T, String> {
         serde_json::from_slice(&self.0).map_err(|error| self.explain::<T>(&error, 0))
+    }
+
+    /// As [`Json::whole`], for small files, and a count may be written as `512.0`.
+    pub(super) fn whole_with_loose_counts<T: DeserializeOwned>(&self) -> Result<T, String> {
+        self.whole().or_else(|problem| {
+            let mut value: Value = self.whole()?;
+            if !drop_decimal_points(&mut value) {
+                return Err(problem);
+            }
+            serde_path_to_error::deserialize(value).map_err(|error| {
+                // The first attempt knew the line, unless a decimal point stopped it sooner.
+                let is_same = problem.ends_with(&error.inner().to_string());
+                if is_same { problem } else { error.to_string() }
+            })
+        })
     }
 
     /// The first value, whatever follows it.
@@ -81,6 +96,20 @@ impl Json {
         let word_start = self.0.iter().rposition(|byte| !in_a_word(byte)).map_or(0, |at| at + 1);
         before + error.column() > word_start
             && self.0[..word_start].trim_ascii_end().ends_with(b":")
+    }
+}
+
+/// Turns each `512.0` into `512`, and says whether there was one.
+fn drop_decimal_points(value: &mut Value) -> bool {
+    let visit = |found, item| drop_decimal_points(item) | found;
+    match value {
+        Value::Array(items) => items.iter_mut().fold(false, visit),
+        Value::Object(fields) => fields.values_mut().fold(false, visit),
+        Value::Number(number) if number.is_f64() => {
+            let count = number.as_f64().filter(|&x| x as u32 as f64 == x);
+            count.map(|count| *number = (count as u32).into()).is_some()
+        }
+        _ => false,
     }
 }
 

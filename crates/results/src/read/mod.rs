@@ -113,7 +113,11 @@ fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, 
     match json.first_character() {
         Some('{') => {}
         Some('[') => return transfer::from_rows(json.whole()?, warnings).map(Content::Transfer),
-        Some(_) => return Err(format!("it does not start with `{{` or `[`; {EXPECTED}")),
+        Some(_) => {
+            return Err(format!(
+                "it is not JSON, as it does not start with `{{` or `[`; {EXPECTED}"
+            ));
+        }
         None => return Err(format!("it is empty; {EXPECTED}")),
     }
     let keys: Telltales = json.first()?;
@@ -125,7 +129,7 @@ fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, 
     };
     if keys.overall.is_some() {
         known_version(PROFILE_FORMAT_VERSION)?;
-        profile::checked(json.whole()?, warnings).map(Content::Profile)
+        profile::checked(json.whole_with_loose_counts()?, warnings).map(Content::Profile)
     } else if keys.rows.is_some() {
         known_version(TRANSFER_FORMAT_VERSION)?;
         transfer::from_file(json.whole()?, warnings).map(Content::Transfer)

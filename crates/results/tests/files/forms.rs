@@ -42,6 +42,7 @@ fn reordered_and_extra_keys_and_other_spellings_of_numbers_change_nothing() {
     }
     let respelled = TRANSFER.replace(": 512,", ": 512.0,").replace(": 16,", r#": "16","#);
     assert_eq!(open(respelled), open(TRANSFER));
+    assert_eq!(open(PROFILE.replace(": 512,", ": 512.0,")), open(PROFILE));
 }
 
 #[test]
