@@ -109,7 +109,7 @@ fn multiply_strips<S: Simd, F: Format>(
     let Blocks { count, depth } = packed.blocks;
     let (block_len, width) = (packed.blocks.packed_len(), output.strip_width());
     let tiles = sums.len() / (ROWS * STRIP);
-    let tile_steps = STRIP / S::PANEL * depth;
+    let tile_steps = STRIP / S::PANEL * depth / tile::unroll::<S, F>();
     let mut raw_tiles = task.x.chunks(ROWS * packed.inputs).peekable();
     for (strip, first) in (0..task.out[0].len()).step_by(width).enumerate() {
         let strip = task.first_strip + strip;
