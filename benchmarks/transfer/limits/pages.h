@@ -13,6 +13,8 @@
 #define PAGE_TOKENS 16
 #define PIECE_BYTES 16384UL
 #define POOL_BYTES (REGIONS * PAGES * PIECE_BYTES)
+#define HUGE_PAGE_BYTES (2UL << 20)
+#define COLLAPSE_ADVICE 25 /* MADV_COLLAPSE, which older headers lack */
 
 struct pool {
     char *bytes;
@@ -33,10 +35,18 @@ static void order_pages(struct pool *pool, bool shuffle, unsigned seed) {
     }
 }
 
+/* Maps a pool on a huge page's boundary. */
 static void reserve(struct pool *pool, int sharing) {
-    pool->bytes = mmap(NULL, POOL_BYTES, PROT_READ | PROT_WRITE, MAP_ANONYMOUS | sharing, -1, 0);
+    int flags = MAP_ANONYMOUS | MAP_FIXED | sharing;
+    void *room = aligned_alloc(HUGE_PAGE_BYTES, POOL_BYTES);
+    pool->bytes = room ? mmap(room, POOL_BYTES, PROT_READ | PROT_WRITE, flags, -1, 0) : MAP_FAILED;
     if (pool->bytes == MAP_FAILED) err(1, "cannot map a pool");
     madvise(pool->bytes, POOL_BYTES, MADV_HUGEPAGE);
+    /* Shared memory gets huge pages only on demand. The engine demands them, so the limit does. */
+    for (size_t at = 0; sharing == MAP_SHARED && at < POOL_BYTES; at += HUGE_PAGE_BYTES) {
+        pool->bytes[at] = 0;
+        madvise(pool->bytes + at, HUGE_PAGE_BYTES, COLLAPSE_ADVICE);
+    }
 }
 
 /* Where a request's piece lies. Pieces are numbered region by region. */
