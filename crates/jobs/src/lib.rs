@@ -2,5 +2,6 @@
 //!
 //! This crate is internal to kvferry and promises no stable interface.
 
+pub mod bench;
 pub mod host;
 pub mod profile;

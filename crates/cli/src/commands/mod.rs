@@ -1,5 +1,6 @@
 //! The subcommands: one file each, with its flags and its `run`.
 
+mod bench;
 mod completions;
 mod profile;
 mod report;
@@ -12,6 +13,8 @@ use crate::failure::Failure;
 pub(crate) enum Command {
     /// Measure which keys a model's attention uses, by layer, head and position
     Profile(profile::Args),
+    /// Time KV cache transfers between two processes or two hosts
+    Bench(Box<bench::Args>),
     /// Explain, plot and compare result files
     Report(report::Args),
     /// Print a completion script for your shell
@@ -22,6 +25,7 @@ impl Command {
     pub(crate) fn run(self) -> Result<(), Failure> {
         match self {
             Self::Profile(args) => profile::run(&args),
+            Self::Bench(args) => bench::run(&args),
             Self::Report(args) => report::run(&args),
             Self::Completions(args) => completions::run(&args),
         }

@@ -1,0 +1,240 @@
+//! `kvferry bench`.
+
+mod access;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use clap::{ArgGroup, ValueEnum};
+use kvferry_jobs::bench::{self, Listener, Placement, Sender, Sweep, Transport, Visit};
+use kvferry_jobs::host::MIB;
+use kvferry_results::transfer::TransferResult;
+use kvferry_results::write_json;
+
+use self::access::AccessArgs;
+use crate::failure::Failure;
+use crate::progress::Progress;
+use crate::{destinations, output};
+
+const AFTER_HELP: &str = "\
+Between two processes of this host:
+  kvferry bench --transport tcp --tokens 16,512,8192 --out transfer.json
+
+Between two hosts, with the same KVFERRY_SECRET in the environment of both:
+  sender$    kvferry bench --listen 0.0.0.0:7400
+  receiver$  kvferry bench --connect sender:7400 --out transfer.json";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP, group = ArgGroup::new("two_hosts").args(["listen", "connect"]))]
+pub(crate) struct Args {
+    /// Where to write the timings
+    #[arg(long, value_name = "FILE.json", required_unless_present_any = ["listen", "serve_parent"])]
+    out: Option<PathBuf>,
+    #[command(flatten)]
+    sweep: SweepArgs,
+    /// Pull from a `bench --listen`. Addresses of several of its NICs, with commas, add up
+    #[arg(long, value_name = "HOST:PORT", value_parser = addresses, help_heading = "Two hosts")]
+    connect: Option<String>,
+    /// Be the sender for one client after another. Port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", value_parser = address, help_heading = "Two hosts")]
+    #[arg(conflicts_with_all = ["out", "SweepArgs"])]
+    listen: Option<String>,
+    /// The largest pool that a client can make a listener allocate
+    #[arg(long, value_name = "MIB", default_value_t = 16384, help_heading = "Two hosts")]
+    #[arg(conflicts_with = "out", value_parser = clap::value_parser!(u32).range(1..))]
+    max_pool_mib: u32,
+    #[command(flatten)]
+    access: AccessArgs,
+    /// Be the second process of a local sweep.
+    #[arg(long, hide = true)]
+    serve_parent: bool,
+}
+
+#[derive(Debug, clap::Args)]
+struct SweepArgs {
+    /// Take the cache's shape from a name on the Hugging Face hub, or a folder
+    #[arg(long, value_name = "M")]
+    model: Option<String>,
+    /// Or make a shape of this size [default: 98304]
+    #[arg(long, value_name = "N", conflicts_with = "model")]
+    bytes_per_token: Option<u64>,
+    /// What carries the bytes
+    #[arg(long, value_enum, ignore_case = true, default_value = "tcp")]
+    transport: TransportFlag,
+    /// Request sizes, in order [default: 16, then 512 doubling to 131072, as far as memory allows]
+    #[arg(long, value_name = "N,N,...", value_delimiter = ',', value_parser = token_count)]
+    tokens: Vec<u32>,
+    /// Where a request's pages lie in the pools
+    #[arg(long, value_enum, ignore_case = true, default_value = "contiguous")]
+    layout: LayoutFlag,
+    /// Requests of each size. Every one is reported, the first too
+    #[arg(long, value_name = "N", default_value_t = bench::DEFAULT_REPEAT)]
+    repeat: u32,
+    /// Idle this long between requests
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "0")]
+    gap: Duration,
+    /// Keep a second request of this size running meanwhile
+    #[arg(long, value_name = "TOKENS", value_parser = token_count)]
+    beside: Option<u32>,
+    /// With shm: keep the sender's pool private, and read it with process_vm_readv
+    #[arg(long)]
+    private_memory: bool,
+    /// Time the engine's end-to-end checksum too
+    #[arg(long)]
+    checksum: bool,
+    /// TCP connections for large requests [default: the engine's]
+    #[arg(long, value_name = "N")]
+    connections: Option<usize>,
+    /// The least memory that requests rotate through on each side, so that their pages are cold
+    #[arg(long, value_name = "MIB", default_value_t = bench::DEFAULT_POOL_MIB)]
+    pool_mib: u32,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum TransportFlag {
+    /// TCP, even within one host
+    Tcp,
+    /// Shared memory, within one host
+    Shm,
+    /// RDMA through UCX (not supported yet)
+    Ucx,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum LayoutFlag {
+    /// In ascending order
+    Contiguous,
+    /// Shuffled, and differently on each side
+    Fragmented,
+}
+
+impl SweepArgs {
+    fn sweep(&self) -> Result<Sweep, Failure> {
+        let transport = match (self.transport, self.private_memory) {
+            (TransportFlag::Tcp, false) => Transport::Tcp,
+            (TransportFlag::Shm, false) => Transport::Shm,
+            (TransportFlag::Shm, true) => Transport::PrivateMemory,
+            (TransportFlag::Tcp, true) => {
+                return Err(Failure::usage("--private-memory needs --transport shm"));
+            }
+            (TransportFlag::Ucx, _) => {
+                return Err(Failure::new("this version has no ucx transport; use tcp or shm"));
+            }
+        };
+        let shape = match (&self.model, self.bytes_per_token) {
+            (Some(model), _) => bench::model_shape(model)?,
+            (None, Some(bytes)) => bench::shape_of_size(bytes).map_err(failure)?,
+            (None, None) => bench::DEFAULT_SHAPE,
+        };
+        let mut sweep = Sweep::new(shape, transport);
+        sweep.model.clone_from(&self.model);
+        sweep.placement = match self.layout {
+            LayoutFlag::Contiguous => Placement::Contiguous,
+            LayoutFlag::Fragmented => Placement::Fragmented,
+        };
+        if !self.tokens.is_empty() {
+            sweep.tokens.clone_from(&self.tokens);
+        }
+        sweep.repeat = self.repeat;
+        sweep.gap = self.gap;
+        sweep.beside = self.beside;
+        sweep.checksum = self.checksum;
+        sweep.connections = self.connections;
+        sweep.pool_mib = self.pool_mib;
+        Ok(sweep)
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    let Some(out) = &args.out else { return serve(args) };
+    destinations::check(&[out], &args.access.files())?;
+    let mut sweep = args.sweep.sweep()?;
+    let mut notes = Vec::new();
+    if args.sweep.tokens.is_empty()
+        && let Some(first) = sweep.drop_sizes_that_do_not_fit(args.connect.is_none()).first()
+    {
+        notes.push(format!("Sizes from {first} tokens up were left out for want of memory."));
+        output::tell(format_args!("note: {}", notes[0]));
+    }
+    let mut result = run_sweep(&sweep, args.connect.as_deref(), &args.access)?;
+    result.notes.append(&mut notes);
+    // The tables come first: they are what is left of a long run if the disk is full.
+    let printed = output::print(kvferry_report::transfer_text(&result));
+    write_json(out, &result)?;
+    printed
+}
+
+/// Runs a sweep between this process and a second one.
+pub(super) fn run_locally(sweep: &Sweep) -> Result<TransferResult, Failure> {
+    run_sweep(sweep, None, &AccessArgs::default())
+}
+
+fn run_sweep(
+    sweep: &Sweep,
+    listener: Option<&str>,
+    flags: &AccessArgs,
+) -> Result<TransferResult, Failure> {
+    let access = flags.load(listener.is_some())?;
+    if access.tls.is_some() && sweep.transport != Transport::Tcp {
+        return Err(Failure::usage("TLS does not cover shared memory; use --transport tcp"));
+    }
+    let sender = match listener {
+        Some(address) => Sender::Listener(address.into()),
+        None => {
+            let mut command = Command::new(std::env::current_exe()?);
+            command.args(["bench", "--serve-parent"]).args(flags.tls_flags());
+            Sender::Process(command.into())
+        }
+    };
+    let progress = Progress::new("Transferring");
+    progress.set(0.0);
+    bench::run(sweep, sender, access, &|share| progress.set(share)).map_err(failure)
+}
+
+fn serve(args: &Args) -> Result<(), Failure> {
+    let access = args.access.load(args.listen.is_some())?;
+    let Some(address) = &args.listen else { return Ok(bench::serve_parent(access)?) };
+    let listener = Listener::bind(address, access, u64::from(args.max_pool_mib) * MIB);
+    let listener = listener.map_err(|error| match error {
+        bench::Error::Unguarded => Failure::usage(format_args!(
+            "listening on {address} lets other hosts in: set KVFERRY_SECRET, or pass \
+             --secret-file, the --tls flags or --allow-unauthenticated"
+        )),
+        other => other.into(),
+    })?;
+    output::print(format_args!("listening on {}\n", listener.address()))?;
+    Ok(listener.serve(|Visit { client, outcome }| match outcome {
+        Ok(()) => output::tell(format_args!("{client}: served")),
+        Err(error) => output::tell(format_args!("{client}: {error}")),
+    })?)
+}
+
+fn failure(error: bench::Error) -> Failure {
+    match error {
+        bench::Error::Invalid(message) => Failure::usage(message),
+        other => other.into(),
+    }
+}
+
+fn token_count(text: &str) -> Result<u32, &'static str> {
+    text.trim().parse().map_err(|_| "expected a whole number of tokens, such as 512")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("expected a number of seconds, such as 0.5")
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    match text.trim().rsplit_once(':') {
+        Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => {
+            Ok(text.trim().into())
+        }
+        _ => Err("expected a host and a port, such as 127.0.0.1:7400 or [::1]:7400"),
+    }
+}
+
+fn addresses(text: &str) -> Result<String, &'static str> {
+    Ok(text.split(',').map(address).collect::<Result<Vec<_>, _>>()?.join(","))
+}

@@ -1,0 +1,254 @@
+//! `kvferry bench`, run as a user runs it.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+const SMALL: &str = "--pool-mib 8 --out out.json";
+
+/// A folder to run in.
+struct Place(TempDir);
+
+/// A process that ends with its test.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().unwrap();
+        self.0.wait().unwrap();
+    }
+}
+
+impl Place {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.0.path().join(name), content).unwrap();
+    }
+
+    fn command(&self, flags: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
+        command.current_dir(&self.0).env_remove("KVFERRY_SECRET").env_remove("RUST_LOG");
+        command.arg("bench").args(flags.split_whitespace());
+        command
+    }
+
+    fn result_of(&self, command: &mut Command) -> Value {
+        let Output { status, stdout, stderr } = command.output().unwrap();
+        assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+        assert!(String::from_utf8(stdout).unwrap().contains("GB/s"));
+        serde_json::from_slice(&fs::read(self.0.path().join("out.json")).unwrap()).unwrap()
+    }
+
+    fn result(&self, flags: &str) -> Value {
+        self.result_of(&mut self.command(&format!("{SMALL} {flags}")))
+    }
+
+    fn refuses(&self, flags: &str, status: i32, reason: &str) {
+        let output = self.command(flags).output().unwrap();
+        let told = String::from_utf8(output.stderr).unwrap();
+        assert_eq!(output.status.code(), Some(status), "{flags}: {told}");
+        assert!(told.contains(reason), "{flags}: {told}");
+        assert!(output.stdout.is_empty());
+    }
+
+    /// A listener, and the flag that reaches it.
+    fn listen(&self, flags: &str) -> (Running, String) {
+        let mut command = self.command(&format!("--listen 127.0.0.1:0 {flags}"));
+        let mut listener = Running(command.stdout(Stdio::piped()).spawn().unwrap());
+        let line = BufReader::new(listener.0.stdout.take().unwrap()).lines().next();
+        (listener, line.unwrap().unwrap().replace("listening on", "--connect"))
+    }
+
+    /// A client whose first request is over, and whose second is an hour away.
+    fn idling(&self, flags: &str) -> Running {
+        let mut command = self.command(&format!("{SMALL} --tokens 16 --gap 3600 {flags}"));
+        command.env("RUST_LOG", "kvferry_jobs=debug").stderr(Stdio::piped());
+        let mut client = Running(command.spawn().unwrap());
+        let log = BufReader::new(client.0.stderr.as_mut().unwrap());
+        assert!(log.lines().any(|line| line.unwrap().contains("checked a request")));
+        client
+    }
+}
+
+fn column(result: &Value, key: &str) -> Vec<Value> {
+    result["rows"].as_array().unwrap().iter().map(|row| row[key].clone()).collect()
+}
+
+fn figures(result: &Value, key: &str) -> Vec<f64> {
+    column(result, key).iter().map(|figure| figure.as_f64().unwrap()).collect()
+}
+
+#[test]
+fn every_request_is_a_row_on_each_transport_and_layout() {
+    for (transport, layout) in ["tcp", "shm"]
+        .iter()
+        .flat_map(|transport| ["contiguous", "fragmented"].map(|layout| (*transport, layout)))
+    {
+        let flags = format!("--transport {transport} --layout {layout} --tokens 160,16 --repeat 2");
+        let result = Place::new().result(&flags);
+        assert_eq!(column(&result, "input_tokens_est"), [160, 160, 16, 16]);
+        assert_eq!(column(&result, "total_bytes"), [160, 160, 16, 16].map(|n| n * 98_304));
+        assert_eq!(column(&result, "transport"), [transport; 4]);
+        assert_eq!(column(&result, "layout"), [layout; 4]);
+        assert_eq!(result["summary"][0]["kv_mib"], 1.5);
+        for row in result["rows"].as_array().unwrap() {
+            let [total, pure, overhead] = ["rx_total_s", "pure_transfer_s", "rx_overhead_s"]
+                .map(|key| row[key].as_f64().unwrap());
+            assert!(pure > 0.0 && overhead > 0.0 && total - pure == overhead, "{row}");
+        }
+    }
+}
+
+#[test]
+fn odd_shapes_and_partly_filled_pages_move_exactly_their_bytes() {
+    for transport in ["tcp --connections 3", "shm", "shm --private-memory"] {
+        let sizes = "--bytes-per-token 4106 --tokens 1,17,1001 --repeat 1 --layout fragmented";
+        let result = Place::new().result(&format!("{sizes} --checksum --transport {transport}"));
+        assert_eq!(column(&result, "total_bytes"), [4106, 17 * 4106, 1001 * 4106]);
+    }
+}
+
+#[test]
+fn a_models_config_is_enough_for_its_shape() {
+    let place = Place::new();
+    let config = serde_json::json!({
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 100,
+        "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3,
+        "num_attention_heads": 4, "num_key_value_heads": 2,
+    });
+    place.write("config.json", config.to_string());
+    let result = place.result("--model . --tokens 32 --repeat 1");
+    assert_eq!(column(&result, "total_bytes"), [32 * 3 * 2 * 2 * 64 * 2]);
+}
+
+#[test]
+fn the_default_sweep_reaches_131072_tokens() {
+    let result = Place::new().result("--bytes-per-token 64 --repeat 1");
+    let sizes: Vec<u32> = [16].into_iter().chain((0..9).map(|step| 512 << step)).collect();
+    assert_eq!(column(&result, "input_tokens_est"), sizes);
+}
+
+#[test]
+fn requests_are_a_gap_apart() {
+    let starts =
+        figures(&Place::new().result("--tokens 16 --repeat 3 --gap 0.2"), "rx_t_start_unix");
+    assert!(starts.windows(2).all(|pair| pair[1] - pair[0] >= 0.2), "{starts:?}");
+}
+
+#[test]
+fn the_request_beside_the_sweep_makes_no_row() {
+    let result = Place::new().result("--tokens 16 --repeat 40 --beside 256 --layout fragmented");
+    assert_eq!(column(&result, "input_tokens_est"), [16; 40]);
+    assert!(result["notes"].to_string().contains("during one of 256 tokens"));
+}
+
+#[test]
+fn bad_requests_are_refused_and_keep_the_old_result() {
+    let place = Place::new();
+    place.write("out.json", "old");
+    place.write("blank", "\r\n");
+    for (flags, status, reason) in [
+        ("--transport ucx", 1, "no ucx transport"),
+        ("--tokens 0", 2, "a request has 1 to"),
+        ("--tokens 16,,32", 2, "whole number of tokens"),
+        ("--repeat 0", 2, "sizes times repeats"),
+        ("--gap=-1", 2, "number of seconds"),
+        ("--gap nan", 2, "number of seconds"),
+        ("--bytes-per-token 7", 2, "even number"),
+        ("--bytes-per-token 8 --model .", 2, "cannot be used with"),
+        ("--bytes-per-token 67108864 --tokens 4000000", 1, "MiB of memory"),
+        ("--private-memory", 2, "--transport shm"),
+        ("--connections 0", 2, "1 to 64 connections"),
+        ("--connect 127.0.0.1", 2, "a host and a port"),
+        ("--connect 127.0.0.1:0 --secret-file blank", 2, "holds no secret"),
+        ("--connect 127.0.0.1:0 --secret-file out.json", 2, "would overwrite it"),
+        ("--listen 127.0.0.1:0", 2, "cannot be used with"),
+    ] {
+        place.refuses(&format!("--out out.json {flags}"), status, reason);
+    }
+    place.refuses("--out out.json/deeper.json", 1, "cannot write");
+    place.refuses("--listen 127.0.0.1:0 --tokens 16", 2, "cannot be used with");
+    place.refuses("--listen 0.0.0.0:0", 2, "KVFERRY_SECRET");
+    assert_eq!(fs::read_to_string(place.0.path().join("out.json")).unwrap(), "old");
+}
+
+#[test]
+fn the_second_process_ends_when_the_first_is_killed() {
+    let mut client = Place::new().idling("");
+    // Both processes hold this pipe, so it closes only when both have gone.
+    let mut log = client.0.stderr.take().unwrap();
+    let began = Instant::now();
+    drop(client);
+    std::io::copy(&mut log, &mut std::io::sink()).unwrap();
+    assert!(began.elapsed() < Duration::from_secs(60));
+}
+
+#[test]
+fn a_listener_serves_one_client_after_another_whatever_they_do() {
+    let place = Place::new();
+    let (_listener, connect) = place.listen("");
+    let address = connect.strip_prefix("--connect ").unwrap();
+    let _silent = TcpStream::connect(address).unwrap();
+    TcpStream::connect(address).unwrap().write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+
+    let killed = place.idling(&connect);
+    place.refuses(&format!("{SMALL} --tokens 16 {connect}"), 1, "busy with another client");
+    drop(killed);
+
+    for flags in ["--transport shm", "--bytes-per-token 1024"] {
+        let result = place.result(&format!("{connect} --tokens 48 {flags}"));
+        assert_eq!(figures(&result, "clock_offset_s").len(), 5);
+    }
+}
+
+#[test]
+fn a_listener_keeps_to_its_largest_pool() {
+    let place = Place::new();
+    let (_listener, connect) = place.listen("--max-pool-mib 9");
+    place.refuses(&format!("{connect} --tokens 16 --pool-mib 10 --out out.json"), 1, "only 9 MiB");
+    let result = place.result(&format!("{connect} --tokens 400 --layout fragmented"));
+    assert_eq!(column(&result, "total_bytes"), [400 * 98_304; 5]);
+    assert!(result["notes"].to_string().contains("above 96 tokens reuse source pages"));
+}
+
+#[test]
+fn a_listener_with_a_secret_serves_only_those_who_hold_it() {
+    let place = Place::new();
+    place.write("secret", "\u{feff}open sesame\r\n");
+    place.write("other", "open barley\n");
+    let (_listener, connect) = place.listen("--secret-file secret");
+    let client = format!("{SMALL} {connect} --tokens 16");
+    place.refuses(&client, 1, "secret");
+    place.refuses(&format!("{client} --secret-file other"), 1, "secret");
+    let result = place.result_of(place.command(&client).env("KVFERRY_SECRET", "open sesame"));
+    assert_eq!(column(&result, "input_tokens_est"), [16; 5]);
+    assert!(!result.to_string().contains("sesame"));
+}
+
+#[test]
+fn tls_needs_a_certificate_from_the_same_authority() {
+    let place = Place::new();
+    let identity = |name: &str| {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
+        place.write(&format!("{name}.pem"), made.cert.pem());
+        place.write(&format!("{name}.key"), made.signing_key.serialize_pem());
+        format!("--tls-cert {name}.pem --tls-key {name}.key --tls-ca ours.pem")
+    };
+    let (ours, foreign) = (identity("ours"), identity("foreign"));
+    assert!(place.result(&format!("{ours} --tokens 64"))["notes"].to_string().contains("TLS"));
+    place.refuses(&format!("{SMALL} {ours} --transport shm"), 2, "TLS does not cover");
+
+    let (_listener, connect) = place.listen(&ours);
+    for flags in ["", &foreign] {
+        place.refuses(&format!("{SMALL} {connect} --tokens 16 {flags}"), 1, "cannot open");
+    }
+    assert_eq!(column(&place.result(&format!("{connect} {ours} --tokens 64")), "layout").len(), 5);
+}

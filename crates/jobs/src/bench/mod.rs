@@ -1,0 +1,26 @@
+//! The transfer sweep: requests of several sizes between two processes, timed and checked.
+//!
+//! [`run`] is the receiver, and a [`Listener`] is the sender, on this host or another. They agree
+//! on the sweep at a desk (a tiny engine), which then gives its port to the engine that is timed.
+
+mod access;
+mod cache;
+mod child;
+mod desk;
+mod error;
+mod listener;
+mod pattern;
+mod receiver;
+mod rotation;
+mod shape;
+mod sweep;
+mod timing;
+
+pub use access::Access;
+pub use child::serve_parent;
+pub use error::Error;
+pub use kvferry_transfer::Tls;
+pub use listener::{Listener, Visit};
+pub use receiver::{Sender, run};
+pub use shape::{DEFAULT_SHAPE, model_shape, shape_of_size};
+pub use sweep::{DEFAULT_POOL_MIB, DEFAULT_REPEAT, Placement, Sweep, Transport};

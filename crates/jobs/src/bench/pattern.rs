@@ -1,0 +1,65 @@
+//! What the sender's pool holds, and the check that it arrived.
+
+const WORD: usize = size_of::<u64>();
+/// 2^64 over the golden ratio: its multiples stay far apart, so each word tells its place.
+const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
+/// Leaves no byte zero, so that even one byte that never arrived differs from a cleared page.
+const NEVER_ZERO: u64 = 0x0101_0101_0101_0101;
+
+/// The words of the sender's pool from byte `offset` on, which is a multiple of eight.
+fn words(offset: usize) -> impl Iterator<Item = u64> {
+    let mut count = ((offset / WORD) as u64).wrapping_mul(STEP);
+    std::iter::repeat_with(move || {
+        count = count.wrapping_add(STEP);
+        count | NEVER_ZERO
+    })
+}
+
+/// Fills the part of the sender's pool that starts at `offset`.
+pub(super) fn fill(bytes: &mut [u8], offset: usize) {
+    for (place, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(words(offset)) {
+        *place = word.to_le_bytes();
+    }
+}
+
+/// Whether these are the bytes at `offset` in the sender's pool.
+pub(super) fn matches(bytes: &[u8], offset: usize) -> bool {
+    let (whole, rest) = bytes.as_chunks::<WORD>();
+    let mut expected = words(offset);
+    // No early exit, so that the loop is vectorised.
+    let differences = whole.iter().zip(&mut expected);
+    let differences = differences.fold(0, |all, (got, word)| all | u64::from_le_bytes(*got) ^ word);
+    differences == 0 && expected.next().is_some_and(|word| word.to_le_bytes().starts_with(rest))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pool() -> Vec<u8> {
+        let mut pool = vec![0; 4096];
+        fill(&mut pool, 0);
+        pool
+    }
+
+    #[test]
+    fn a_piece_matches_only_its_own_place() {
+        let pool = pool();
+        for offset in (0..3968).step_by(WORD) {
+            assert_eq!(matches(&pool[512..640], offset), offset == 512);
+        }
+    }
+
+    #[test]
+    fn any_one_wrong_or_missing_byte_is_found() {
+        let piece = pool()[512..615].to_vec();
+        assert!(matches(&piece, 512));
+        for place in 0..piece.len() {
+            for damage in [0, piece[place] ^ 0x80, piece[place] ^ 1] {
+                let mut damaged = piece.clone();
+                damaged[place] = damage;
+                assert!(!matches(&damaged, 512), "byte {place}");
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The receiving side: it finds its sender, runs the sweep and describes it.
+
+use std::process::Command;
+use std::time::Duration;
+
+use kvferry_results::transfer::{TransferResult, TransferRow};
+use kvferry_transfer::Transport as Carrier;
+
+use super::cache::Cache;
+use super::child::LocalSender;
+use super::desk::{self, Desk, Reply};
+use super::error::{Error, Result};
+use super::sweep::{Sizes, usable_bytes};
+use super::timing::Timing;
+use super::{Access, Sweep, Transport};
+use crate::host;
+
+/// How long the sender may take to fill its pool.
+const FILL_TIME: Duration = Duration::from_secs(300);
+
+/// The other end of a sweep.
+#[derive(Debug)]
+pub enum Sender {
+    /// A process to start on this host, which calls [`serve_parent`](super::serve_parent).
+    Process(Box<Command>),
+    /// The `HOST:PORT` of a [`Listener`](super::Listener); or several, with commas, of its NICs.
+    Listener(String),
+}
+
+/// Runs a sweep. `progress` is told the share that is done, from 0 to 1.
+pub fn run(
+    sweep: &Sweep,
+    sender: Sender,
+    mut access: Access,
+    progress: &dyn Fn(f64),
+) -> Result<TransferResult> {
+    let sizes = sweep.sizes()?;
+    sizes.check_fit(matches!(sender, Sender::Process(_)), usable_bytes())?;
+    let (address, child) = match sender {
+        Sender::Listener(address) => (address, None),
+        Sender::Process(command) => {
+            let child = LocalSender::start(*command, &mut access)?;
+            (child.address.clone(), Some(child))
+        }
+    };
+
+    let desk = Desk::open(access.config(None))?;
+    let listener = desk::connect(&desk.engine, &address)?;
+    if sweep.transport != Transport::Tcp && !host_is_ours(listener.address().ip()) {
+        return Err(Error::NoSharedMemory);
+    }
+    // This pool comes first, so that a sender on the same host sees how much memory is left.
+    let cache = Cache::empty(sizes.geometry, sizes.receiver_pages())?;
+    desk.send(&listener, sweep)?;
+    let reply = desk.read(&desk::next_notice(&desk.engine, &listener, FILL_TIME)?)?;
+    let (sender_pages, sender_machine) = match reply {
+        Reply::Ready { pages, machine } if (1..=sizes.receiver_pages()).contains(&pages) => {
+            (pages, machine)
+        }
+        Reply::Ready { .. } => return Err(Error::OtherSide("made a pool that was not asked for")),
+        Reply::Refused(reason) => return Err(Error::Refused(reason)),
+    };
+    desk.leave(&listener)?;
+
+    let engine = &cache.engine(access.config_for(sweep, None))?;
+    let sender = &desk::connect(engine, &address)?;
+    if sweep.transport == Transport::Shm && sender.transport() != Carrier::SharedMemory {
+        return Err(Error::NoSharedMemory);
+    }
+    let (cache, announced) = (&cache, Vec::new());
+    let mut rows =
+        Timing { sweep, sizes, cache, engine, sender, sender_pages, announced }.run(progress)?;
+
+    let mut notes = pool_notes(sizes, sender_pages);
+    notes.extend(setting_notes(sweep, &access, sender.transport()));
+    if child.is_none() {
+        notes.push(format!("The sender at {address}: {sender_machine}."));
+        rows.iter_mut().for_each(add_clock_offset);
+    }
+    Ok(TransferResult {
+        machine: Some(host::describe()),
+        model: sweep.model.clone(),
+        cache_shape: Some(sweep.shape),
+        notes,
+        ..TransferResult::new(rows)
+    })
+}
+
+/// Only an address of this host can be bound. Nothing is sent.
+fn host_is_ours(address: std::net::IpAddr) -> bool {
+    std::net::UdpSocket::bind((address, 0)).is_ok()
+}
+
+fn add_clock_offset(row: &mut TransferRow) {
+    if let (Some(asked), Some(sent), Some(queue)) =
+        (row.rx_t_start_unix, row.send_t_start_unix, row.queue_s)
+    {
+        row.clock_offset_s = Some(sent - asked - queue);
+    }
+}
+
+fn pool_notes(sizes: Sizes, sender_pages: u32) -> Vec<String> {
+    let mut notes = vec![format!(
+        "The sender's pool holds {} MiB and the receiver's pool holds {} MiB. Requests rotate \
+         through them, and every byte was checked.",
+        sizes.mib(sender_pages),
+        sizes.mib(sizes.receiver_pages()),
+    )];
+    if sender_pages < sizes.geometry.pages_for(sizes.largest_tokens) {
+        notes.push(format!(
+            "The sender had no room for the largest request, so those above {} tokens reuse \
+             source pages.",
+            sender_pages * sizes.geometry.page_tokens()
+        ));
+    }
+    notes
+}
+
+/// What makes these times differ from those of a default sweep.
+fn setting_notes(sweep: &Sweep, access: &Access, carrier: Carrier) -> Vec<String> {
+    let denied = sweep.transport == Transport::PrivateMemory && carrier == Carrier::Tcp;
+    let notes = [
+        denied.then(|| "The system denied reads of the sender's memory, so TCP was used.".into()),
+        sweep.checksum.then(|| "The end-to-end checksum was on.".into()),
+        access.tls.as_ref().map(|_| "The connections used TLS.".into()),
+        sweep.connections.map(|count| format!("Connections for large requests: {count}.")),
+        (!sweep.gap.is_zero()).then(|| format!("Requests were {:?} apart.", sweep.gap)),
+        sweep.beside.map(|tokens| format!("Each request began during one of {tokens} tokens.")),
+    ];
+    notes.into_iter().flatten().collect()
+}

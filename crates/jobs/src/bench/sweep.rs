@@ -1,0 +1,258 @@
+//! What to measure, and the memory that takes.
+
+use std::time::Duration;
+
+use kvferry_results::transfer::CacheShape;
+use serde::{Deserialize, Serialize};
+
+use super::error::{Error, Result, require};
+use super::shape::Geometry;
+use crate::host::{self, MIB};
+
+/// The sizes of a sweep that names none, in tokens.
+const DEFAULT_TOKENS: [u32; 10] = [16, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131_072];
+/// Requests of each size.
+pub const DEFAULT_REPEAT: u32 = 5;
+/// Several times the largest last-level cache that a socket's cores share.
+pub const DEFAULT_POOL_MIB: u32 = 1536;
+
+const MAX_TOKENS: u32 = 1 << 22;
+const MAX_SIZES: usize = 4096;
+const MAX_REQUESTS: u64 = 1_000_000;
+const MAX_CONNECTIONS: usize = 64;
+const MAX_GAP: Duration = Duration::from_secs(3600);
+/// Bounds the page tables of a cache with tiny pages.
+const MAX_ROTATION_PAGES: u64 = 1 << 20;
+
+/// What carries the bytes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// TCP, even within one host.
+    Tcp,
+    /// A mapping of the sender's pool.
+    Shm,
+    /// Reads of the sender's private memory, or TCP where the system denies those.
+    PrivateMemory,
+}
+
+/// Where a request's pages lie.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Placement {
+    /// In ascending order on both sides.
+    Contiguous,
+    /// Shuffled, and differently on each side.
+    Fragmented,
+}
+
+impl Placement {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Contiguous => "contiguous",
+            Self::Fragmented => "fragmented",
+        }
+    }
+}
+
+/// A series of requests to time. Start from [`Sweep::new`] and change fields.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// The cache.
+    pub shape: CacheShape,
+    /// The model that the shape is from, for the result.
+    #[serde(skip)]
+    pub model: Option<String>,
+    /// What carries the bytes.
+    pub transport: Transport,
+    /// Where the pages lie.
+    pub placement: Placement,
+    /// The sizes, in the order in which they run.
+    pub tokens: Vec<u32>,
+    /// Requests of each size.
+    pub repeat: u32,
+    /// Idle time between requests.
+    pub gap: Duration,
+    /// The tokens of a second request that is kept running meanwhile.
+    pub beside: Option<u32>,
+    /// The least memory that requests rotate through on each side, so that their pages are cold.
+    pub pool_mib: u32,
+    /// Have the engine check each request end to end, inside the timed part.
+    pub checksum: bool,
+    /// Connections for large requests, in place of the engine's default.
+    pub connections: Option<usize>,
+}
+
+impl Sweep {
+    /// The default sweep, on contiguous pages.
+    pub fn new(shape: CacheShape, transport: Transport) -> Self {
+        Self {
+            shape,
+            model: None,
+            transport,
+            placement: Placement::Contiguous,
+            tokens: DEFAULT_TOKENS.into(),
+            repeat: DEFAULT_REPEAT,
+            gap: Duration::ZERO,
+            beside: None,
+            pool_mib: DEFAULT_POOL_MIB,
+            checksum: false,
+            connections: None,
+        }
+    }
+
+    /// Refuses a sweep that is past a limit, or whose two pools do not fit on this host.
+    pub fn check(&self) -> Result<()> {
+        self.sizes()?.check_fit(true, usable_bytes())
+    }
+
+    /// Drops the sizes that are too large for this host's memory, if that leaves any, and returns
+    /// them. `with_sender` says that the sender's pool is on this host too.
+    pub fn drop_sizes_that_do_not_fit(&mut self, with_sender: bool) -> Vec<u32> {
+        let usable = usable_bytes();
+        let (kept, dropped): (Vec<_>, Vec<_>) = self.tokens.iter().partition(|&&tokens| {
+            let alone = Self { tokens: vec![tokens], ..self.clone() };
+            alone.sizes().and_then(|sizes| sizes.check_fit(with_sender, usable)).is_ok()
+        });
+        if kept.is_empty() {
+            return Vec::new();
+        }
+        self.tokens = kept;
+        dropped
+    }
+
+    /// The tokens of each request, in order.
+    pub(super) fn requests(&self) -> impl Iterator<Item = u32> {
+        self.tokens.iter().flat_map(|&tokens| std::iter::repeat_n(tokens, self.repeat as usize))
+    }
+
+    /// Checks the limits, which a listener does too, since the sweep is its client's word.
+    pub(super) fn sizes(&self) -> Result<Sizes> {
+        let geometry = Geometry::new(self.shape)?;
+        require(
+            (1..=MAX_SIZES).contains(&self.tokens.len()),
+            format_args!("a sweep has 1 to {MAX_SIZES} sizes"),
+        )?;
+        for tokens in self.tokens.iter().chain(&self.beside) {
+            let message = format_args!("a request has 1 to {MAX_TOKENS} tokens, not {tokens}");
+            require((1..=MAX_TOKENS).contains(tokens), message)?;
+        }
+        require(
+            (1..=MAX_REQUESTS).contains(&(self.tokens.len() as u64 * u64::from(self.repeat))),
+            format_args!("a sweep has 1 to {MAX_REQUESTS} requests: sizes times repeats"),
+        )?;
+        require(self.gap <= MAX_GAP, "the gap between requests is at most an hour")?;
+        require(self.pool_mib > 0, "a pool holds at least 1 MiB")?;
+        require(
+            self.connections.is_none_or(|count| (1..=MAX_CONNECTIONS).contains(&count)),
+            format_args!("a peer has 1 to {MAX_CONNECTIONS} connections"),
+        )?;
+
+        let rotation_pages = (u64::from(self.pool_mib) * MIB).div_ceil(geometry.page_bytes());
+        let rotation_pages = rotation_pages.min(MAX_ROTATION_PAGES) as u32;
+        let largest = self.tokens.iter().copied().max().unwrap_or(0);
+        Ok(Sizes {
+            geometry,
+            largest_tokens: largest.max(self.beside.unwrap_or(0)),
+            rotation_pages,
+            sweep_pages: rotation_pages.max(geometry.pages_for(largest)),
+            beside_pages: self.beside.map_or(0, |tokens| geometry.pages_for(tokens)),
+        })
+    }
+}
+
+/// The pools of a valid sweep.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Sizes {
+    pub geometry: Geometry,
+    pub largest_tokens: u32,
+    rotation_pages: u32,
+    /// The receiver's pages for the timed requests. Those for the one beside them follow.
+    pub sweep_pages: u32,
+    pub beside_pages: u32,
+}
+
+impl Sizes {
+    pub fn receiver_pages(self) -> u32 {
+        self.sweep_pages + self.beside_pages
+    }
+
+    /// Room for the largest request if `budget` bytes allow it; otherwise its pages are reused.
+    pub fn sender_pages(self, budget: u64) -> Result<u32> {
+        let affordable = budget / self.geometry.page_bytes();
+        [self.sweep_pages.max(self.beside_pages), self.rotation_pages]
+            .into_iter()
+            .find(|&pages| u64::from(pages) <= affordable)
+            .ok_or_else(|| self.shortage(self.rotation_pages, budget))
+    }
+
+    pub fn check_fit(self, with_sender: bool, usable: u64) -> Result<()> {
+        let pages = self.receiver_pages() + if with_sender { self.rotation_pages } else { 0 };
+        if self.bytes(pages) <= usable { Ok(()) } else { Err(self.shortage(pages, usable)) }
+    }
+
+    pub fn mib(self, pages: u32) -> u64 {
+        self.bytes(pages).div_ceil(MIB)
+    }
+
+    fn bytes(self, pages: u32) -> u64 {
+        u64::from(pages) * self.geometry.page_bytes()
+    }
+
+    fn shortage(self, pages: u32, usable: u64) -> Error {
+        let (tokens, needed_mib) = (self.largest_tokens, self.mib(pages));
+        Error::TooLittleMemory { tokens, needed_mib, usable_mib: usable / MIB }
+    }
+}
+
+/// The memory that pools may take: a tenth is left for the system and the sockets.
+pub(super) fn usable_bytes() -> u64 {
+    host::available_bytes().map_or(u64::MAX, |bytes| bytes - bytes / 10)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::DEFAULT_SHAPE;
+
+    const GIB: u64 = 1024 * MIB;
+
+    fn default_sizes() -> Sizes {
+        Sweep::new(DEFAULT_SHAPE, Transport::Tcp).sizes().unwrap()
+    }
+
+    #[test]
+    fn source_pages_are_reused_only_where_the_largest_request_does_not_fit() {
+        let sizes = default_sizes();
+        assert_eq!(sizes.mib(sizes.receiver_pages()), 12 * 1024);
+        assert_eq!(sizes.mib(sizes.sender_pages(12 * GIB).unwrap()), 12 * 1024);
+        assert_eq!(sizes.mib(sizes.sender_pages(12 * GIB - 1).unwrap()), 1536);
+        assert!(sizes.sender_pages(GIB).is_err());
+    }
+
+    #[test]
+    fn a_sender_on_this_host_needs_memory_too() {
+        assert!(default_sizes().check_fit(false, 13 * GIB).is_ok());
+        let refusal = default_sizes().check_fit(true, 13 * GIB).unwrap_err().to_string();
+        assert!(refusal.contains("131072 tokens need 13824 MiB, but only 13312"), "{refusal}");
+    }
+
+    #[test]
+    fn each_limit_is_enforced() {
+        let breaches: [fn(&mut Sweep); 9] = [
+            |sweep| sweep.tokens.clear(),
+            |sweep| sweep.tokens.push(0),
+            |sweep| sweep.tokens = vec![16; MAX_SIZES + 1],
+            |sweep| sweep.beside = Some(u32::MAX),
+            |sweep| sweep.repeat = 0,
+            |sweep| sweep.repeat = u32::MAX,
+            |sweep| sweep.gap = Duration::MAX,
+            |sweep| sweep.pool_mib = 0,
+            |sweep| sweep.connections = Some(0),
+        ];
+        for breach in breaches {
+            let mut sweep = Sweep::new(DEFAULT_SHAPE, Transport::Tcp);
+            breach(&mut sweep);
+            assert!(matches!(sweep.sizes(), Err(Error::Invalid(_))), "{sweep:?}");
+        }
+    }
+}
