@@ -138,7 +138,8 @@ fn page_masses(masses: &mut Vec<f32>, first_key: usize, weights: &[f32], total: 
     masses.resize(first_key / PAGE_TOKENS, 0.0);
     masses.extend(partial(head));
     masses.extend(pages.iter().map(|page| {
-        let lanes: [f32; 4] = std::array::from_fn(|i| page[i..].iter().step_by(4).sum());
+        let add = |a: [f32; 4], b: &[f32; 4]| [a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]];
+        let lanes = page.as_chunks().0.iter().fold([0.0; 4], add);
         scale * lanes.iter().sum::<f32>()
     }));
     masses.extend(partial(tail));

@@ -16,6 +16,10 @@ const LAST_BIN: usize = 48 * 16;
 /// A bin holds its count above this bit and the sum of its members' fine bits below, which makes
 /// one integer addition record a weight exactly.
 const COUNT_SHIFT: u32 = 41;
+/// Weights handled together: one for each bit of a mask.
+const BATCH: usize = 64;
+/// Pads the last batch.
+const NO_BIN: i16 = -1;
 /// Sorting beats partitioning on this few.
 const FEW: usize = 20;
 
@@ -67,10 +71,12 @@ pub(crate) fn rank(weights: &mut [f32]) {
 
 #[derive(Default)]
 pub(crate) struct Selector {
+    /// The bin of each weight, padded to whole batches.
+    places: Vec<i16>,
     /// For each bin, everything heavier than it.
     above: Vec<Cut>,
-    candidates: Vec<f32>,
-    members: Vec<f32>,
+    /// For each goal, the weights of its bin.
+    members: Vec<Vec<f32>>,
 }
 
 impl Selector {
@@ -78,25 +84,24 @@ impl Selector {
     /// count beyond their number.
     pub(crate) fn select<const N: usize>(&mut self, weights: &[f32], goals: [Goal; N]) -> [Cut; N] {
         assert!(weights.len() <= MAX_KEYS, "a row of {} keys is too long", weights.len());
+        self.places.clear();
+        self.places.extend(weights.iter().map(|&weight| bin_of(weight)));
+        self.places.resize(weights.len().next_multiple_of(BATCH), NO_BIN);
         self.accumulate(weights, &goals);
         let bins = goals
             .map(|goal| self.above.partition_point(|cut| !cut.reaches(goal)).saturating_sub(1));
-
-        let mut wanted = [false; LAST_BIN + 1];
-        bins.iter().for_each(|&bin| wanted[bin] = true);
-        let found = collect(weights, &mut self.candidates, |bin| wanted[bin]);
-
+        self.collect(weights, bins.map(|bin| bin as i16));
         std::array::from_fn(|i| {
-            let count = collect(&self.candidates[..found], &mut self.members, |bin| bin == bins[i]);
-            finish(self.above[bins[i]], goals[i], &mut self.members[..count])
+            let first_alike = bins.iter().position(|&bin| bin == bins[i]).unwrap_or(i);
+            finish(self.above[bins[i]], goals[i], &mut self.members[first_alike])
         })
     }
 
     /// Fills `above`, as far down as the goals need.
     fn accumulate(&mut self, weights: &[f32], goals: &[Goal]) {
         let mut bins = [0u64; LAST_BIN + 1];
-        for &weight in weights {
-            bins[bin_of(weight)] += 1 << COUNT_SHIFT | u64::from(weight.to_bits() & FINE_MASK);
+        for (&place, weight) in self.places.iter().zip(weights) {
+            bins[place as usize] += 1 << COUNT_SHIFT | u64::from(weight.to_bits() & FINE_MASK);
         }
         let (count, mass) = goals.iter().fold((0, 0.0f64), |(count, mass), goal| match *goal {
             Goal::Count(goal) => (count.max(goal), mass),
@@ -119,25 +124,36 @@ impl Selector {
             self.above.push(above);
         }
     }
+
+    /// Gives the first mention of each bin its `members`. They are few and scattered, so they are
+    /// found through a bit mask: a branch for each weight would be mispredicted.
+    fn collect<const N: usize>(&mut self, weights: &[f32], bins: [i16; N]) {
+        self.members.resize_with(self.members.len().max(N), Vec::new);
+        self.members.iter_mut().for_each(Vec::clear);
+        for (places, weights) in
+            self.places.as_chunks::<BATCH>().0.iter().zip(weights.chunks(BATCH))
+        {
+            let mut flags = [0u8; BATCH];
+            for (flag, place) in flags.iter_mut().zip(places) {
+                *flag = u8::from(bins.iter().fold(false, |wanted, bin| wanted | (bin == place)));
+            }
+            // The product gathers the low bits of eight bytes in its top byte.
+            let pack = |bytes| u64::from_le_bytes(bytes).wrapping_mul(0x0102_0408_1020_4080) >> 56;
+            let eights = flags.as_chunks::<8>().0.iter().rev();
+            let mut mask = eights.fold(0, |mask, &bytes| mask << 8 | pack(bytes));
+            while mask != 0 {
+                let at = mask.trailing_zeros() as usize;
+                let matches = bins.iter().map(|&bin| u32::from(bin == places[at]));
+                let alike = matches.rev().fold(0, |all, bit| all << 1 | bit);
+                self.members[alike.trailing_zeros() as usize].push(weights[at]);
+                mask &= mask - 1;
+            }
+        }
+    }
 }
 
-fn bin_of(weight: f32) -> usize {
-    (TOP_BIN.wrapping_sub(weight.to_bits() >> FINE_BITS) as usize).min(LAST_BIN)
-}
-
-/// Copies the weights of the wanted bins to the front of `out`, without a branch to mispredict,
-/// and returns their number.
-fn collect(weights: &[f32], out: &mut Vec<f32>, wanted: impl Fn(usize) -> bool) -> usize {
-    if out.len() < weights.len() {
-        out.resize(weights.len(), 0.0);
-    }
-    let out = out.as_mut_slice();
-    let mut count = 0;
-    for &weight in weights {
-        out[count] = weight;
-        count += usize::from(wanted(bin_of(weight)));
-    }
-    count
+fn bin_of(weight: f32) -> i16 {
+    (TOP_BIN as i16 - (weight.to_bits() as i32 >> FINE_BITS) as i16).min(LAST_BIN as i16)
 }
 
 /// Extends `cut` to the goal with the unordered `members` of the next bin. Halving keeps this
