@@ -11,15 +11,17 @@ from pathlib import Path
 
 from .processes import ContenderFailed, output_of
 from .report import Targets
+from .sections.codecs import codecs
 from .sections.costs import costs
 from .sections.network import links, scaling
 from .sections.speed import private, shm, sockets, tcp
 from .sections.tails import beside, idle, sweep
+from .sections.ucx import ucx
 from .workload import LAYOUTS, PAGE_TOKENS, POOL_PAGES, Plan
 
 SECTIONS = {
     section.__name__: section
-    for section in (tcp, sockets, shm, private, costs, links, scaling, idle, beside, sweep)
+    for section in (tcp, sockets, shm, private, ucx, costs, codecs, links, scaling, idle, beside, sweep)
 }
 # Larger requests would meet their own pages again in the rivals' pools.
 MOST_TOKENS = POOL_PAGES * PAGE_TOKENS // 2

@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,8 @@ class Result(Times):
 
     overhead: Times
     notes: Sequence[str]
+    # How many times smaller the codec made the last request.
+    ratio: float
 
     def pool_mib(self, side: str) -> int:
         """The size of the sender's or the receiver's pool."""
@@ -45,7 +47,8 @@ class Run:
             [row[key] for row in written["rows"]]
             for key in ("input_tokens_est", "rx_total_s", "rx_overhead_s")
         )
-        return Result(tokens, total, Times(tokens, overhead), written["notes"])
+        ratio = written["rows"][-1]["total_bytes"] / written["rows"][-1]["wire_bytes"]
+        return Result(tokens, total, Times(tokens, overhead), written["notes"], ratio)
 
     def _processes(self) -> list[Path]:
         receiver = Path("/proc", str(self.process.pid))
@@ -72,16 +75,16 @@ def command(*flags: object) -> list[object]:
 
 
 @contextlib.contextmanager
-def started(*flags: object) -> Iterator[Run]:
+def started(*flags: object, settings: Mapping[str, str] | None = None) -> Iterator[Run]:
     """Starts `kvferry bench`, so that it can be watched."""
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "transfer.json")
-        with running(command(*flags, "--out", out)) as process:
+        with running(command(*flags, "--out", out), settings) as process:
             yield Run(process, out)
 
 
-def bench(layout: str, requests: Sequence[int], *flags: object) -> Result:
+def bench(layout: str, requests: Sequence[int], *flags: object, settings: Mapping[str, str] | None = None) -> Result:
     """Makes exactly these requests."""
     sizes = ",".join(map(str, requests))
-    with started("--layout", layout, "--tokens", sizes, "--repeat", 1, *flags) as run:
+    with started("--layout", layout, "--tokens", sizes, "--repeat", 1, *flags, settings=settings) as run:
         return run.result()

@@ -27,19 +27,26 @@ def mooncake(layout: str, requests: Sequence[int]) -> Times:
     return _peer(["mooncake", "read", layout], requests, MOONCAKE_SETTINGS)
 
 
-def nixl_tcp(operation: str, layout: str, requests: Sequence[int]) -> Times:
-    """NIXL over TCP. UCX's default segments would make it several times slower."""
+def ucx_tcp_settings(layout: str) -> dict[str, str]:
+    """UCX's default segments would make NIXL several times slower."""
     segment = "1m" if layout == "contiguous" else "64k"
-    settings = {f"UCX_TCP_{direction}_SEG_SIZE": segment for direction in ("RX", "TX")}
-    return _peer(["nixl", operation, layout], requests, {"UCX_TLS": "tcp", **settings})
+    return {"UCX_TLS": "tcp", "UCX_TCP_RX_SEG_SIZE": segment, "UCX_TCP_TX_SEG_SIZE": segment}
+
+
+def ucx_shared_memory_settings(layout: str) -> dict[str, str]:
+    """For NIXL, long runs suit `sm`, and single pieces `posix`."""
+    lanes = {"UCX_TLS": "sm"} if layout == "contiguous" else {"UCX_TLS": "posix", "UCX_MM_SEG_SIZE": "64k"}
+    return {"UCX_MM_ERROR_HANDLING": "y", **lanes}
+
+
+def nixl_tcp(operation: str, layout: str, requests: Sequence[int]) -> Times:
+    """NIXL over TCP."""
+    return _peer(["nixl", operation, layout], requests, ucx_tcp_settings(layout))
 
 
 def nixl_shared_memory(layout: str, requests: Sequence[int]) -> Times:
-    """NIXL reading within one host. Long runs suit `sm`, and single pieces `posix`."""
-    settings = {"UCX_TLS": "sm", "UCX_MM_ERROR_HANDLING": "y"}
-    if layout == "fragmented":
-        settings.update(UCX_TLS="posix", UCX_MM_SEG_SIZE="64k")
-    return _peer(["nixl", "read", layout], requests, settings)
+    """NIXL reading within one host."""
+    return _peer(["nixl", "read", layout], requests, ucx_shared_memory_settings(layout))
 
 
 def bare(method: str, layout: str, requests: Sequence[int], *flags: object) -> Times:

@@ -6,12 +6,15 @@ mod destinations;
 mod failure;
 mod output;
 mod progress;
+mod second_process;
 
 use std::ffi::OsString;
 
 use clap::Parser;
 
 use crate::failure::Failure;
+#[doc(hidden)]
+pub use crate::output::start_logging;
 
 /// Shows what a model's KV cache holds and moves it at wire speed.
 #[derive(Debug, Parser)]
@@ -43,4 +46,11 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     };
     output::start_logging();
     cli.command.run().map_or_else(Failure::report, |()| 0)
+}
+
+/// Like [`run`], inside an interpreter. `launcher` is it and the script that calls this.
+#[doc(hidden)]
+pub fn run_hosted(launcher: [OsString; 2], args: Vec<OsString>) -> u8 {
+    second_process::LAUNCHER.get_or_init(|| launcher);
+    run(args)
 }

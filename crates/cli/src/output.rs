@@ -32,7 +32,7 @@ pub(crate) fn tell(message: impl Display) {
 }
 
 /// Sends the libraries' logs to stderr: warnings, or what `RUST_LOG` asks for.
-pub(crate) fn start_logging() {
+pub fn start_logging() {
     let warnings = || Targets::new().with_default(LevelFilter::WARN);
     let filter = match std::env::var("RUST_LOG") {
         Ok(wanted) if !wanted.is_empty() => wanted.parse().unwrap_or_else(|error| {

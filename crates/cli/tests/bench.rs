@@ -156,7 +156,11 @@ fn bad_requests_are_refused_and_keep_the_old_result() {
     place.write("out.json", "old");
     place.write("blank", "\r\n");
     for (flags, status, reason) in [
-        ("--transport ucx", 1, "no ucx transport"),
+        ("--codec zip", 2, "is no codec"),
+        ("--codec int8 --transport shm", 2, "acts only on tcp"),
+        ("--codec int8 --bytes-per-token 100", 1, "multiple of 16"),
+        ("--gpu 9999 --tokens 16 --pool-mib 8", 1, "GPU 9999"),
+        ("--prefill localhost:1 --decode localhost:1 --codec int8", 2, "cannot be used with"),
         ("--tokens 0", 2, "a request has 1 to"),
         ("--tokens 16,,32", 2, "whole number of tokens"),
         ("--repeat 0", 2, "sizes times repeats"),
@@ -251,4 +255,41 @@ fn tls_needs_a_certificate_from_the_same_authority() {
         place.refuses(&format!("{SMALL} {connect} --tokens 16 {flags}"), 1, "cannot open");
     }
     assert_eq!(column(&place.result(&format!("{connect} {ours} --tokens 64")), "layout").len(), 5);
+}
+
+#[test]
+fn rows_name_their_codec_and_hold_raw_and_wire_bytes() {
+    for (codec, ratio) in [("lossless", 1.3), ("FP8", 1.99), ("int8", 1.75), ("int4", 3.0)] {
+        let flags = format!("--codec {codec} --tokens 5,160 --repeat 1 --layout fragmented");
+        let row = &Place::new().result(&flags)["rows"][1];
+        assert_eq!(row["codec"], codec.to_lowercase());
+        assert_eq!(row["total_bytes"], 160 * 98_304);
+        assert!(160.0 * 98_304.0 / row["wire_bytes"].as_f64().unwrap() >= ratio, "{row}");
+    }
+}
+
+#[test]
+fn without_the_library_a_sweep_over_it_says_how_to_get_it() {
+    let place = Place::new();
+    let mut command = place.command(&format!("{SMALL} --transport ucx --tokens 16"));
+    let output = command.env("KVFERRY_UCX_LIB", place.0.path()).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8(output.stderr).unwrap().contains("set KVFERRY_UCX_LIB"));
+}
+
+#[test]
+#[ignore = "needs UCX"]
+fn ucx_carries_a_sweep() {
+    let place = Place::new();
+    let mut command = place.command(&format!("{SMALL} --transport ucx --tokens 16,200"));
+    assert_eq!(place.result_of(command.env("UCX_TLS", "sm"))["rows"][9]["transport"], "ucx");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_pools_carry_a_sweep() {
+    for (flags, carrier) in [("shm", "cuda-ipc"), ("tcp", "tcp"), ("tcp --codec int8", "tcp")] {
+        let result = Place::new().result(&format!("--gpu 0 --tokens 16,200 --transport {flags}"));
+        assert_eq!(result["rows"][9]["transport"], carrier);
+    }
 }

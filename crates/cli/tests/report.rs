@@ -111,7 +111,7 @@ fn bad_files_exit_with_1_and_keep_the_old_page() {
     let folder = Folder::new();
     folder.write("page.html", "old");
     folder.write("cut.json", &TRANSFER[..500]);
-    folder.assert_fails("report before.json cut.json --html page.html", 1, "cut.json: line 5");
+    folder.assert_fails("report before.json cut.json --html page.html", 1, "cut.json: line 6");
     folder.assert_fails("report absent\u{1b}.json", 1, "absent\\u{1b}.json: cannot read it");
     folder.assert_fails("report results", 1, "it is a folder");
     folder.assert_fails("report before.json --html page.html/page.html", 1, "cannot write");

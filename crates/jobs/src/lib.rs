@@ -1,7 +1,12 @@
-//! Profile and bench, as functions that return results.
+//! The commands' work, as functions that return results.
 //!
 //! This crate is internal to kvferry and promises no stable interface.
 
 pub mod bench;
+mod child;
+pub mod codec;
+pub mod doctor;
+pub mod handoff;
 pub mod host;
+pub mod plan;
 pub mod profile;

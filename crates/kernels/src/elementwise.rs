@@ -73,11 +73,6 @@ impl Context {
         });
     }
 
-    /// The largest value, or minus infinity if there is none. NaN is skipped. On this thread.
-    pub fn max(self, x: &[f32]) -> f32 {
-        dispatch!(self, |s| max(s, x))
-    }
-
     /// Sets `x` to `exp(x - shift)` and returns its sum. On this thread.
     pub fn exp_shifted(self, x: &mut [f32], shift: f32) -> f64 {
         dispatch!(self, |s| exp_shifted(s, x, shift))
@@ -113,17 +108,6 @@ fn rotate<S: Simd>(s: S, head: &mut [f32], cos: &[f32], sin: &[f32]) {
         s.store_some(&mut first[at..], s.sub(s.mul(a, cos), s.mul(b, sin)));
         s.store_some(&mut second[at..], s.add(s.mul(b, cos), s.mul(a, sin)));
     }
-}
-
-#[inline(always)]
-fn max<S: Simd>(s: S, x: &[f32]) -> f32 {
-    let vectors = x.chunks_exact(S::LANES);
-    let mut max = s.load_or(vectors.remainder(), f32::NEG_INFINITY);
-    max = s.max(max, s.splat(f32::NEG_INFINITY));
-    for x in vectors {
-        max = s.max(s.load(x), max);
-    }
-    s.lanes(max)[..S::LANES].iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
 #[inline(always)]

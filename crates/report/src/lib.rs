@@ -1,6 +1,6 @@
 //! Tables, diagnoses and an offline page from result files.
 //!
-//! Each kind of result (`transfer`, `profile`) and each comparison is an `Analysis`, which
+//! Each kind of result  and each comparison is an `Analysis`, which
 //! describes itself in the terms of `view`. `render` turns views into text, HTML and CSV, and knows
 //! no kind. A new kind is a new `Analysis` and a new arm in `analyse`.
 //!
@@ -8,11 +8,15 @@
 
 mod compare;
 mod escape;
+mod handoff;
+mod plan;
 mod profile;
 mod render;
 mod transfer;
 mod view;
 
+use kvferry_results::handoff::HandoffResult;
+use kvferry_results::plan::PlanResult;
 use kvferry_results::profile::AttentionProfile;
 use kvferry_results::transfer::TransferResult;
 use kvferry_results::{Content, Document};
@@ -21,6 +25,7 @@ use serde_json::{Value, json};
 pub use escape::printable;
 
 use compare::Comparison;
+use handoff::HandoffAnalysis;
 use profile::ProfileAnalysis;
 use render::csv::Figures;
 use transfer::TransferAnalysis;
@@ -42,6 +47,7 @@ trait Analysis {
 fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
     match content {
         Content::Profile(profile) => Box::new(ProfileAnalysis(profile)),
+        Content::Handoff(result) => Box::new(HandoffAnalysis(result)),
         Content::Transfer(result) => Box::new(TransferAnalysis::new(result)),
     }
 }
@@ -86,7 +92,7 @@ impl<'a> Report<'a> {
         let mut report = json!({ "format_version": JSON_FORMAT_VERSION });
         report["files"] = files.collect();
         report["comparisons"] = self.comparisons.iter().map(Analysis::json).collect();
-        escape::json(&format!("{report:#}\n"))
+        json_text(&report)
     }
 
     /// The figures as CSV, one on each line.
@@ -116,7 +122,14 @@ impl<'a> Report<'a> {
             warnings: file.warnings.clone(),
             ..analysis.section()
         });
-        files.chain(self.comparisons.iter().map(Analysis::section)).collect()
+        let handoffs: Vec<_> = (self.files.iter())
+            .filter_map(|(file, _)| match &file.content {
+                Content::Handoff(result) => Some(&**result),
+                _ => None,
+            })
+            .collect();
+        let overview = (handoffs.len() > 1).then(|| handoff::overview(&handoffs));
+        files.chain(overview).chain(self.comparisons.iter().map(Analysis::section)).collect()
     }
 }
 
@@ -138,6 +151,27 @@ pub fn profile_text(profile: &AttentionProfile) -> String {
 /// A transfer result's sentences and tables, for a terminal.
 pub fn transfer_text(result: &TransferResult) -> String {
     render::text::section(&TransferAnalysis::new(result).section())
+}
+
+/// A handoff's sentences, for a terminal.
+pub fn handoff_text(result: &HandoffResult) -> String {
+    render::text::section(&HandoffAnalysis(result).section())
+}
+
+/// A plan's sentences and table, for a terminal.
+pub fn plan_text(plan: &PlanResult) -> String {
+    render::text::section(&plan::section(plan))
+}
+
+/// Indented JSON that is safe to print on a terminal.
+pub fn json_text(value: &impl serde::Serialize) -> String {
+    escape::json(&format!("{:#}\n", json!(value)))
+}
+
+/// The seconds that a request costs and the bytes a second, if the result has exactly one series
+/// without a codec.
+pub fn raw_link(result: &TransferResult) -> Option<(f64, f64)> {
+    TransferAnalysis::new(result).raw_link()
 }
 
 /// The page of [`Report::html`], with no threshold.

@@ -2,6 +2,8 @@
 //!
 //! This crate is internal. The files are promised to users; these types are not.
 
+pub mod handoff;
+pub mod plan;
 pub mod profile;
 mod read;
 pub mod transfer;

@@ -20,6 +20,22 @@ pub enum Transport {
     SharedMemory,
     /// This engine reads the peer's private memory with `process_vm_readv`.
     ProcessMemory,
+    /// This engine copies from the peer's GPU memory, on this host.
+    CudaIpc,
+    /// This engine reads the peer's registered pools through UCX.
+    Ucx,
+}
+
+/// When to use UCX. It opens the whole pool to a peer, and encrypts nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ucx {
+    /// Where both hosts have an RDMA port up, TLS is off, and no same-host transport works.
+    Auto,
+    /// Not at all.
+    Never,
+    /// For every peer, over any lanes that UCX has. Starting or connecting fails otherwise.
+    Always,
 }
 
 impl fmt::Display for Transport {
@@ -28,6 +44,8 @@ impl fmt::Display for Transport {
             Self::Tcp => "tcp",
             Self::SharedMemory => "shm",
             Self::ProcessMemory => "cma",
+            Self::CudaIpc => "cuda-ipc",
+            Self::Ucx => "ucx",
         })
     }
 }
@@ -51,6 +69,8 @@ pub struct Config {
     ///
     /// That opens the whole pool to the peer. When either side turns it off, both use TCP.
     pub same_host: bool,
+    /// When to use UCX, and so RDMA. By default [`Ucx::Auto`].
+    pub ucx: Ucx,
     /// Send over TCP straight from the pool's pages. On by default.
     ///
     /// The kernel then reads a page after the send returns, so a peer that stalls beyond its lease
@@ -82,6 +102,7 @@ impl Default for Config {
             #[cfg(feature = "tls")]
             tls: None,
             same_host: true,
+            ucx: Ucx::Auto,
             zero_copy: true,
             threads,
             connections: threads,
@@ -101,6 +122,10 @@ impl Config {
         for (name, time) in [("lease", self.lease), ("connect_timeout", self.connect_timeout)] {
             require!((MIN_LEASE..=MAX_DURATION).contains(&time), "{name} must be 10 ms to a year");
         }
+        require!(
+            !(self.uses_tls() && self.ucx == Ucx::Always),
+            "TLS does not cover UCX; choose one"
+        );
         require!(self.max_requests > 0, "max_requests must be at least 1");
         require!(self.secret.as_ref().is_none_or(|s| !s.is_empty()), "the shared secret is empty");
         Ok(())
@@ -120,6 +145,7 @@ impl fmt::Debug for Config {
         f.debug_struct("Config")
             .field("listen", &self.listen)
             .field("same_host", &self.same_host)
+            .field("ucx", &self.ucx)
             .field("threads", &self.threads)
             .field("connections", &self.connections)
             .field("lease", &self.lease)

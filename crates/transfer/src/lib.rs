@@ -36,6 +36,7 @@
 //! The engine runs on Linux. The `tls` feature adds encryption.
 
 mod api;
+mod capabilities;
 mod config;
 mod error;
 mod layout;
@@ -48,13 +49,15 @@ mod ticket;
 pub use api::{
     Claim, ClaimOptions, Engine, Notice, Offer, OfferOptions, Peer, Pull, Receipt, Transfer,
 };
-pub use config::{Config, Transport};
+pub use capabilities::Capabilities;
+pub use config::{Config, Transport, Ucx};
 pub use error::{Error, Result};
+pub use kvferry_codecs::{Codec, Content, Guide, HeadDemand, UnknownCodec};
 pub use layout::{Layout, PageOrder, PagedCache, Pages, Region};
 #[cfg(feature = "tls")]
 pub use net::Tls;
 pub use protocol::Release;
-pub use sys::pool::Pool;
+pub use sys::{cuda::CudaStream, pool::Pool};
 pub use ticket::Ticket;
 
 #[cfg(feature = "fuzzing")]

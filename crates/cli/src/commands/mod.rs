@@ -2,6 +2,10 @@
 
 mod bench;
 mod completions;
+mod doctor;
+mod handoff;
+mod measure;
+mod plan;
 mod profile;
 mod report;
 
@@ -11,10 +15,18 @@ use crate::failure::Failure;
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
+    /// Profile a model's attention, time transfers of its KV cache, and report both
+    Measure(measure::Args),
     /// Measure which keys a model's attention uses, by layer, head and position
     Profile(profile::Args),
-    /// Time KV cache transfers between two processes or two hosts
+    /// Time KV cache transfers between two processes, two hosts or two vLLM servers
     Bench(Box<bench::Args>),
+    /// Prefill in one process and decode in another: what a codec saves and what it costs
+    Handoff(handoff::Args),
+    /// Predict a cache's size and its transfer time by codec, from a model's config
+    Plan(plan::Args),
+    /// Show the NICs, RDMA devices, GPUs and limits, and which transports would be chosen
+    Doctor(doctor::Args),
     /// Explain, plot and compare result files
     Report(report::Args),
     /// Print a completion script for your shell
@@ -24,8 +36,12 @@ pub(crate) enum Command {
 impl Command {
     pub(crate) fn run(self) -> Result<(), Failure> {
         match self {
+            Self::Measure(args) => measure::run(&args),
             Self::Profile(args) => profile::run(&args),
             Self::Bench(args) => bench::run(&args),
+            Self::Handoff(args) => handoff::run(&args),
+            Self::Plan(args) => plan::run(&args),
+            Self::Doctor(args) => doctor::run(&args),
             Self::Report(args) => report::run(&args),
             Self::Completions(args) => completions::run(&args),
         }

@@ -5,8 +5,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use kvferry_jobs::profile::{
-    Download, Event, Precision, Profile, ProfileError, ProfileJob, ProfileOptions, Resume,
-    TextFormat, TextSource,
+    Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextFormat,
+    TextSource,
 };
 use kvferry_results::{write_atomically, write_json};
 
@@ -72,7 +72,7 @@ pub(crate) struct Args {
 }
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum PrecisionFlag {
+pub(super) enum PrecisionFlag {
     /// 16 bits where this CPU is faster with them, else f32
     Auto,
     /// 32-bit floats throughout
@@ -97,6 +97,16 @@ enum FormatFlag {
     Jsonl,
 }
 
+impl From<PrecisionFlag> for Precision {
+    fn from(flag: PrecisionFlag) -> Self {
+        match flag {
+            PrecisionFlag::Auto => Self::Auto,
+            PrecisionFlag::F32 => Self::F32,
+            PrecisionFlag::Bf16 => Self::Bf16,
+        }
+    }
+}
+
 impl Args {
     fn options(&self) -> ProfileOptions {
         let texts = self.text.iter().map(|path| text_source(path)).collect();
@@ -105,11 +115,7 @@ impl Args {
             FormatFlag::Plain => TextFormat::Plain,
             FormatFlag::Jsonl => TextFormat::Jsonl,
         });
-        options.precision = match self.precision {
-            PrecisionFlag::Auto => Precision::Auto,
-            PrecisionFlag::F32 => Precision::F32,
-            PrecisionFlag::Bf16 => Precision::Bf16,
-        };
+        options.precision = self.precision.into();
         options.nf4 = self.weights == WeightsFlag::Nf4;
         options.chat = self.chat;
         options.passages = self.passages;
@@ -147,19 +153,24 @@ pub(super) fn checkpoint_beside(out: &Path, seconds: u64) -> Option<Resume> {
 /// Makes every refusal that needs no weights.
 pub(super) fn prepare(options: ProfileOptions, outputs: &[&Path]) -> Result<ProfileJob, Failure> {
     options.check().map_err(Failure::usage)?;
-    let texts = options.texts.iter().filter_map(|text| match text {
+    let inputs = input_files(&options.model, &options.texts);
+    let checkpoint = options.resume.iter().map(|resume| resume.path.as_path());
+    destinations::check(&outputs.iter().copied().chain(checkpoint).collect::<Vec<_>>(), &inputs)?;
+    Ok(with_progress("Profiling", |listener| ProfileJob::prepare(options, listener))?)
+}
+
+pub(super) fn run_job(job: &ProfileJob) -> Result<Profile, Failure> {
+    Ok(with_progress("Profiling", |listener| job.run(listener))?)
+}
+
+/// The files that no result may replace.
+pub(super) fn input_files(model: &str, texts: &[TextSource]) -> Vec<PathBuf> {
+    let texts = texts.iter().filter_map(|text| match text {
         TextSource::File(path) => Some(path.clone()),
         TextSource::Stdin => Some("/dev/stdin".into()).filter(|path: &PathBuf| path.is_file()),
         TextSource::BuiltIn => None,
     });
-    let inputs: Vec<_> = texts.chain(model_files(&options.model)).collect();
-    let checkpoint = options.resume.iter().map(|resume| resume.path.as_path());
-    destinations::check(&outputs.iter().copied().chain(checkpoint).collect::<Vec<_>>(), &inputs)?;
-    Ok(with_progress(|listener| ProfileJob::prepare(options, listener))?)
-}
-
-pub(super) fn run_job(job: &ProfileJob) -> Result<Profile, Failure> {
-    Ok(with_progress(|listener| job.run(listener))?)
+    texts.chain(model_files(model)).collect()
 }
 
 /// The files that a model in a folder is read from.
@@ -174,9 +185,7 @@ fn model_files(model: &str) -> impl Iterator<Item = PathBuf> {
 }
 
 /// Shows a job's events: its notes, and one bar at a time.
-fn with_progress<T>(
-    work: impl FnOnce(&(dyn Fn(Event<'_>) + Sync)) -> Result<T, ProfileError>,
-) -> Result<T, ProfileError> {
+pub(super) fn with_progress<T>(label: &str, work: impl FnOnce(Listener<'_>) -> T) -> T {
     let shown = Mutex::new(None::<(String, Progress)>);
     work(&|event| {
         let mut shown = shown.lock().unwrap_or_else(PoisonError::into_inner);
@@ -189,7 +198,7 @@ fn with_progress<T>(
                 let share = total.map_or(0.0, |total| done as f64 / total.max(1) as f64);
                 (format!("Downloading {file}"), share)
             }
-            Event::Progress(share) => ("Profiling".into(), share),
+            Event::Progress(share) => (label.into(), share),
         };
         shown.take_if(|(current, _)| *current != label);
         shown.get_or_insert_with(|| (label.clone(), Progress::new(&label))).1.set(share);

@@ -14,7 +14,7 @@ Examples:
   kvferry report results/attention.json results/transfer.json --html report.html
   kvferry report before.json after.json --threshold 10")]
 pub(crate) struct Args {
-    /// Attention profiles and transfer timings. Each is compared with the first of its kind
+    /// Attention profiles, transfer timings and handoffs. Each is compared with the first of its kind
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_transfer::{Config, Tls};
+use kvferry_transfer::{Config, Tls, Ucx};
 
 use super::{Sweep, Transport};
 
@@ -31,7 +31,7 @@ impl Access {
         config.secret.clone_from(&self.secret);
         config.tls.clone_from(&self.tls);
         config.allow_unauthenticated = self.allow_unauthenticated;
-        config.same_host = false;
+        (config.same_host, config.ucx) = (false, Ucx::Never);
         config
     }
 
@@ -39,6 +39,9 @@ impl Access {
     pub(super) fn config_for(&self, sweep: &Sweep, listen: Option<&str>) -> Config {
         let mut config = self.config(listen);
         config.same_host = sweep.transport != Transport::Tcp;
+        if sweep.transport == Transport::Ucx {
+            config.ucx = Ucx::Always;
+        }
         config.connections = sweep.connections.unwrap_or(config.connections);
         // An offer lies unclaimed while the receiver checks the last request and idles.
         config.lease = PATIENCE + sweep.gap;

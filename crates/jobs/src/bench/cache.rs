@@ -1,6 +1,6 @@
 //! One side's pool: filling the sender's, and checking the receiver's.
 
-use kvferry_transfer::{Config, Engine, Pool};
+use kvferry_transfer::{Codec, Config, Engine, Pool};
 
 use super::error::{Error, Result};
 use super::pattern;
@@ -25,13 +25,13 @@ pub(super) struct Request {
 
 impl Cache {
     /// A receiver's pool. No peer reads it, so it is private whatever the transport.
-    pub fn empty(geometry: Geometry, pages: u32) -> Result<Self> {
-        Self::allocate(geometry, pages, false)
+    pub fn empty(geometry: Geometry, pages: u32, gpu: Option<u16>) -> Result<Self> {
+        Self::allocate(geometry, pages, false, gpu)
     }
 
     /// A sender's pool, filled with the pattern.
-    pub fn filled(geometry: Geometry, pages: u32, shared: bool) -> Result<Self> {
-        let cache = Self::allocate(geometry, pages, shared)?;
+    pub fn filled(geometry: Geometry, pages: u32, shared: bool, gpu: Option<u16>) -> Result<Self> {
+        let cache = Self::allocate(geometry, pages, shared, gpu)?;
         let mut step = [0; FILL_BYTES];
         for offset in (0..cache.pool.size()).step_by(FILL_BYTES) {
             pattern::fill(&mut step, offset);
@@ -40,9 +40,13 @@ impl Cache {
         Ok(cache)
     }
 
-    fn allocate(geometry: Geometry, pages: u32, shared: bool) -> Result<Self> {
+    fn allocate(geometry: Geometry, pages: u32, shared: bool, gpu: Option<u16>) -> Result<Self> {
         let bytes = geometry.layout(pages)?.pool_bytes(0);
-        let pool = if shared { Pool::shared(bytes) } else { Pool::private(bytes) }?;
+        let pool = match gpu {
+            Some(gpu) => Pool::cuda(gpu, bytes),
+            None if shared => Pool::shared(bytes),
+            None => Pool::private(bytes),
+        }?;
         Ok(Self { geometry, pages, pool })
     }
 
@@ -52,17 +56,35 @@ impl Cache {
 
     /// Compares every byte of a request with the sender's, whose pool has `sender_pages`. Then
     /// clears the pages, so that no later request can pass on what this one left.
-    pub fn check_and_clear(&self, request: &Request, sender_pages: u32) -> Result<()> {
+    ///
+    /// After a lossy codec the bytes must be exactly what that codec makes of the sender's.
+    pub fn check_and_clear(
+        &self,
+        request: &Request,
+        sender_pages: u32,
+        codec: &Codec,
+    ) -> Result<()> {
         let geometry = self.geometry;
         let piece_bytes = geometry.page_tokens() as usize * geometry.row_bytes();
         let request_bytes = request.tokens as usize * geometry.row_bytes();
         let (mut piece, zeros) = (vec![0; piece_bytes], vec![0; piece_bytes]);
+        let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
         for region in 0..geometry.regions() {
             for (place, (&from, &page)) in request.from.iter().zip(&request.to).enumerate() {
                 let landed = &mut piece[..piece_bytes.min(request_bytes - place * piece_bytes)];
                 let offset = geometry.offset(self.pages, region, page);
                 self.pool.read(offset, landed)?;
-                if !pattern::matches(landed, geometry.offset(sender_pages, region, from)) {
+                let source = geometry.offset(sender_pages, region, from);
+                let right = lossy.as_ref().map_or_else(
+                    || pattern::matches(landed, source),
+                    |coding| {
+                        let first = place as u32 * geometry.page_tokens();
+                        let tokens = first..first + (landed.len() / geometry.row_bytes()) as u32;
+                        *landed
+                            == *pattern::through(coding, &geometry.piece(region, tokens), source)
+                    },
+                );
+                if !right {
                     return Err(Error::WrongBytes { tokens: request.tokens, region, page });
                 }
                 self.pool.write(offset, &zeros)?;
@@ -91,8 +113,8 @@ mod tests {
 
     /// A receiver's pool after real engines have moved `request`.
     fn landed(request: &Request) -> Cache {
-        let source = Cache::filled(geometry(), SENDER_PAGES, false).unwrap();
-        let target = Cache::empty(geometry(), 7).unwrap();
+        let source = Cache::filled(geometry(), SENDER_PAGES, false, None).unwrap();
+        let target = Cache::empty(geometry(), 7, None).unwrap();
         let [sender, receiver] = [&source, &target].map(|it| it.engine(Config::default()).unwrap());
         let pages = |ids: &[u32]| [Pages::new(ids.to_vec()).tokens(0..request.tokens)];
         let offer = sender.offer(Ticket::random(), pages(&request.from)).unwrap();
@@ -102,10 +124,12 @@ mod tests {
     }
 
     fn wrong_place(cache: &Cache) -> Option<(usize, u32)> {
-        cache.check_and_clear(&request(), SENDER_PAGES).err().map(|error| match error {
-            Error::WrongBytes { region, page, .. } => (region, page),
-            other => panic!("{other}"),
-        })
+        cache.check_and_clear(&request(), SENDER_PAGES, &Codec::Raw).err().map(
+            |error| match error {
+                Error::WrongBytes { region, page, .. } => (region, page),
+                other => panic!("{other}"),
+            },
+        )
     }
 
     #[test]

@@ -53,6 +53,9 @@ pub enum Error {
         /// That page's id in the receiver's pool.
         page: u32,
     },
+    /// A vLLM server cannot be used.
+    #[error("{0}")]
+    Server(String),
     /// The engine failed.
     #[error(transparent)]
     Engine(#[from] kvferry_transfer::Error),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvferry_transfer::{Engine, Notice, Pages, Peer, Release};
+use kvferry_transfer::{Capabilities, Engine, Notice, Pages, Peer, Release};
 
 use super::access::PATIENCE;
 use super::cache::Cache;
@@ -89,17 +89,21 @@ impl Listener {
             Ok(session) => Reply::Ready { pages: session.pages, machine: host::describe() },
             Err(error) => Reply::Refused(error.to_string()),
         };
-        let heard = self
-            .desk
-            .send(&notice.peer, &reply)
-            .and_then(|()| desk::next_notice(&self.desk.engine, &notice.peer, MESSAGE_TIME));
-        session.and_then(|session| heard.map(|_| session))
+        let sent = self.desk.send(&notice.peer, &reply);
+        // A refused client is not waited for: that would drop the next one's notice.
+        let session = session?;
+        sent.and_then(|()| desk::next_notice(&self.desk.engine, &notice.peer, MESSAGE_TIME))?;
+        Ok(session)
     }
 
     fn prepare(&self, sweep: Sweep) -> Result<Session> {
         let sizes = sweep.sizes()?;
+        if sweep.transport == Transport::Ucx {
+            Capabilities::probe().ucx?;
+        }
         let pages = sizes.sender_pages(usable_bytes().min(self.max_pool_bytes))?;
-        let cache = Cache::filled(sizes.geometry, pages, sweep.transport == Transport::Shm)?;
+        let cache =
+            Cache::filled(sizes.geometry, pages, sweep.transport == Transport::Shm, sweep.gpu)?;
         Ok(Session { sweep, geometry: sizes.geometry, pages, cache })
     }
 }

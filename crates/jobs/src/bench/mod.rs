@@ -15,12 +15,15 @@ mod rotation;
 mod shape;
 mod sweep;
 mod timing;
+mod vllm;
 
 pub use access::Access;
 pub use child::serve_parent;
 pub use error::Error;
 pub use kvferry_transfer::Tls;
 pub use listener::{Listener, Visit};
+pub(crate) use pattern::fill as fill_with_pattern;
 pub use receiver::{Sender, run};
 pub use shape::{DEFAULT_SHAPE, model_shape, shape_of_size};
 pub use sweep::{DEFAULT_POOL_MIB, DEFAULT_REPEAT, Placement, Sweep, Transport};
+pub use vllm::Servers;

@@ -1,22 +1,26 @@
 //! What the sender's pool holds, and the check that it arrived.
 
+use kvferry_codecs::{Coding, Piece};
+
 const WORD: usize = size_of::<u64>();
 /// 2^64 over the golden ratio: its multiples stay far apart, so each word tells its place.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
-/// Leaves no byte zero, so that even one byte that never arrived differs from a cleared page.
-const NEVER_ZERO: u64 = 0x0101_0101_0101_0101;
+/// These make each two bytes a bf16 of 1/8 to 2, of either sign, for the codecs. They leave no byte
+/// zero, so that even one byte that never arrived differs from a cleared page.
+const FREE_BITS: u64 = 0x81fe_81fe_81fe_81fe;
+const SET_BITS: u64 = 0x3e01_3e01_3e01_3e01;
 
 /// The words of the sender's pool from byte `offset` on, which is a multiple of eight.
 fn words(offset: usize) -> impl Iterator<Item = u64> {
     let mut count = ((offset / WORD) as u64).wrapping_mul(STEP);
     std::iter::repeat_with(move || {
         count = count.wrapping_add(STEP);
-        count | NEVER_ZERO
+        count & FREE_BITS | SET_BITS
     })
 }
 
 /// Fills the part of the sender's pool that starts at `offset`.
-pub(super) fn fill(bytes: &mut [u8], offset: usize) {
+pub(crate) fn fill(bytes: &mut [u8], offset: usize) {
     for (place, word) in bytes.as_chunks_mut::<WORD>().0.iter_mut().zip(words(offset)) {
         *place = word.to_le_bytes();
     }
@@ -30,6 +34,15 @@ pub(super) fn matches(bytes: &[u8], offset: usize) -> bool {
     let differences = whole.iter().zip(&mut expected);
     let differences = differences.fold(0, |all, (got, word)| all | u64::from_le_bytes(*got) ^ word);
     differences == 0 && expected.next().is_some_and(|word| word.to_le_bytes().starts_with(rest))
+}
+
+/// What a codec makes of the piece at `offset` in the sender's pool.
+pub(super) fn through(coding: &Coding, piece: &Piece, offset: usize) -> Vec<u8> {
+    let (mut raw, mut coded) = (vec![0; piece.raw_bytes()], vec![0; piece.most_coded_bytes()]);
+    fill(&mut raw, offset);
+    piece.encode(coding, &raw, &mut coded);
+    piece.decode(&coded, &mut raw).expect("it was just encoded");
+    raw
 }
 
 #[cfg(test)]

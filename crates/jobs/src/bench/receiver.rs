@@ -7,7 +7,7 @@ use kvferry_results::transfer::{TransferResult, TransferRow};
 use kvferry_transfer::Transport as Carrier;
 
 use super::cache::Cache;
-use super::child::LocalSender;
+use super::child::start_sender;
 use super::desk::{self, Desk, Reply};
 use super::error::{Error, Result};
 use super::sweep::{Sizes, usable_bytes};
@@ -36,21 +36,26 @@ pub fn run(
 ) -> Result<TransferResult> {
     let sizes = sweep.sizes()?;
     sizes.check_fit(matches!(sender, Sender::Process(_)), usable_bytes())?;
+    if sweep.transport == Transport::Ucx {
+        kvferry_transfer::Capabilities::probe().ucx?;
+    }
     let (address, child) = match sender {
         Sender::Listener(address) => (address, None),
         Sender::Process(command) => {
-            let child = LocalSender::start(*command, &mut access)?;
-            (child.address.clone(), Some(child))
+            let (child, address) = start_sender(*command, &mut access)?;
+            (address, Some(child))
         }
     };
 
     let desk = Desk::open(access.config(None))?;
     let listener = desk::connect(&desk.engine, &address)?;
-    if sweep.transport != Transport::Tcp && !host_is_ours(listener.address().ip()) {
+    if matches!(sweep.transport, Transport::Shm | Transport::PrivateMemory)
+        && !host_is_ours(listener.address().ip())
+    {
         return Err(Error::NoSharedMemory);
     }
     // This pool comes first, so that a sender on the same host sees how much memory is left.
-    let cache = Cache::empty(sizes.geometry, sizes.receiver_pages())?;
+    let cache = Cache::empty(sizes.geometry, sizes.receiver_pages(), sweep.gpu)?;
     desk.send(&listener, sweep)?;
     let reply = desk.read(&desk::next_notice(&desk.engine, &listener, FILL_TIME)?)?;
     let (sender_pages, sender_machine) = match reply {
@@ -64,12 +69,14 @@ pub fn run(
 
     let engine = &cache.engine(access.config_for(sweep, None))?;
     let sender = &desk::connect(engine, &address)?;
-    if sweep.transport == Transport::Shm && sender.transport() != Carrier::SharedMemory {
+    if sweep.transport == Transport::Shm
+        && !matches!(sender.transport(), Carrier::SharedMemory | Carrier::CudaIpc)
+    {
         return Err(Error::NoSharedMemory);
     }
-    let (cache, announced) = (&cache, Vec::new());
-    let mut rows =
-        Timing { sweep, sizes, cache, engine, sender, sender_pages, announced }.run(progress)?;
+    let (cache, codec, announced) = (&cache, sweep.codec()?, Vec::new());
+    let mut rows = Timing { sweep, sizes, cache, engine, sender, sender_pages, codec, announced }
+        .run(progress)?;
 
     let mut notes = pool_notes(sizes, sender_pages);
     notes.extend(setting_notes(sweep, &access, sender.transport()));
@@ -121,6 +128,7 @@ fn setting_notes(sweep: &Sweep, access: &Access, carrier: Carrier) -> Vec<String
     let denied = sweep.transport == Transport::PrivateMemory && carrier == Carrier::Tcp;
     let notes = [
         denied.then(|| "The system denied reads of the sender's memory, so TCP was used.".into()),
+        sweep.gpu.map(|gpu| format!("The pools were on GPU {gpu}.")),
         sweep.checksum.then(|| "The end-to-end checksum was on.".into()),
         access.tls.as_ref().map(|_| "The connections used TLS.".into()),
         sweep.connections.map(|count| format!("Connections for large requests: {count}.")),

@@ -1,5 +1,8 @@
 //! The shape of the cache that a sweep moves.
 
+use std::ops::Range;
+
+use kvferry_codecs::{Content, Piece};
 use kvferry_model::{KvShape, Source};
 use kvferry_results::transfer::CacheShape;
 use kvferry_transfer::{Layout, PageOrder, PagedCache};
@@ -114,7 +117,22 @@ impl Geometry {
         let mut cache = PagedCache::new(layers as u32, kv_heads as u32, head_bytes, pool_pages);
         cache.page_tokens = self.page_tokens();
         cache.order = PageOrder::TokensFirst;
-        Ok(cache.layout("kvferry bench: a sweep", "bytes")?)
+        Ok(cache.layout(
+            "kvferry bench: a sweep",
+            if element_bytes == BF16_BYTES { "bf16" } else { "bytes" },
+        )?)
+    }
+
+    /// A request's `tokens` in one page of one region, as a codec sees them.
+    pub fn piece(self, region: usize, tokens: Range<u32>) -> Piece {
+        Piece {
+            content: [Content::Keys, Content::Values][region % 2],
+            layer: region as u32 / 2,
+            heads: 0..self.0.kv_heads as u32,
+            tokens,
+            cell_bytes: (self.0.head_dim * self.0.element_bytes) as usize,
+            heads_first: false,
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use kvferry_results::transfer::CacheShape;
+use kvferry_transfer::Codec;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, require};
@@ -33,6 +34,8 @@ pub enum Transport {
     Shm,
     /// Reads of the sender's private memory, or TCP where the system denies those.
     PrivateMemory,
+    /// One-sided reads through UCX, on whichever lanes it picks.
+    Ucx,
 }
 
 /// Where a request's pages lie.
@@ -80,6 +83,10 @@ pub struct Sweep {
     pub checksum: bool,
     /// Connections for large requests, in place of the engine's default.
     pub connections: Option<usize>,
+    /// The name of a codec that needs no profile.
+    pub codec: String,
+    /// Keep the pools on the GPU with this ordinal, on both sides.
+    pub gpu: Option<u16>,
 }
 
 impl Sweep {
@@ -97,6 +104,8 @@ impl Sweep {
             pool_mib: DEFAULT_POOL_MIB,
             checksum: false,
             connections: None,
+            codec: Codec::Raw.to_string(),
+            gpu: None,
         }
     }
 
@@ -118,6 +127,12 @@ impl Sweep {
         }
         self.tokens = kept;
         dropped
+    }
+
+    pub(super) fn codec(&self) -> Result<Codec> {
+        self.codec
+            .parse()
+            .map_err(|unknown: kvferry_transfer::UnknownCodec| Error::Invalid(unknown.to_string()))
     }
 
     /// The tokens of each request, in order.
@@ -146,6 +161,15 @@ impl Sweep {
             self.connections.is_none_or(|count| (1..=MAX_CONNECTIONS).contains(&count)),
             format_args!("a peer has 1 to {MAX_CONNECTIONS} connections"),
         )?;
+
+        let codec = self.codec()?;
+        require(
+            codec == Codec::Raw || self.transport == Transport::Tcp,
+            format_args!(
+                "the {codec} codec acts only on tcp; elsewhere the receiver reads the pages itself"
+            ),
+        )?;
+        geometry.layout(1)?.check_codec(&codec)?;
 
         let rotation_pages = (u64::from(self.pool_mib) * MIB).div_ceil(geometry.page_bytes());
         let rotation_pages = rotation_pages.min(MAX_ROTATION_PAGES) as u32;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use kvferry_results::transfer::TransferRow;
-use kvferry_transfer::{Engine, Pages, Peer, Pull, Receipt, Ticket, Transfer};
+use kvferry_transfer::{Codec, Engine, Pages, Peer, Pull, Receipt, Ticket, Transfer};
 
 use super::access::PATIENCE;
 use super::cache::{Cache, Request};
@@ -27,6 +27,7 @@ pub(super) struct Timing<'a> {
     pub engine: &'a Engine,
     pub sender: &'a Peer,
     pub sender_pages: u32,
+    pub codec: Codec,
     /// The offers that were announced and are not pulled yet: at most one for each stream.
     pub announced: Vec<Ticket>,
 }
@@ -72,7 +73,7 @@ impl Timing<'_> {
             let receipt = transfer.wait()?;
             let total = clock.elapsed();
 
-            self.cache.check_and_clear(&request, self.sender_pages)?;
+            self.cache.check_and_clear(&request, self.sender_pages, &self.codec)?;
             tracing::debug!(tokens, ?total, "checked a request");
             rows.push(self.row(rows.len(), tokens, asked, total, &receipt));
             done += cost(tokens);
@@ -94,6 +95,7 @@ impl Timing<'_> {
         let bytes = u64::from(tokens) * self.sizes.geometry.token_bytes();
         let pull = Pull::new([Pages::new(request.to.iter().copied()).tokens(0..tokens)])
             .checksum(self.sweep.checksum)
+            .codec(self.codec.clone())
             .timeout(PATIENCE + Duration::from_secs(bytes / SLOWEST_LINK));
 
         let ticket = cursor.stream.ticket(cursor.index);
@@ -109,7 +111,7 @@ impl Timing<'_> {
     fn conclude(&self, running: Option<(Request, Transfer)>) -> Result<()> {
         let Some((request, transfer)) = running else { return Ok(()) };
         transfer.wait()?;
-        self.cache.check_and_clear(&request, self.sender_pages)
+        self.cache.check_and_clear(&request, self.sender_pages, &self.codec)
     }
 
     fn row(
@@ -135,6 +137,8 @@ impl Timing<'_> {
             req_ids: vec![format!("bench-{index}")],
             transport: Some(self.sender.transport().to_string()),
             layout: Some(self.sweep.placement.name().into()),
+            codec: (self.codec != Codec::Raw).then(|| self.codec.to_string()),
+            wire_bytes: Some(receipt.wire_bytes),
             queue_s: Some(receipt.queue.as_secs_f64()),
             wire_s: Some(wire_s),
             // The receipt ends in the engine; waking this thread is part of completion too.

@@ -22,7 +22,7 @@ pub fn describe() -> String {
 }
 
 /// The value of the first `name: value` or `name value` line of a kernel file.
-fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+pub(crate) fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     const SEPARATORS: [char; 3] = [':', ' ', '\t'];
     text.lines()
         .filter_map(|line| line.strip_prefix(name))

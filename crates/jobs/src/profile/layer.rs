@@ -70,8 +70,30 @@ impl Needs {
     }
 }
 
+/// How a layer turns queries and keys into scores.
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    /// Query heads.
+    pub heads: usize,
+    /// KV heads.
+    pub kv_heads: usize,
+    /// Elements in one head.
+    pub head_dim: usize,
+    /// What `q·k` is multiplied by.
+    pub scale: f64,
+    /// If set, a score becomes `cap * tanh(score / cap)`.
+    pub soft_cap: Option<f32>,
+}
+
+impl Heads {
+    pub(super) fn of(config: &Config) -> Self {
+        let Config { heads, kv_heads, head_dim, .. } = *config;
+        Self { heads, kv_heads, head_dim, scale: config.scale(), soft_cap: None }
+    }
+}
+
 pub(super) struct Layer<'a> {
-    pub config: &'a Config,
+    pub heads: Heads,
     pub sampling: &'a Sampling,
     pub kernels: Context,
     pub inputs: AttentionInputs<'a>,
@@ -79,7 +101,7 @@ pub(super) struct Layer<'a> {
 
 impl Layer<'_> {
     pub(super) fn measure(&self) -> Result<LayerResult, NotFinite> {
-        let heads: Vec<_> = (0..self.config.kv_heads)
+        let heads: Vec<_> = (0..self.heads.kv_heads)
             .into_par_iter()
             .map(|index| KvHead::new(self, index).measure())
             .collect::<Result<_, _>>()?;
@@ -109,7 +131,7 @@ struct Scratch {
 
 impl<'a> KvHead<'a> {
     fn new(layer: &'a Layer<'a>, index: usize) -> Self {
-        let Config { heads, kv_heads, head_dim, .. } = *layer.config;
+        let Heads { heads, kv_heads, head_dim, .. } = layer.heads;
         let (all, stride) = (layer.inputs.keys, kv_heads * head_dim);
         let own = &all[index * head_dim..];
         let keys = KeyPanels::new(layer.kernels, own, stride, head_dim, all.len() / stride);
@@ -172,21 +194,61 @@ impl<'a> KvHead<'a> {
         block: &'s [usize],
         scores: &'s mut Vec<f32>,
     ) -> impl Iterator<Item = (usize, impl Iterator<Item = Row<'s>>)> {
-        let Layer { config, sampling, inputs, .. } = *self.layer;
-        let width = self.query_heads * config.head_dim;
+        let Layer { heads, sampling, inputs, .. } = *self.layer;
+        let width = self.query_heads * heads.head_dim;
         let mut queries = Vec::with_capacity(block.len() * width);
         for &pos in block {
-            let start = (sampling.index_of(pos) * config.kv_heads + self.index) * width;
+            let start = (sampling.index_of(pos) * heads.kv_heads + self.index) * width;
             queries.extend_from_slice(&inputs.queries[start..][..width]);
         }
         let visible = block[block.len() - 1] + 1;
         scores.resize(block.len() * self.query_heads * visible, 0.0);
-        self.keys.scores(&queries, visible, config.scale() as f32, scores);
+        self.keys.scores(&queries, visible, heads.scale as f32, scores);
+        if let Some(cap) = heads.soft_cap {
+            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
+        }
 
         block.iter().zip(scores.chunks(self.query_heads * visible)).map(move |(&pos, lines)| {
             let first_key = inputs.window.map_or(0, |window| (pos + 1).saturating_sub(window));
             let row = move |line: &'s [f32]| Row { first_key, scores: &line[first_key..=pos] };
             (pos, lines.chunks(visible).map(row))
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kvferry_kernels::Precision;
+
+    use super::*;
+
+    const CTX: usize = 150;
+    const DIM: usize = 16;
+
+    #[test]
+    fn each_row_pairs_its_own_query_with_its_own_keys() {
+        let heads = Heads { heads: 6, kv_heads: 2, head_dim: DIM, scale: 0.25, soft_cap: None };
+        let (sampling, kernels) = (Sampling::new(CTX, 20), Context::new(Precision::F32).unwrap());
+        let noise = |count: usize| (0..count).map(|i| (i * i % 101) as f32 / 30.0 - 1.7).collect();
+        let (keys, queries): (Vec<f32>, Vec<f32>) =
+            (noise(CTX * 2 * DIM), noise(sampling.all.len() * 6 * DIM));
+        for window in [None, Some(40)] {
+            let inputs = AttentionInputs { layer: 0, window, keys: &keys, queries: &queries };
+            let rows =
+                Layer { heads, sampling: &sampling, kernels, inputs }.measure().unwrap().rows;
+            assert_eq!(rows.len(), 6 * 20);
+            for (index, row) in rows.iter().enumerate() {
+                let (head, pos) = (index / 20, sampling.spaced[index % 20]);
+                assert_eq!((row.qhead, row.kvgroup, row.pos), (head, head / 3, pos));
+                let sampled = sampling.all.iter().position(|&other| other == pos).unwrap();
+                let query = &queries[(sampled * 6 + head) * DIM..][..DIM];
+                let weight = |key: usize| {
+                    let key = &keys[(key * 2 + head / 3) * DIM..];
+                    (query.iter().zip(key).map(|(q, k)| f64::from(q * k)).sum::<f64>() / 4.0).exp()
+                };
+                let total: f64 = (0..=pos).rev().take(window.unwrap_or(CTX)).map(weight).sum();
+                assert!((row.metrics.self_mass * total / weight(pos) - 1.0).abs() < 1e-4);
+            }
+        }
     }
 }

@@ -11,6 +11,7 @@ mod layer;
 mod options;
 mod plan;
 mod prompt;
+mod recorder;
 mod run;
 mod sampling;
 mod text;
@@ -23,9 +24,12 @@ use kvferry_results::profile::AttentionProfile;
 pub use checkpoint::Resume;
 pub use error::ProfileError;
 pub use kvferry_kernels::Precision;
-pub use kvferry_model::Download;
+pub use kvferry_model::{AttentionInputs, Download};
+pub use layer::Heads;
 pub use options::ProfileOptions;
 pub use plan::ProfileJob;
+pub(crate) use prompt::first_tokens;
+pub use recorder::{Circumstances, Recorder};
 pub use text::{TextError, TextFormat, TextSource};
 
 /// What a job has to say while it works.

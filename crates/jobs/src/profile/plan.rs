@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use kvferry_kernels::Context;
-use kvferry_model::{Config, KvShape, Source};
+use kvferry_model::{Config, Source};
 
 use super::layer::{BLOCK_ROWS, MeasuredRow};
 use super::prompt::{Prompt, Prompter};
@@ -57,6 +57,13 @@ impl ProfileJob {
             listener,
         };
         for (text, contents) in job.options.texts.iter().zip(contents) {
+            if job.options.format.is_none() && contents.is_json_read_as_text() {
+                listener(Event::Note(&format!(
+                    "{} starts like JSON, but with no record of text, so it is profiled as it \
+                     stands; --text-format jsonl says what is missing",
+                    text.name()
+                )));
+            }
             job.prompts.extend(prompter.prompts(&text.name(), contents)?);
         }
         drop(prompter);
@@ -68,11 +75,6 @@ impl ProfileJob {
             listener(Event::Note(&note));
         }
         Ok(job)
-    }
-
-    /// The shape of the model's KV cache.
-    pub fn kv_shape(&self) -> KvShape {
-        self.config.kv_shape()
     }
 
     /// A repeated prompt is no new sample, and would make the confidence intervals too narrow.

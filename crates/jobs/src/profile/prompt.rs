@@ -5,7 +5,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::text::{Body, Contents, Turn};
-use super::{Event, Listener, ProfileError};
+use super::{Event, Listener, ProfileError, TextFormat, TextSource};
 
 /// What one forward pass reads.
 pub(super) struct Prompt {
@@ -19,6 +19,18 @@ impl Prompt {
         let bytes: Vec<u8> = self.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
         Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
     }
+}
+
+/// Up to `count` tokens from the start of a source, read as plain text.
+pub(crate) fn first_tokens(
+    text: &TextSource,
+    tokenizer: &Tokenizer,
+    count: usize,
+) -> Result<Vec<u32>, ProfileError> {
+    let Contents::Text(text) = text.read(Some(TextFormat::Plain), count)? else {
+        unreachable!("plain text has no records");
+    };
+    Ok(tokenizer.first_tokens(&text, count)?)
 }
 
 pub(super) struct Prompter<'a> {

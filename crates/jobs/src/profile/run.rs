@@ -6,7 +6,7 @@ use kvferry_model::{AttentionInputs, LayerKind, Model, Observer, Timing};
 use kvferry_results::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 
 use super::checkpoint::{Checkpoint, Done};
-use super::layer::Layer;
+use super::layer::{Heads, Layer};
 use super::prompt::Prompt;
 use super::{Event, Listener, Profile, ProfileError, ProfileJob, TextSource, aggregate, csv};
 use crate::host::{self, MIB};
@@ -115,7 +115,7 @@ impl Observer for Run<'_> {
 
     fn attention(&mut self, inputs: AttentionInputs<'_>) -> Result<(), ProfileError> {
         let ProfileJob { config, sampling, forward, .. } = self.job;
-        let layer = Layer { config, sampling, kernels: forward.context, inputs };
+        let layer = Layer { heads: Heads::of(config), sampling, kernels: forward.context, inputs };
         let result =
             layer.measure().map_err(|_| ProfileError::NotFinite { layer: inputs.layer })?;
         self.done.layers.push(result);

@@ -69,7 +69,6 @@ proptest! {
         let max = x.iter().copied().fold(f32::MIN, f32::max);
         let want: Vec<_> = x.iter().map(|x| f64::from(x - max).exp()).collect();
         for ctx in contexts() {
-            assert_eq!(ctx.max(&x), max);
             let mut out = x.clone();
             let total = ctx.exp_shifted(&mut out, max);
             assert_close(ctx, &out, &want, |i| 2e-6 * want[i]);

@@ -36,7 +36,13 @@ pub(super) fn open(path: &Path) -> Result<Vec<(String, Stored)>> {
     let size = file.metadata().map_err(Error::io("read", path))?.len();
     let shard = Arc::new(Shard { file, path: path.to_owned() });
     let damaged = |problem: String| {
-        Error::Malformed(format!("{} {problem}; delete it and fetch it again", path.display()))
+        // In the hub cache the name is a link, and deleting that would keep the damaged bytes.
+        let target = path.canonicalize().ok().filter(|_| path.is_symlink());
+        let target = target.map_or("it".to_owned(), |target| target.display().to_string());
+        Error::Malformed(format!(
+            "{} {problem}; delete {target} and fetch it again",
+            path.display()
+        ))
     };
 
     let mut length = [0; 8];

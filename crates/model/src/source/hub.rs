@@ -64,6 +64,7 @@ impl Repository {
         let agent = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("kvferry/", env!("CARGO_PKG_VERSION")))
+            .proxy(settings.proxy.clone())
             .http_status_as_error(false)
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .timeout_connect(Some(Duration::from_secs(10)));

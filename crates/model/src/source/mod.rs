@@ -85,8 +85,15 @@ impl Source {
         KvShape::from_json(self.config_json()?)
     }
 
-    /// `config.json` as it is, for any architecture.
-    pub fn config_json(&self) -> Result<Map<String, Value>> {
+    /// The config of a model, or of a file that holds one, as it is and for any architecture.
+    pub fn config_json_of(name: &str) -> Result<Map<String, Value>> {
+        match Path::new(name) {
+            file if file.is_file() => text_file::read_object(file),
+            _ => Self::resolve(name)?.config_json(),
+        }
+    }
+
+    fn config_json(&self) -> Result<Map<String, Value>> {
         let advice = "a model in the format of `transformers` has one";
         text_file::read_object(&self.required("config.json", advice, &mut |_| {})?)
     }

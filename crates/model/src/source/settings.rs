@@ -4,11 +4,14 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ureq::Proxy;
+
 pub(super) struct Settings {
     pub(super) endpoint: String,
     pub(super) cache: PathBuf,
     pub(super) token: Option<String>,
     pub(super) offline: bool,
+    pub(super) proxy: Option<Proxy>,
     /// How long the hub may take to describe a file.
     pub(super) metadata_timeout: Duration,
     /// How long it may take to start sending one.
@@ -17,7 +20,10 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn from_environment() -> Self {
-        Self::from_variables(|name| std::env::var(name).ok())
+        Self {
+            proxy: Proxy::try_from_env(),
+            ..Self::from_variables(|name| std::env::var(name).ok())
+        }
     }
 
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Self {
@@ -54,6 +60,7 @@ impl Settings {
                 .map(|token| token.trim_start_matches('\u{feff}').trim().to_owned())
                 .filter(|token| !token.is_empty() && !flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"])),
             offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
+            proxy: None,
             metadata_timeout: timeout("HF_HUB_ETAG_TIMEOUT"),
             download_timeout: timeout("HF_HUB_DOWNLOAD_TIMEOUT"),
         }

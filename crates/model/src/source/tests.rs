@@ -9,9 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use tempfile::TempDir;
 
 use super::*;
+use crate::checkpoint::Checkpoint;
 
 const NAME: &str = "team/model";
 const CONTENT: &str = "0123456789abcdefghij";
+const TINY_CONFIG: &str = r#"{"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 2,
+    "intermediate_size": 2, "num_attention_heads": 1, "vocab_size": 2}"#;
 
 #[derive(Default)]
 struct Behaviour {
@@ -175,6 +178,18 @@ fn a_new_commit_reuses_unchanged_weights() {
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
     assert_eq!(hub.resolve(NAME, &[]).unwrap().config_json().unwrap()["commit"], "c2");
     assert!(!hub.take_log().iter().any(|request| request.contains("/storage")));
+}
+
+#[test]
+fn a_damaged_download_is_replaced_once_the_named_file_is_deleted() {
+    let hub = Hub::start();
+    let files = hub.resolve(NAME, &[]).unwrap().weights(&mut |_| {}).unwrap();
+    fs::write(&files[0], "cut").unwrap();
+    let config = Config::from_json(serde_json::from_str(TINY_CONFIG).unwrap()).unwrap();
+    let blob = files[0].canonicalize().unwrap();
+    assert_says(Checkpoint::open(&files, &config), &[&format!("delete {}", blob.display())]);
+    fs::remove_file(blob).unwrap();
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
 }
 
 #[test]

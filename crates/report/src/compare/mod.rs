@@ -1,5 +1,6 @@
 //! Sets results of one kind side by side, each against the first, and holds them to a threshold.
 
+mod handoff;
 mod profile;
 mod transfer;
 
@@ -84,6 +85,9 @@ impl<'a> Comparison<'a> {
         let mut pairing = match (&baseline.content, &file.content) {
             (Content::Profile(a), Content::Profile(b)) => profile::pair(names, [a, b]),
             (Content::Transfer(a), Content::Transfer(b)) => transfer::pair(names, [a, b]),
+            (Content::Handoff(a), Content::Handoff(b)) if a.codec == b.codec => {
+                handoff::pair([a, b])
+            }
             _ => return None,
         };
         for change in &mut pairing.changes {

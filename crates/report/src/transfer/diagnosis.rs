@@ -39,6 +39,9 @@ pub(super) struct Request {
     pub queue_s: f64,
     pub wire_s: f64,
     pub completion_s: f64,
+    /// Through vLLM; otherwise NaN.
+    pub prefill_s: f64,
+    pub ttft_s: f64,
     /// What a request like it takes when all goes well.
     pub usual_s: f64,
     pub slow: Option<SlowKind>,
@@ -71,6 +74,9 @@ pub(super) struct SizeFigures {
     pub completion_s: f64,
     pub overhead_s: f64,
     pub gb_per_s: f64,
+    /// Through vLLM; otherwise NaN.
+    pub prefill_s: f64,
+    pub ttft_s: f64,
     /// Without the slow requests.
     pub usual_total_s: f64,
     pub usual_gb_per_s: f64,
@@ -105,6 +111,8 @@ impl<'a> Diagnosis<'a> {
                 queue_s,
                 wire_s: row.pure_transfer_s,
                 completion_s: phases::completion(row, queue_s),
+                prefill_s: row.prefill_s.unwrap_or(f64::NAN),
+                ttft_s: row.ttft_s.unwrap_or(f64::NAN),
                 usual_s: row.rx_total_s,
                 slow: None,
             })
@@ -170,6 +178,8 @@ impl SizeFigures {
             completion_s: spread(|r| r.completion_s).median,
             overhead_s: spread(Request::overhead_s).median,
             gb_per_s: spread(Request::speed).median,
+            prefill_s: spread(|r| r.prefill_s).median,
+            ttft_s: spread(|r| r.ttft_s).median,
             usual_total_s: usual(|r| r.total_s),
             usual_gb_per_s: usual(Request::speed),
         }

@@ -32,6 +32,17 @@ impl<'a> TransferAnalysis<'a> {
         }
     }
 
+    pub(crate) fn raw_link(&self) -> Option<(f64, f64)> {
+        let mut raw =
+            self.series.iter().filter(|it| it.key.codec.is_none_or(|codec| codec == "raw"));
+        let series = raw.next().filter(|_| raw.next().is_none())?;
+        let largest = series.sizes.last()?;
+        let link = series.fit.map_or((0.0, largest.bytes / largest.total_s.median), |fit| {
+            (fit.fixed_s, fit.gb_per_s * 1e9)
+        });
+        (link.1 > 0.0 && link.1.is_finite()).then_some(link)
+    }
+
     fn requests(&self) -> usize {
         self.series.iter().map(|series| series.requests.len()).sum()
     }

@@ -3,7 +3,7 @@
 use super::diagnosis::{Diagnosis, SizeFigures};
 use super::slow::SlowKind;
 use crate::view::Table;
-use crate::view::units::{MISSING, bytes, count, fixed, range};
+use crate::view::units::{MISSING, bytes, count, fixed, percent, range};
 
 /// The table of slow requests keeps this many, the slowest against their usual time.
 const MAX_SLOW_ROWS: usize = 20;
@@ -37,6 +37,9 @@ fn by_size(series: &Diagnosis, named: bool, ms: impl Fn(f64) -> String) -> Table
         "total ms\nmean",
         "total ms\nmax",
         "GB/s",
+        "prefill\nms",
+        "first token\nms",
+        "transfer's\nshare",
         "slow",
     ];
     Table::new(title, &header).rows(series.sizes.iter().map(|size| {
@@ -52,6 +55,9 @@ fn by_size(series: &Diagnosis, named: bool, ms: impl Fn(f64) -> String) -> Table
             ms(size.total_s.mean),
             ms(size.total_s.max),
             fixed(size.gb_per_s, 2),
+            ms(size.prefill_s),
+            ms(size.ttft_s),
+            percent(size.total_s.median / size.ttft_s),
             if size.n_slow == 0 { MISSING.into() } else { count(size.n_slow) },
         ]
     }))

@@ -15,6 +15,7 @@ use serde::de::IgnoredAny;
 
 pub use encoding::{EncodingError, decode_text};
 
+use crate::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
 use json::Json;
@@ -40,6 +41,8 @@ pub enum Content {
     Profile(Box<AttentionProfile>),
     /// Transfer timings.
     Transfer(TransferResult),
+    /// A handoff.
+    Handoff(Box<HandoffResult>),
 }
 
 /// A file could not be read as a result.
@@ -101,6 +104,7 @@ struct Telltales {
     #[serde(default, deserialize_with = "number::optional_count")]
     format_version: Option<u64>,
     overall: Option<IgnoredAny>,
+    top1_agreement: Option<IgnoredAny>,
     rows: Option<IgnoredAny>,
     summary: Option<IgnoredAny>,
     input_tokens_est: Option<IgnoredAny>,
@@ -108,7 +112,8 @@ struct Telltales {
 }
 
 fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, String> {
-    const EXPECTED: &str = "a result is the JSON that `kvferry profile` or `kvferry bench` writes";
+    const EXPECTED: &str =
+        "a result is the JSON that `kvferry profile`, `bench` or `handoff` writes";
     let json = Json::new(decode_text(bytes).map_err(|error| error.to_string())?);
     match json.first_character() {
         Some('{') => {}
@@ -130,6 +135,13 @@ fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, 
     if keys.overall.is_some() {
         known_version(PROFILE_FORMAT_VERSION)?;
         profile::checked(json.whole_with_loose_counts()?, warnings).map(Content::Profile)
+    } else if keys.top1_agreement.is_some() {
+        known_version(HANDOFF_FORMAT_VERSION)?;
+        let result: Box<HandoffResult> = json.whole_with_loose_counts()?;
+        match result.fault() {
+            Some(fault) => Err(format!("{fault}; run the handoff again, or correct the file")),
+            None => Ok(Content::Handoff(result)),
+        }
     } else if keys.rows.is_some() {
         known_version(TRANSFER_FORMAT_VERSION)?;
         transfer::from_file(json.whole()?, warnings).map(Content::Transfer)

@@ -62,6 +62,12 @@ struct StoredRow {
     codec: Option<String>,
     #[serde(default, deserialize_with = "optional_count")]
     wire_bytes: Option<u64>,
+    #[serde(default, deserialize_with = "optional")]
+    prefill_s: Option<f64>,
+    #[serde(default, deserialize_with = "optional")]
+    ttft_s: Option<f64>,
+    #[serde(default, deserialize_with = "optional")]
+    transfer_share: Option<f64>,
 }
 
 impl TryFrom<StoredRow> for CheckedRow {
@@ -102,6 +108,9 @@ impl TryFrom<StoredRow> for CheckedRow {
             clock_offset_s: row.clock_offset_s,
             codec: label(row.codec),
             wire_bytes: row.wire_bytes,
+            prefill_s: row.prefill_s,
+            ttft_s: row.ttft_s,
+            transfer_share: row.transfer_share,
         }))
     }
 }

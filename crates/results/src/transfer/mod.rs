@@ -112,6 +112,15 @@ pub struct TransferRow {
     /// Bytes that crossed the link, after the codec.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wire_bytes: Option<u64>,
+    /// Through vLLM: seconds that the prefill server took to answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefill_s: Option<f64>,
+    /// Through vLLM: seconds from asking the prefill server until the decode server's first token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttft_s: Option<f64>,
+    /// `rx_total_s` over `ttft_s`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transfer_share: Option<f64>,
 }
 
 impl TransferRow {

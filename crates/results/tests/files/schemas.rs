@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use kvferry_results::handoff::HandoffResult;
 use kvferry_results::profile::AttentionProfile;
 use kvferry_results::transfer::TransferResult;
 use schemars::schema_for;
@@ -11,6 +12,7 @@ use serde_json::{Value, json};
 fn the_published_schemas_are_current() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/formats");
     for (name, schema) in [
+        ("handoff.schema.json", schema_for!(HandoffResult)),
         ("profile.schema.json", schema_for!(AttentionProfile)),
         ("transfer.schema.json", schema_for!(TransferResult)),
     ] {

@@ -1,8 +1,10 @@
 use std::{fmt, sync::Arc, time::Duration};
 
+use kvferry_codecs::Coding;
+
 use super::{Peer, Transfer};
 use crate::{
-    Error, Pages, Result, Ticket,
+    Codec, Error, Pages, Result, Ticket, Transport,
     config::MAX_DURATION,
     error::require,
     layout::{PageMap, Selection, share_out},
@@ -33,6 +35,7 @@ impl Default for ClaimOptions {
 pub struct Pull {
     pages: Vec<Pages>,
     checksum: bool,
+    codec: Codec,
     timeout: Duration,
 }
 
@@ -42,6 +45,7 @@ impl Pull {
         Self {
             pages: pages.into_iter().collect(),
             checksum: false,
+            codec: Codec::Raw,
             timeout: Duration::from_secs(60),
         }
     }
@@ -49,6 +53,13 @@ impl Pull {
     /// Compares a CRC-32C of each page in the sender's pool with one of it in ours.
     pub fn checksum(mut self, on: bool) -> Self {
         self.checksum = on;
+        self
+    }
+
+    /// Has the sender shrink the pages. Codecs act over TCP, on regions that say what they
+    /// [hold](crate::Region::holds); anywhere else the pull is refused.
+    pub fn codec(mut self, codec: Codec) -> Self {
+        self.codec = codec;
         self
     }
 
@@ -134,11 +145,12 @@ pub(super) struct Order {
     pages: Arc<PageMap>,
     selections: Vec<Selection>,
     checksum: bool,
+    coding: Option<Coding>,
     deadline: Time,
 }
 
 impl Order {
-    pub fn new(sources: &[&Peer], Pull { pages, checksum, timeout }: Pull) -> Result<Self> {
+    pub fn new(sources: &[&Peer], Pull { pages, checksum, codec, timeout }: Pull) -> Result<Self> {
         let began = host::now();
         require!(!sources.is_empty(), "a gather needs at least one claim");
         let shared = &sources[0].shared;
@@ -148,9 +160,21 @@ impl Order {
         let pages = PageMap::new(layout, pages)?;
         pages.check_distinct(layout)?;
         let routes: Vec<_> = sources.iter().map(|peer| &*peer.facts.inbound).collect();
-        let selections = share_out(layout, &routes, &pages.spans())?;
+        let spans = pages.spans();
+        let selections = share_out(layout, &routes, &spans)?;
+        // The longest list is the attention layers', whatever other groups there are.
+        let longest = spans.into_iter().map(|span| span.tokens).max_by_key(|tokens| tokens.len());
+        let coding = codec.coding(longest.unwrap_or_default());
+        layout.check_codec(&codec)?;
+        for transport in sources.iter().map(|peer| peer.transport()) {
+            require!(
+                coding.is_none() || transport == Transport::Tcp,
+                "the {codec} codec cannot act on {transport}, where the receiver reads the pages \
+                 itself; use raw, or TCP"
+            );
+        }
         let deadline = began + host::nanos(timeout);
-        Ok(Self { began, pages: Arc::new(pages), selections, checksum, deadline })
+        Ok(Self { began, pages: Arc::new(pages), selections, checksum, coding, deadline })
     }
 
     pub fn place(&self, claims: &[Claim], state: &mut State, now: Time) {
@@ -169,6 +193,7 @@ impl Order {
                 pages: self.pages.clone(),
                 selection: selection.clone(),
                 checksum,
+                coding: self.coding.clone(),
                 deadline,
             };
             state.machine.pull(claim.id, order, now);

@@ -42,9 +42,19 @@ impl Engine {
         config.validate()?;
         let pools: Vec<_> = pools.into_iter().collect();
         layout.check_fits(&pools.iter().map(|pool| pool.size() as u64).collect::<Vec<_>>())?;
+        let devices = || pools.iter().map(|pool| pool.device().map(|device| device.id));
+        require!(
+            devices().min() == devices().max(),
+            "an engine's pools are all on the host or all on one GPU"
+        );
+        if let Some(device) = pools[0].device() {
+            device.warm().map_err(Error::system("prepare the GPU"))?;
+        }
         let listener = net::listen(&config)?;
         let address = listener.local_addr().map_err(Error::system("read the listening address"))?;
-        let identity = Identity { id: host::random(), config, layout: Arc::new(layout), pools };
+        let fabric = net::open_fabric(&config, &pools)?;
+        let identity =
+            Identity { id: host::random(), config, layout: Arc::new(layout), pools, fabric };
         let (shared, threads) = runtime::start(identity, listener)
             .map_err(Error::system("start the engine's threads"))?;
         tracing::info!(%address, "listening");

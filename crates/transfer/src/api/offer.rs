@@ -2,7 +2,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::Peer;
 use crate::{
-    Error, Pages, Release, Result, Ticket,
+    CudaStream, Error, Pages, Release, Result, Ticket,
     error::require,
     layout::PageMap,
     runtime::{Shared, State, Watch},
@@ -22,7 +22,10 @@ pub struct OfferOptions {
 ///
 /// Dropping the handle withdraws the offer and waits for the release, which needs no peer.
 #[must_use = "dropping an offer withdraws it"]
-pub struct Offer {
+pub struct Offer(Lease);
+
+#[derive(Clone)]
+struct Lease {
     shared: Arc<Shared>,
     ticket: Ticket,
     status: Arc<Watch<Option<Release>>>,
@@ -50,40 +53,57 @@ impl Offer {
             state.offers.insert(ticket, status.clone());
             Ok(())
         })?;
-        Ok(Self { shared: shared.clone(), ticket, status })
+        Ok(Self(Lease { shared: shared.clone(), ticket, status }))
     }
 
     /// The ticket that it was made under.
     pub fn ticket(&self) -> Ticket {
-        self.ticket
+        self.0.ticket
     }
 
     /// Says that all layers up to and including `layer` are final. This renews the lease too.
     pub fn mark_ready(&self, layer: u32) {
-        self.shared.step(|state, now| {
-            if self.is_open(state) {
-                state.machine.mark_ready(self.ticket, layer.saturating_add(1), now);
-            }
-        });
+        self.0.mark_ready(layer);
     }
 
-    /// Takes the offer back: unfinished pulls fail, and the release follows within a slice's time.
+    /// Like [`Offer::mark_ready`], once the work queued on `stream` so far has ended. It does not
+    /// wait. The engine's pools must be on that stream's GPU.
+    pub fn mark_ready_after(&self, layer: u32, stream: CudaStream) -> Result<()> {
+        let lease = self.0.clone();
+        let device = self.0.shared.identity.device();
+        let device = device.ok_or_else(|| Error::Invalid("the pools are not on a GPU".into()))?;
+        stream
+            .then(device, move || lease.mark_ready(layer))
+            .map_err(Error::system("wait for a stream"))
+    }
+
+    /// Takes the offer back: unfinished pulls fail, and the release follows within milliseconds.
     pub fn withdraw(&self) {
-        self.shared.step(|state, _| {
-            if self.is_open(state) {
-                state.machine.withdraw(self.ticket);
+        self.0.shared.step(|state, _| {
+            if self.0.is_open(state) {
+                state.machine.withdraw(self.0.ticket);
             }
         });
     }
 
     /// Waits for the release.
     pub fn wait(&self) -> Release {
-        self.status.wait_for_ever(|status| *status)
+        self.0.status.wait_for_ever(|status| *status)
     }
 
     /// Waits up to `timeout` for the release. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Release> {
-        self.status.wait(timeout, |status| *status)
+        self.0.status.wait(timeout, |status| *status)
+    }
+}
+
+impl Lease {
+    fn mark_ready(&self, layer: u32) {
+        self.shared.step(|state, now| {
+            if self.is_open(state) {
+                state.machine.mark_ready(self.ticket, layer.saturating_add(1), now);
+            }
+        });
     }
 
     /// The ticket may since have been used for another offer.
@@ -101,6 +121,6 @@ impl Drop for Offer {
 
 impl fmt::Debug for Offer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Offer").field(&self.ticket).finish()
+        f.debug_tuple("Offer").field(&self.0.ticket).finish()
     }
 }

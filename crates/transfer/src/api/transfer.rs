@@ -3,14 +3,18 @@ use std::time::{Duration, Instant, SystemTime};
 use super::Claim;
 use crate::{
     Error, Result,
-    protocol::{Landing, Time},
+    protocol::{Class, Landing, Time},
+    runtime::LocalWork,
     sys::host,
 };
+
+/// How long after the call a waiter stays awake. Being woken would add a tenth to a small request.
+const LINGER: Time = 600_000;
 
 /// A pull in progress.
 ///
 /// Dropping it cancels the pull, and returns once nothing can write to its pages any more. That
-/// takes at most one slice's time, whatever the peer does.
+/// takes at most one slice's time, or over UCX a second, whatever the peer does.
 #[derive(Debug)]
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer {
@@ -24,6 +28,8 @@ pub struct Transfer {
 pub struct Receipt {
     /// The payload's size.
     pub bytes: u64,
+    /// Its size after the codec, scales included.
+    pub wire_bytes: u64,
     /// From the call until the first payload copy or send began. Between hosts the request's
     /// flight is taken as half the round trip that was measured at connect.
     pub queue: Duration,
@@ -43,6 +49,7 @@ impl Transfer {
 
     /// Waits for the end, which comes by the pull's deadline.
     pub fn wait(&self) -> Result<Receipt> {
+        self.linger(Duration::MAX);
         self.conclude(
             self.parts.iter().map(|part| part.status.wait_for_ever(|s| s.ended.clone())).collect(),
         )
@@ -51,6 +58,7 @@ impl Transfer {
     /// Waits up to `timeout` for the end. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Receipt>> {
         let began = Instant::now();
+        self.linger(timeout);
         let wait = |part: &Claim| {
             part.status.wait(timeout.saturating_sub(began.elapsed()), |s| s.ended.clone())
         };
@@ -75,6 +83,19 @@ impl Transfer {
         self.parts.iter().for_each(Claim::cancel);
     }
 
+    /// Stays awake through a small transfer, and helps to copy it.
+    fn linger(&self, timeout: Duration) {
+        let until = (self.began + LINGER).min(host::now().saturating_add(host::nanos(timeout)));
+        let (shared, mut work) = (&self.parts[0].peer.shared, LocalWork::default());
+
+        while self.parts.iter().any(|part| part.status.peek(|status| status.ended.is_none())) {
+            let now = host::now();
+            if now >= until || !(work.step(shared, Class::Express) || shared.spinner.pause(now)) {
+                return;
+            }
+        }
+    }
+
     fn conclude(&self, ends: Vec<Result<Landing>>) -> Result<Receipt> {
         let errors = ends.iter().filter_map(|end| end.as_ref().err());
         // Parts that were cancelled because another failed do not name the cause.
@@ -93,6 +114,7 @@ impl Transfer {
         };
         Ok(Receipt {
             bytes: parts().map(|(landing, _)| landing.bytes).sum(),
+            wire_bytes: parts().map(|(landing, _)| landing.wire_bytes).sum(),
             queue: Duration::from_nanos(first.started - self.began),
             wire: Duration::from_nanos(landed - first.started),
             completion: Duration::from_nanos(confirmed - landed),

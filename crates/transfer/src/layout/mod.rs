@@ -16,10 +16,14 @@ pub(crate) use route::{Route, Selection, share_out};
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Result, error::require};
+use kvferry_codecs::Coding;
+
+use crate::{Codec, Content, Result, error::require};
 
 const MAX_REGIONS: usize = 4096;
 const MAX_NAME_BYTES: usize = 1024;
+/// A codec stages whole pages.
+const MAX_CODED_PAGE_BYTES: u64 = 16 << 20;
 
 /// All regions of one engine's cache. Peers exchange it once, when they connect.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -85,6 +89,33 @@ impl Layout {
     pub fn pool_bytes(&self, pool: usize) -> usize {
         let in_pool = self.regions.iter().filter(|region| region.pool as usize == pool);
         in_pool.filter_map(Geometry::end).max().unwrap_or(0) as usize
+    }
+
+    /// Fails, naming the region and the cause, unless `codec` can act on this whole cache.
+    pub fn check_codec(&self, codec: &Codec) -> Result<()> {
+        let Some(coding) = codec.coding(0..0) else { return Ok(()) };
+        if let Some((region, why)) = self.objection(&coding) {
+            return Err(crate::Error::Invalid(format!(
+                "the {codec} codec cannot act on {region}: {why}"
+            )));
+        }
+        let Codec::Guided(guide) = codec else { return Ok(()) };
+        for region in self.regions.iter().filter(|region| region.content != Content::Exact) {
+            require!(
+                region.heads.clone().all(|head| guide.knows(region.layer, head)),
+                "the guide's profile lacks heads of {region}; profile this model"
+            );
+        }
+        Ok(())
+    }
+
+    pub(crate) fn objection(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
+        self.regions.iter().find_map(|region| {
+            let cells = u64::from(region.page_tokens) * region.heads.len() as u64;
+            let too_large = cells * region.cell_bytes > MAX_CODED_PAGE_BYTES;
+            let why = coding.objection(region.content, region.cell_bytes);
+            Some((region, why.or(too_large.then_some("a page is larger than 16 MiB"))?))
+        })
     }
 
     /// Checks that every region lies inside its pool, given the pools' sizes.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Layout, Region};
-use crate::{Error, Result};
+use crate::{Content, Error, Result};
 
 /// How the cells of a page are ordered.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +51,9 @@ impl PagedCache {
     }
 
     /// The layout, for a pool of [`Layout::pool_bytes`].
+    ///
+    /// Codecs act on a `dtype` of `bf16` or `bfloat16`, pass one that starts with `fp8` or `float8`
+    /// through, and are refused on any other.
     pub fn layout(&self, model: &str, dtype: &str) -> Result<Layout> {
         let (heads, tokens, cell) = (self.heads.len(), self.page_tokens as usize, self.head_bytes);
         [heads, tokens, self.pages as usize, self.layers.len(), 2]
@@ -62,9 +65,16 @@ impl PagedCache {
             PageOrder::HeadsFirst => (cell * tokens, cell),
             PageOrder::TokensFirst => (cell, cell * heads),
         };
-        let names = self.layers.clone().flat_map(|layer| [(layer, "k"), (layer, "v")]);
-        let regions = names.enumerate().map(|(index, (layer, name))| {
+        let [keys, values] = match dtype {
+            "bf16" | "bfloat16" => [Content::Keys, Content::Values],
+            _ if dtype.starts_with("fp8") || dtype.starts_with("float8") => [Content::Exact; 2],
+            _ => [Content::Unknown; 2],
+        };
+        let names =
+            self.layers.clone().flat_map(|layer| [(layer, "k", keys), (layer, "v", values)]);
+        let regions = names.enumerate().map(|(index, (layer, name, content))| {
             Region::new(layer, name, cell)
+                .holds(content)
                 .at(0, index * self.pages as usize * page)
                 .pages(self.pages, page)
                 .tokens(self.page_tokens, token_stride)

@@ -6,6 +6,8 @@
 
 use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
+use kvferry_codecs::Piece;
+
 use super::{Geometry, PageMap, Route, Span};
 
 /// Bounds the byte ranges listed for one slice when cells are tiny.
@@ -149,23 +151,38 @@ impl Plan {
         out: &mut Vec<Segment>,
     ) {
         out.clear();
-        for step in self.steps_from(pieces.start) {
-            if step.pieces.start >= pieces.end {
-                break;
-            }
-            let source = self.region(step, Side::Source);
+        self.visit(pieces).for_each(|(step, tokens)| {
+            let heads_first = self.region(step, Side::Source).heads_first();
             let mut walk = Walk { region: self.region(step, side), pages, out };
+            walk.piece(tokens, step.heads.clone(), heads_first);
+        });
+    }
+
+    /// These pieces as a codec sees them.
+    pub fn shapes(&self, pieces: Range<u64>) -> impl Iterator<Item = Piece> {
+        self.visit(pieces).map(|(step, tokens)| {
+            let region @ &Geometry { content, layer, .. } = self.region(step, Side::Source);
+            let (cell_bytes, heads_first) = (region.cell_bytes as usize, region.heads_first());
+            Piece { content, layer, heads: step.heads.clone(), tokens, cell_bytes, heads_first }
+        })
+    }
+
+    /// Each piece's region and tokens.
+    fn visit(&self, Range { start, end }: Range<u64>) -> impl Iterator<Item = (&Step, Range<u32>)> {
+        let steps = self.steps_from(start).iter().take_while(move |step| step.pieces.start < end);
+        steps.flat_map(move |step| {
+            let size = self.region(step, Side::Source).page_tokens;
             let spans = &self.spans[step.spans.clone()];
-            for piece in pieces.start.max(step.pieces.start)..pieces.end.min(step.pieces.end) {
+            (start.max(step.pieces.start)..end.min(step.pieces.end)).map(move |piece| {
                 let index = piece - step.pieces.start;
                 let (span, before) = &spans[spans.partition_point(|span| span.1 <= index) - 1];
-                let size = source.page_tokens;
                 let first = (span.tokens.start / size + (index - before) as u32) * size;
-                let tokens =
-                    first.max(span.tokens.start)..first.saturating_add(size).min(span.tokens.end);
-                walk.piece(tokens, step.heads.clone(), source.heads_first());
-            }
-        }
+                (
+                    step,
+                    first.max(span.tokens.start)..first.saturating_add(size).min(span.tokens.end),
+                )
+            })
+        })
     }
 }
 

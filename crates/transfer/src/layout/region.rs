@@ -4,7 +4,7 @@ use std::{fmt, ops::Range};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::{Result, error::require};
+use crate::{Content, Result, error::require};
 
 /// With these two, listing the byte ranges of one page takes bounded memory and time.
 const MAX_PAGE_CELLS: u64 = 1 << 18;
@@ -40,6 +40,7 @@ impl Region {
             heads: 0..1,
             total_heads: 1,
             head_stride: 0,
+            content: Content::Unknown,
         })
     }
 
@@ -67,6 +68,12 @@ impl Region {
         self
     }
 
+    /// Says what the cells hold, which a [`Codec`](crate::Codec) needs to know.
+    pub fn holds(mut self, content: Content) -> Self {
+        self.0.content = content;
+        self
+    }
+
     /// Sets which of a request's page lists applies: see [`Pages::group`](crate::Pages::group).
     pub fn group(mut self, group: u32) -> Self {
         self.0.group = group;
@@ -90,6 +97,7 @@ pub(crate) struct Geometry {
     pub heads: Range<u32>,
     pub total_heads: u32,
     pub head_stride: u64,
+    pub content: Content,
 }
 
 impl Geometry {

@@ -73,6 +73,10 @@ fn check_compatible(ours: &Layout, theirs: &Layout) -> Result<()> {
             if let Some((field, here, there)) = fields.into_iter().find(|f| f.1 != f.2) {
                 return Err(Error::mismatch(&format!("{field} of {a}"), here, there));
             }
+            if a.content != b.content {
+                let [here, there] = [a, b].map(|region| format!("{:?}", region.content));
+                return Err(Error::mismatch(&format!("the content of {a}"), here, there));
+            }
         }
     }
     Ok(())

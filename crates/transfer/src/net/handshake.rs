@@ -12,7 +12,8 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use parking_lot::Mutex;
 
 use super::{
-    Stream,
+    Remote, Stream,
+    access::Doors,
     greeting::{Role, greet},
     socket,
     timed::Timed,
@@ -22,10 +23,7 @@ use crate::{
     config::{MAX_DURATION, MAX_LANES, MIN_LEASE},
     layout::{Geometry, Route},
     protocol::{LinkTerms, Message, Time},
-    sys::{
-        host,
-        remote::{Directions, RemotePools},
-    },
+    sys::{cuda::Device, host, ucx::Fabric},
 };
 
 /// Warming opens a lane's windows and buffers. It stops early on a slow link.
@@ -42,6 +40,14 @@ pub(crate) struct Identity {
     pub config: Config,
     pub layout: Arc<Layout>,
     pub pools: Vec<Pool>,
+    pub fabric: Option<Fabric>,
+}
+
+impl Identity {
+    /// The GPU that the pools are on.
+    pub fn device(&self) -> Option<&Arc<Device>> {
+        self.pools[0].device()
+    }
 }
 
 /// A link that is ready for requests.
@@ -51,7 +57,7 @@ pub(crate) struct Established {
     pub address: SocketAddr,
     pub peer_clock_origin: u64,
     pub terms: LinkTerms,
-    pub remote: Option<RemotePools>,
+    pub remote: Option<Remote>,
     pub control: Stream,
     /// The express lane, then the bulk lanes. None when each peer reads the other's memory.
     pub lanes: Vec<Stream>,
@@ -64,13 +70,14 @@ pub(crate) struct Established {
 pub(crate) struct Rendezvous(Mutex<HashMap<u128, mpsc::Sender<(u32, Stream)>>>);
 
 /// What a connection is for.
-#[derive(Debug, BorshSerialize, BorshDeserialize)]
+#[derive(BorshSerialize, BorshDeserialize)]
+#[expect(clippy::large_enum_variant, reason = "each connection has one")]
 enum Opening {
     Control { token: u128, lanes: u32, hello: Hello },
     Lane { token: u128, index: u32 },
 }
 
-#[derive(Debug, BorshSerialize, BorshDeserialize)]
+#[derive(BorshSerialize, BorshDeserialize)]
 struct Hello {
     id: u128,
     model: String,
@@ -79,7 +86,7 @@ struct Hello {
     lease: Time,
     clock_identity: String,
     clock_origin: u64,
-    directions: Option<Directions>,
+    doors: Doors,
 }
 
 /// Connects to one engine, spreading the bulk lanes over its addresses.
@@ -184,10 +191,6 @@ fn needs_lanes(terms: &LinkTerms) -> bool {
     !(terms.we_read && terms.peer_reads)
 }
 
-fn shares_memory(us: &Identity, control: &Timed) -> bool {
-    us.config.same_host && socket::stays_on_host(&control.stream.socket)
-}
-
 fn hello(us: &Identity, control: &Timed) -> Hello {
     Hello {
         id: us.id,
@@ -195,9 +198,9 @@ fn hello(us: &Identity, control: &Timed) -> Hello {
         dtype: us.layout.dtype.clone(),
         regions: us.layout.regions.clone(),
         lease: host::nanos(us.config.lease),
-        clock_identity: host::clock_identity(),
+        clock_identity: host::clock_identity().into(),
         clock_origin: host::clock_origin(),
-        directions: shares_memory(us, control).then(|| Directions::new(&us.id, &us.pools)),
+        doors: us.doors(socket::stays_on_host(&control.stream.socket)),
     }
 }
 
@@ -221,19 +224,14 @@ fn negotiate(
     let address = control.stream.socket.peer_addr()?;
     let same_host =
         !theirs.clock_identity.is_empty() && theirs.clock_identity == host::clock_identity();
-    let mut remote = None;
-    if let Some(directions) = theirs.directions.filter(|_| same_host && shares_memory(us, &control))
-    {
-        layout.check_fits(&directions.pool_sizes()).map_err(io::Error::other)?;
-        let warn = |why: &io::Error| {
-            tracing::warn!(peer = %address, %why, "cannot read the peer's memory; using TCP");
-        };
-        remote = RemotePools::attach(&directions, theirs.id).inspect_err(warn).ok();
-        control.restart_clock();
-    }
+    let on_host = socket::stays_on_host(&control.stream.socket);
+    // A forwarded port looks local, but its far end is another host.
+    let doors = if same_host { theirs.doors } else { theirs.doors.between_hosts() };
+    let remote = us.enter(doors, (theirs.id, &layout), on_host)?;
+    control.restart_clock();
     control.send(&remote.is_some())?;
     let peer_reads = control.receive::<bool>()?;
-    if peer_reads && !shares_memory(us, &control) {
+    if peer_reads && !us.opens_a_door(on_host) {
         return Err(io::Error::other("it claims to read memory that was not opened to it"));
     }
     let round_trip = round_trip(&mut control, role)?;
@@ -243,6 +241,7 @@ fn negotiate(
         inbound: Arc::new(inbound),
         peer_lease: theirs.lease,
         we_read: remote.is_some(),
+        through_fabric: matches!(remote, Some(Remote::Ucx(_))),
         peer_reads,
         one_way: (!same_host).then_some(host::nanos(round_trip) / 2),
     };

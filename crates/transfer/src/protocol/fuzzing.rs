@@ -33,6 +33,7 @@ pub fn feed(input: &[u8]) {
             inbound,
             peer_lease: 1 << 30,
             we_read,
+            through_fabric: false,
             peer_reads: we_read,
             one_way: Some(1),
         };
@@ -42,6 +43,7 @@ pub fn feed(input: &[u8]) {
             pages: pages.clone(),
             selection: Vec::new(),
             checksum: false,
+            coding: None,
             deadline: 1 << 31,
         };
         machine.pull(id, order, 0);
@@ -101,6 +103,7 @@ mod tests {
             selection: vec![0..1; 4],
             one_sided,
             checksum: true,
+            coding: None,
         };
         vec![
             Message::Claim { id: 4, ticket: 0, readers: 2, wait: true },
@@ -114,7 +117,7 @@ mod tests {
             Message::Pull { id: 5, request: request(false) },
             Message::Ready { id: 1, layers: 2 },
             Message::Heartbeat,
-            Message::Confirm { id: 1, digest: 0, asked: 1, started: 2 },
+            Message::Confirm { id: 1, digest: 0 },
             Message::Done { id: 5 },
             Message::Cancel { id: 4 },
             Message::Refuse { id: 0, why: Refusal::Busy },
@@ -150,7 +153,7 @@ mod tests {
     #[test]
     fn damaged_input_neither_panics_nor_leaves_the_pools() {
         let mut frames = vec![2];
-        frames.extend(SliceHeader { id: 0, pieces: 0..1, bytes: 128 }.encode());
+        frames.extend(SliceHeader { id: 0, pieces: 0..1, bytes: 128, waited: 1..2 }.encode());
         for message in conversation() {
             frames.push(1);
             write_frame(&message, &mut frames);

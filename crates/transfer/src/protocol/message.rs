@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use borsh::{BorshDeserialize, BorshSerialize};
+use kvferry_codecs::Coding;
 
 use super::{RequestId, Time, Violation};
 use crate::{
@@ -30,8 +31,8 @@ pub(crate) enum Message {
     Grant { id: RequestId, pages: Vec<PageRun>, layers: u32 },
     /// Sender: the layers below `layers` may now be read.
     Ready { id: RequestId, layers: u32 },
-    /// Sender: the lease held to the end. The times are on the sender's clock.
-    Confirm { id: RequestId, digest: u64, asked: Time, started: Time },
+    /// Sender: the lease held to the end.
+    Confirm { id: RequestId, digest: u64 },
     /// Sender: the claim is over, and what landed is not to be used.
     Refuse { id: RequestId, why: Refusal },
     /// Sender: here is an offer for you.
@@ -44,6 +45,7 @@ pub(crate) struct PullRequest {
     pub selection: Selection,
     pub one_sided: bool,
     pub checksum: bool,
+    pub coding: Option<Coding>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
@@ -53,6 +55,7 @@ pub(crate) enum Refusal {
     LeaseExpired,
     Withdrawn,
     Busy,
+    Uncodable,
 }
 
 impl From<Refusal> for Error {
@@ -63,6 +66,9 @@ impl From<Refusal> for Error {
             Refusal::LeaseExpired => Self::LeaseExpired,
             Refusal::Withdrawn => Self::Withdrawn,
             Refusal::Busy => Self::Busy,
+            Refusal::Uncodable => {
+                Self::Invalid("the codec cannot act on the sender's pages".into())
+            }
         }
     }
 }
@@ -97,10 +103,12 @@ pub(crate) struct SliceHeader {
     pub pieces: Range<u64>,
     /// The payload's length, so that a slice of an ended request can be skipped.
     pub bytes: u64,
+    /// From the pull's arrival to the first slice's start, on the sender's clock.
+    pub waited: Range<Time>,
 }
 
 impl SliceHeader {
-    pub const BYTES: usize = 32;
+    pub const BYTES: usize = 48;
 
     pub fn encode(&self) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
@@ -109,6 +117,6 @@ impl SliceHeader {
     }
 
     pub fn decode(bytes: &[u8; Self::BYTES]) -> Self {
-        borsh::from_slice(bytes).expect("any 32 bytes are four integers")
+        borsh::from_slice(bytes).expect("any 48 bytes are six integers")
     }
 }

@@ -6,7 +6,7 @@
 //! To move payload it takes a [`Slice`] from [`Machine::next_slice`] or [`Machine::accept_slice`],
 //! touches the pool only between [`Machine::enter`] and [`Machine::leave`], and ends with
 //! [`Machine::finish_slice`]. No request is reported over, and no offer released, while a thread
-//! is between `enter` and `leave`; so those stretches must not block.
+//! is between `enter` and `leave`; so those stretches must end whatever the peer does.
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -43,6 +43,9 @@ pub(crate) type RequestId = u64;
 /// Requests up to this size take the express lane, unless that many already wait for it.
 const EXPRESS_BYTES: u64 = 4 << 20;
 const EXPRESS_BACKLOG: usize = 2;
+/// Between peers that share a clock, a sender leaves the pages alone for this long after a pull
+/// arrives, whatever happens. A pull that lands sooner thus needs no confirmation.
+const HOLD: Time = 2_000_000;
 /// Timers fire at most this often, since each firing visits every open request.
 const TIMER_GRAIN: Time = 1_000_000;
 
@@ -73,6 +76,8 @@ pub(crate) struct LinkTerms {
     pub peer_lease: Time,
     /// We read the peer's pools directly.
     pub we_read: bool,
+    /// Those reads go through UCX.
+    pub through_fabric: bool,
     /// The peer may read ours.
     pub peer_reads: bool,
     /// Half a round trip; `None` when both peers read the same clock.
@@ -141,7 +146,9 @@ impl Machine {
     pub fn close_link(&mut self, link: LinkId, error: &Error) {
         self.drop_claims_of(link);
         self.links.remove(&link);
-        self.queues.retain(|queue, _| !matches!(queue, Queue::Wire(to, _) if *to == link));
+        self.queues.retain(
+            |queue, _| !matches!(queue, Queue::Wire(to, _) | Queue::Fabric(to) if *to == link),
+        );
         let on_link = self.requests.iter().filter(|(_, request)| request.link == link);
         for id in on_link.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.fail(id, error.clone());
@@ -166,9 +173,7 @@ impl Machine {
             Message::Cancel { id } => self.end_claim(link, id, Release::Cancelled),
             Message::Grant { id, pages, layers } => self.on_grant(link, id, pages, layers)?,
             Message::Ready { id, layers } => self.on_ready(link, id, layers),
-            Message::Confirm { id, digest, asked, started } => {
-                self.on_confirm(link, id, digest, asked..started, now)?;
-            }
+            Message::Confirm { id, digest } => self.on_confirm(link, id, digest, now)?,
             Message::Refuse { id, why } => self.on_refuse(link, id, why),
             Message::Notice { ticket, spans } => {
                 self.outputs.push_back(Output::Notice(link, Ticket(ticket), spans));
@@ -180,6 +185,7 @@ impl Machine {
     pub fn handle_timeout(&mut self, now: Time) {
         if self.timer.is_some_and(|due| due <= now) {
             self.timer = None;
+            self.expire_holds(now);
             self.expire_leases(now);
             self.expire_requests(now);
             self.timer = self.timer.map(|due| due.max(now + TIMER_GRAIN));
@@ -197,7 +203,10 @@ impl Machine {
                 self.reader_cutter(job, now)
             };
             let Some(cutter) = cutter.filter(|cutter| cutter.has_slice()) else { continue };
-            let slice = cutter.cut(bytes);
+            // Finer slices let threads share a small read, and keep a codec's work in the cache.
+            let Work { plan, remote_pages, coding, .. } = &*cutter.work;
+            let fine = coding.is_some() || (remote_pages.is_some() && plan.bytes <= EXPRESS_BYTES);
+            let slice = cutter.cut(if fine { bytes / 4 } else { bytes });
             if cutter.has_slice() {
                 self.queues.entry(queue).or_default().push_back(job);
             }

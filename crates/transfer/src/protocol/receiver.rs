@@ -2,8 +2,10 @@
 
 use std::{ops::Range, sync::Arc};
 
+use kvferry_codecs::Coding;
+
 use super::{
-    JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Slice,
+    HOLD, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Slice,
     SliceHeader, Time, Violation, Work, ranges::RangeSet, slice::Cutter,
 };
 use crate::{
@@ -20,6 +22,7 @@ pub(crate) struct PullOrder {
     pub pages: Arc<PageMap>,
     pub selection: Selection,
     pub checksum: bool,
+    pub coding: Option<Coding>,
     pub deadline: Time,
 }
 
@@ -27,6 +30,7 @@ pub(crate) struct PullOrder {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Landing {
     pub bytes: u64,
+    pub wire_bytes: u64,
     pub asked: Time,
     pub started: Time,
     pub landed: Time,
@@ -52,11 +56,14 @@ struct Pull {
     cutter: Option<Cutter>,
     announced: RangeSet,
     landed: RangeSet,
+    announced_bytes: u64,
     digest: u64,
     deadline: Time,
     asked_at: Time,
     first_seen_at: Option<Time>,
     landed_at: Option<Time>,
+    /// From the pull's arrival to the first send, on the sender's clock.
+    sender_waited: Option<Range<Time>>,
 }
 
 impl Machine {
@@ -86,7 +93,7 @@ impl Machine {
 
     /// Starts the transfer of a claim. Does nothing if the claim has already ended.
     pub fn pull(&mut self, id: RequestId, order: PullOrder, now: Time) {
-        let PullOrder { pages, selection, checksum, deadline } = order;
+        let PullOrder { pages, selection, checksum, coding, deadline } = order;
         let Some(request) = self.requests.get_mut(&id).filter(|r| r.pull.is_none()) else { return };
         let (link, spans) = (request.link, pages.spans());
         let terms = &self.links[&link].terms;
@@ -95,19 +102,28 @@ impl Machine {
         };
         let (one_sided, job) = (terms.we_read, JobId { link, id, sending: false });
         request.pull = Some(Pull {
-            work: Arc::new(Work { job, plan: Arc::new(plan), pages, remote_pages: None, checksum }),
+            work: Arc::new(Work {
+                job,
+                plan: Arc::new(plan),
+                pages,
+                remote_pages: None,
+                checksum,
+                coding: coding.clone(),
+            }),
             one_sided,
             cutter: None,
             announced: RangeSet::default(),
             landed: RangeSet::default(),
+            announced_bytes: 0,
             digest: 0,
             deadline,
             asked_at: now,
             first_seen_at: None,
             landed_at: None,
+            sender_waited: None,
         });
         self.wake_at(deadline);
-        let request = PullRequest { spans, selection, one_sided, checksum };
+        let request = PullRequest { spans, selection, one_sided, checksum, coding };
         self.send(link, Message::Pull { id, request });
         self.say_done_if_landed(id, now);
     }
@@ -145,6 +161,8 @@ impl Machine {
             return Err(Violation("a slice that was not asked for"));
         }
         pull.first_seen_at.get_or_insert(now);
+        pull.sender_waited = Some(header.waited.clone());
+        pull.announced_bytes = pull.announced_bytes.saturating_add(header.bytes);
         Ok(Some(Slice { work: pull.work.clone(), pieces }))
     }
 
@@ -163,8 +181,11 @@ impl Machine {
             .filter(|remote| pull.one_sided && pull.cutter.is_none() && plan.covered_by(remote))
             .ok_or(Violation("a grant that does not suit the pull"))?;
         let (job, plan, pages, checksum) = (*job, plan.clone(), pages.clone(), *checksum);
-        let queue = self.choose_queue(plan.bytes, Queue::Local);
-        let work = Work { job, plan, pages, remote_pages: Some(remote), checksum };
+        let queue = match self.links[&link].terms.through_fabric {
+            true => Queue::Fabric(link),
+            false => self.choose_queue(plan.bytes, Queue::Local),
+        };
+        let work = Work { job, plan, pages, remote_pages: Some(remote), checksum, coding: None };
         if let Some(pull) = self.pull_on(link, id) {
             pull.cutter = Some(Cutter::new(work, queue));
         }
@@ -187,38 +208,50 @@ impl Machine {
         }
     }
 
-    /// `sender_waited` runs from the pull's arrival to the first send, on the sender's clock.
     pub(super) fn on_confirm(
         &mut self,
         link: LinkId,
         id: RequestId,
         digest: u64,
-        sender_waited: Range<Time>,
         now: Time,
     ) -> std::result::Result<(), Violation> {
-        let one_way = self.links[&link].terms.one_way;
         let Some(pull) = self.pull_on(link, id) else { return Ok(()) };
         let landed = pull.landed_at.ok_or(Violation("a confirmation before the last byte"))?;
-        if digest != pull.digest {
+        if digest == pull.digest {
+            self.succeed(id, landed, now);
+        } else {
             self.fail(id, Error::ChecksumMismatch);
-            return Ok(());
         }
-        let first_seen = pull.first_seen_at.unwrap_or(landed);
-        let sender_started = (!pull.one_sided).then_some(sender_waited.end);
+        Ok(())
+    }
+
+    fn succeed(&mut self, id: RequestId, landed: Time, confirmed: Time) {
+        let Some(Request { link, pull: Some(pull), .. }) = self.requests.remove(&id) else {
+            return;
+        };
+        let (asked, first_seen) = (pull.asked_at, pull.first_seen_at.unwrap_or(landed));
         // Between hosts only durations compare: the pull's flight, then the sender's wait.
-        let started = match (sender_started, one_way) {
+        let started = match (&pull.sender_waited, self.links[&link].terms.one_way) {
             (None, _) => first_seen,
-            (Some(started), None) => started,
-            (Some(started), Some(flight)) => {
-                (pull.asked_at + flight).saturating_add(started.saturating_sub(sender_waited.start))
+            (Some(waited), None) => waited.end,
+            (Some(waited), Some(flight)) => {
+                (asked + flight).saturating_add(waited.end.saturating_sub(waited.start))
             }
         };
-        let started = started.min(first_seen).max(pull.asked_at);
-        let (bytes, asked) = (pull.work.plan.bytes, pull.asked_at);
-        let landing = Landing { bytes, asked, started, landed, confirmed: now, sender_started };
-        self.requests.remove(&id);
+        let landing = Landing {
+            bytes: pull.work.plan.bytes,
+            wire_bytes: if pull.work.coding.is_some() {
+                pull.announced_bytes
+            } else {
+                pull.work.plan.bytes
+            },
+            asked,
+            started: started.min(first_seen).max(asked),
+            landed,
+            confirmed,
+            sender_started: pull.sender_waited.map(|waited| waited.end),
+        };
         self.outputs.push_back(Output::Ended(id, Ok(landing)));
-        Ok(())
     }
 
     pub(super) fn reader_cutter(&mut self, job: JobId, now: Time) -> Option<&mut Cutter> {
@@ -245,8 +278,13 @@ impl Machine {
             && pull.landed.prefix() == pull.work.plan.pieces
         {
             pull.landed_at = Some(now);
-            let link = *link;
+            // Bytes that came at all came from the offer, and a shared clock shows that it was held.
+            let held = pull.work.plan.pieces > 0 && now < pull.asked_at + HOLD;
+            let (link, certain) = (*link, held && !pull.work.checksum);
             self.send(link, Message::Done { id });
+            if certain && self.links[&link].terms.one_way.is_none() {
+                self.succeed(id, now, now);
+            }
         }
     }
 
@@ -271,6 +309,11 @@ impl Machine {
             let due = state.next_heartbeat;
             self.wake_at(due);
         }
+    }
+
+    /// Whether the request is open and has not failed.
+    pub fn is_wanted(&self, id: RequestId) -> bool {
+        self.requests.get(&id).is_some_and(|request| request.failure.is_none())
     }
 
     pub(super) fn enter_request(&mut self, id: RequestId) -> bool {

@@ -5,9 +5,11 @@ use std::{
     sync::Arc,
 };
 
+use kvferry_codecs::Coding;
+
 use super::{
-    JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Slice, Time,
-    Violation, Work, slice::Cutter,
+    HOLD, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Slice,
+    SliceHeader, Time, Violation, Work, slice::Cutter,
 };
 use crate::{
     Error, Result, Ticket,
@@ -43,6 +45,8 @@ pub(super) struct Offers {
     released: VecDeque<(Ticket, Refusal)>,
     /// The jobs inside their offer's pages, with how many threads each. These outlive the claim.
     inside: BTreeMap<JobId, (Ticket, u32)>,
+    /// Jobs that were cut short during their [`HOLD`]. Each counts as a thread until this time.
+    held: BTreeMap<JobId, Time>,
 }
 
 #[derive(Debug)]
@@ -77,6 +81,7 @@ struct Pull {
     plan: Arc<Plan>,
     one_sided: bool,
     checksum: bool,
+    coding: Option<Coding>,
     asked: Time,
     started: Option<Time>,
     /// Absent when this side has nothing to do: the reader copies, and wants no checksum.
@@ -177,7 +182,7 @@ impl Machine {
         &mut self,
         link: LinkId,
         id: RequestId,
-        PullRequest { spans, selection, one_sided, checksum }: PullRequest,
+        PullRequest { spans, selection, one_sided, checksum, coding }: PullRequest,
         now: Time,
     ) -> std::result::Result<(), Violation> {
         let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
@@ -189,6 +194,12 @@ impl Machine {
             }
         }
         let Some(claim) = state.claims.get_mut(&id) else { return Ok(()) };
+        let ours = &state.terms.outbound.source;
+        let codable = coding.as_ref().is_none_or(|it| !one_sided && ours.objection(it).is_none());
+        if !codable {
+            self.refuse(link, id, Refusal::Uncodable, Release::Cancelled);
+            return Ok(());
+        }
         let plan = Plan::new(state.terms.outbound.clone(), &spans, &selection)
             .filter(|_| claim.pull.is_none() && (state.terms.peer_reads || !one_sided))
             .ok_or(Violation("a pull that does not suit the link"))?;
@@ -196,6 +207,7 @@ impl Machine {
             plan: Arc::new(plan),
             one_sided,
             checksum,
+            coding,
             asked: now,
             started: None,
             cutter: None,
@@ -242,7 +254,7 @@ impl Machine {
         let Some(claim) = self.claim_mut(link, id).filter(|claim| claim.attached) else { return };
         let Some(pull) = &claim.pull else { return };
         let (plan, one_sided, checksum) = (pull.plan.clone(), pull.one_sided, pull.checksum);
-        let ticket = claim.ticket;
+        let (ticket, coding) = (claim.ticket, pull.coding.clone());
         let Offer { pages, layers, .. } = &self.offers.open[&ticket];
         let (pages, layers) = (pages.clone(), *layers);
         if !plan.covered_by(&pages) {
@@ -256,7 +268,7 @@ impl Machine {
                 if one_sided { Queue::Local(class) } else { Queue::Wire(link, class) }
             });
             let job = JobId { link, id, sending: true };
-            let work = Work { job, plan, pages, remote_pages: None, checksum };
+            let work = Work { job, plan, pages, remote_pages: None, checksum, coding };
             if let Some(pull) = self.pull_mut(link, id) {
                 pull.cutter = Some(Cutter::new(work, queue));
             }
@@ -281,6 +293,13 @@ impl Machine {
         pull.cutter.as_mut()
     }
 
+    /// Announces a slice just taken from a wire queue, except for the payload's length.
+    pub fn header_for(&mut self, slice: &Slice) -> SliceHeader {
+        let JobId { link, id, .. } = slice.work.job;
+        let waited = self.pull_mut(link, id).and_then(|pull| Some(pull.asked..pull.started?));
+        SliceHeader { id, pieces: slice.pieces.clone(), bytes: 0, waited: waited.unwrap_or(0..0) }
+    }
+
     pub(super) fn finish_sent(&mut self, slice: &Slice, digest: u64) {
         let JobId { link, id, .. } = slice.work.job;
         if let Some(pull) = self.pull_mut(link, id) {
@@ -297,9 +316,8 @@ impl Machine {
             && pull.done
             && (!pull.checksum || pull.summed == pull.plan.pieces)
         {
-            let (digest, asked, started) =
-                (pull.digest, pull.asked, pull.started.unwrap_or(pull.asked));
-            self.send(link, Message::Confirm { id, digest, asked, started });
+            let digest = pull.digest;
+            self.send(link, Message::Confirm { id, digest });
             self.end_claim(link, id, Release::Delivered);
         }
     }
@@ -310,6 +328,9 @@ impl Machine {
     }
 
     pub(super) fn end_claim(&mut self, link: LinkId, id: RequestId, outcome: Release) {
+        if matches!(outcome, Release::Withdrawn | Release::PeerLost) {
+            self.honour_hold(JobId { link, id, sending: true });
+        }
         let Some(state) = self.links.get_mut(&link) else { return };
         let Some(claim) = state.claims.remove(&id) else { return };
         let renewed_until = state.last_heard + self.limits.lease;
@@ -329,6 +350,31 @@ impl Machine {
             self.close_offer(claim.ticket, outcome);
         } else {
             self.wake_at(expires);
+        }
+    }
+
+    /// The reader has not said that it is done, so it may yet succeed without a confirmation.
+    fn honour_hold(&mut self, job: JobId) {
+        let same_clock = self.links.get(&job.link).is_some_and(|link| link.terms.one_way.is_none());
+        let until = self.pull_mut(job.link, job.id).map(|pull| pull.asked + HOLD);
+        if let Some(until) = until
+            && same_clock
+            && !self.offers.held.contains_key(&job)
+            && self.enter_offer(job)
+        {
+            self.offers.held.insert(job, until);
+            self.wake_at(until);
+        }
+    }
+
+    pub(super) fn expire_holds(&mut self, now: Time) {
+        for (job, until) in self.offers.held.clone() {
+            if until <= now {
+                self.offers.held.remove(&job);
+                self.leave_offer(job);
+            } else {
+                self.wake_at(until);
+            }
         }
     }
 
@@ -387,8 +433,9 @@ impl Machine {
     }
 
     pub(super) fn enter_offer(&mut self, job: JobId) -> bool {
+        let held = self.offers.held.contains_key(&job).then(|| self.offers.inside[&job].0);
         let claim = self.claim_mut(job.link, job.id).filter(|claim| claim.attached);
-        let Some(ticket) = claim.map(|claim| claim.ticket) else { return false };
+        let Some(ticket) = claim.map(|claim| claim.ticket).or(held) else { return false };
         let inside = self.offers.inside.entry(job).or_insert((ticket, 0));
         inside.1 += 1;
         self.offers.open.entry(inside.0).and_modify(|offer| offer.threads_inside += 1);

@@ -2,6 +2,8 @@
 
 use std::{ops::Range, sync::Arc};
 
+use kvferry_codecs::Coding;
+
 use super::{LinkId, RequestId};
 use crate::layout::{PageMap, Plan, Segment, Side};
 
@@ -31,6 +33,8 @@ pub(crate) enum Queue {
     Wire(LinkId, Class),
     /// To be read from the peer's memory or, for a sender, only summed.
     Local(Class),
+    /// To be read from this link's peer through UCX.
+    Fabric(LinkId),
 }
 
 /// What all slices of a job share.
@@ -42,6 +46,7 @@ pub(crate) struct Work {
     /// The sender's pages, in a one-sided read.
     pub remote_pages: Option<PageMap>,
     pub checksum: bool,
+    pub coding: Option<Coding>,
 }
 
 #[derive(Debug, Clone)]

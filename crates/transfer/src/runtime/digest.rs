@@ -1,10 +1,17 @@
 //! The end-to-end checksum.
 //!
 //! Each side reads its own pool. A request's digest is a sum over its pieces, so it does not depend
-//! on how they were sliced or in which order they arrived.
+//! on how they were sliced or in which order they arrived. Under a codec the pools may rightly
+//! differ, so it sums the coded slices.
 
 use super::Shared;
-use crate::{protocol::Slice, sys::scatter::crc32c};
+use crate::{
+    protocol::Slice,
+    sys::{
+        host,
+        scatter::{crc32c, crc32c_of},
+    },
+};
 
 /// The slice's share of the digest, or 0 if the request has no checksum or has ended.
 pub(super) fn digest(shared: &Shared, slice: &Slice) -> u64 {
@@ -14,13 +21,20 @@ pub(super) fn digest(shared: &Shared, slice: &Slice) -> u64 {
     let mut segments = Vec::new();
     let terms = slice.pieces.clone().map(|piece| {
         slice.work.segments(piece..piece + 1, &mut segments);
-        mix(piece << 32 | u64::from(crc32c(&shared.identity.pools, &segments)))
+        // A page that cannot be read must match nothing.
+        let crc = crc32c(&shared.identity.pools, &segments);
+        crc.map_or_else(|_| host::random() as u64, |crc| term(piece, crc))
     });
     shared.touch(slice.work.job, || terms.fold(0, u64::wrapping_add)).unwrap_or(0)
 }
 
+pub(super) fn coded_digest(slice: &Slice, coded: &[u8]) -> u64 {
+    if slice.work.checksum { term(slice.pieces.start, crc32c_of(coded)) } else { 0 }
+}
+
 /// SplitMix64's finaliser. Without it, two pieces that swapped places would leave the sum alone.
-fn mix(mut value: u64) -> u64 {
+fn term(piece: u64, crc: u32) -> u64 {
+    let mut value = piece << 32 | u64::from(crc);
     value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ (value >> 31)

@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[derive(Debug, Default)]
-pub(super) struct LocalWork {
+pub(crate) struct LocalWork {
     from: Cursor,
     to: Cursor,
 }

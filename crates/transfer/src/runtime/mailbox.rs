@@ -14,6 +14,7 @@ use crate::{
 pub(super) enum Letter {
     AddControl(LinkId, Arc<Control>),
     AddLane(LinkId, Stream),
+    LaneFailed(LinkId, std::io::Error),
     /// Drop this link's connections.
     Close(LinkId),
     /// This queue has slices.

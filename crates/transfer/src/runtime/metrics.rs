@@ -23,6 +23,7 @@ pub(crate) struct Metrics {
     offers: Family<Label, Counter>,
     phases: Family<Label, Histogram, fn() -> Histogram>,
     bytes: Counter,
+    wire_bytes: Counter,
     links: Counter,
     open: Family<Label, Gauge>,
 }
@@ -37,14 +38,17 @@ impl Metrics {
             offers: Family::default(),
             phases: Family::new_with_constructor(histogram),
             bytes: Counter::default(),
+            wire_bytes: Counter::default(),
             links: Counter::default(),
             open: Family::default(),
         };
-        let Self { registry, requests, offers, phases, bytes, links, open } = &mut metrics;
+        let Self { registry, requests, offers, phases, bytes, wire_bytes, links, open } =
+            &mut metrics;
         registry.register("requests", "Claims that ended, by outcome", requests.clone());
         registry.register("offers", "Offers that were released, by reason", offers.clone());
         registry.register("request_seconds", "Time of successful pulls, by phase", phases.clone());
         registry.register("received_bytes", "Payload of successful pulls", bytes.clone());
+        registry.register("wire_bytes", "The same after the codec", wire_bytes.clone());
         registry.register("links", "Links that were set up", links.clone());
         registry.register("open", "Offers, requests and links that are open", open.clone());
         metrics
@@ -63,6 +67,7 @@ impl Metrics {
                     self.phases.get_or_create(&[("phase", phase)]).observe(nanos as f64 * 1e-9);
                 }
                 self.bytes.inc_by(bytes);
+                self.wire_bytes.inc_by(landing.wire_bytes);
                 tracing::debug!(bytes, nanoseconds = ?phases, "pulled");
                 "ok"
             }

@@ -5,8 +5,10 @@
 //! thread, the caller's included, may step the state machine through [`Shared::step`].
 
 mod acceptor;
+mod coder;
 mod control;
 mod digest;
+mod fabric;
 mod inbound;
 mod lane;
 mod local;
@@ -14,9 +16,11 @@ mod mailbox;
 mod metrics;
 mod outbound;
 mod shared;
+mod spin;
 mod watch;
 mod worker;
 
+pub(crate) use local::LocalWork;
 pub(crate) use shared::{PeerFacts, RequestStatus, Shared, State};
 pub(crate) use watch::Watch;
 pub(crate) use worker::start;

@@ -9,10 +9,14 @@ use std::{
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 use socket2::SockRef;
 
-use super::{Shared, digest::digest, lane::Tools};
+use super::{
+    Shared,
+    digest::{coded_digest, digest},
+    lane::Tools,
+};
 use crate::{
     net::Stream,
-    protocol::{JobId, Queue, SLICE_BYTES, SliceHeader},
+    protocol::{JobId, Queue, SLICE_BYTES, Slice, SliceHeader},
     sys::scatter::{self, Cursor},
 };
 
@@ -37,6 +41,8 @@ struct Sending {
     left: usize,
     piped: usize,
     pipe: Option<Pipe>,
+    /// The payload, if it went through a codec.
+    coded: Option<Vec<u8>>,
 }
 
 impl Outbound {
@@ -54,9 +60,14 @@ impl Outbound {
     ) -> io::Result<bool> {
         if self.sending.is_none() {
             stream.flush()?;
-            self.sending = self.begin(shared, stream.is_plain(), &mut tools.pipes);
+            let taken = shared.step(|state, now| {
+                let slice = state.machine.next_slice(self.queue, now)?;
+                Some((state.machine.header_for(&slice), slice))
+            });
+            let Some((header, slice)) = taken else { return Ok(false) };
+            self.sending = self.begin(shared, header, &slice, stream.is_plain(), tools)?;
         }
-        let Some(sending) = &mut self.sending else { return Ok(false) };
+        let Some(sending) = &mut self.sending else { return Ok(true) };
         while sending.header_sent < SliceHeader::BYTES {
             let rest = &sending.header[sending.header_sent..];
             sending.header_sent += if stream.is_plain() {
@@ -68,22 +79,36 @@ impl Outbound {
         while sending.left > 0 {
             sending.advance(shared, stream, &mut self.cursor, tools)?;
         }
-        tools.pipes.spare.extend(self.sending.take().and_then(|sending| sending.pipe));
+        if let Some(Sending { pipe, coded, .. }) = self.sending.take() {
+            tools.pipes.spare.extend(pipe);
+            coded.into_iter().for_each(|buffer| tools.coder.give_back(buffer));
+        }
         Ok(true)
     }
 
-    fn begin(&mut self, shared: &Shared, plain: bool, pipes: &mut Pipes) -> Option<Sending> {
-        let slice = shared.step(|state, now| state.machine.next_slice(self.queue, now))?;
-        let (job, pieces) = (slice.work.job, slice.pieces.clone());
-        let left = self.cursor.refill(|list| slice.work.segments(pieces.clone(), list));
-        // Summed before it is sent, so that a page which changes meanwhile is caught.
-        let digest = digest(shared, &slice);
-        shared.step(|state, now| state.machine.finish_slice(&slice, digest, now));
-
-        let lend = plain && left >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
-        let header = SliceHeader { id: job.id, pieces, bytes: left as u64 }.encode();
-        let pipe = lend.then(|| pipes.take()).flatten();
-        Some(Sending { job, header, header_sent: 0, left, piped: 0, pipe })
+    /// `None` if the offer ended before its pages could be coded.
+    fn begin(
+        &mut self,
+        shared: &Shared,
+        header: SliceHeader,
+        slice: &Slice,
+        plain: bool,
+        tools: &mut Tools,
+    ) -> io::Result<Option<Sending>> {
+        let (left, digest, pipe, coded) = if let Some(coding) = &slice.work.coding {
+            let Some(coded) = tools.coder.encode(shared, slice, coding)? else { return Ok(None) };
+            (coded.len(), coded_digest(slice, &coded), None, Some(coded))
+        } else {
+            let left = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
+            let lend = plain
+                && shared.identity.device().is_none()
+                && left >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
+            // Summed before it is sent, so that a page which changes meanwhile is caught.
+            (left, digest(shared, slice), lend.then(|| tools.pipes.take()).flatten(), None)
+        };
+        shared.step(|state, now| state.machine.finish_slice(slice, digest, now));
+        let (job, header) = (slice.work.job, SliceHeader { bytes: left as u64, ..header }.encode());
+        Ok(Some(Sending { job, header, header_sent: 0, left, piped: 0, pipe, coded }))
     }
 }
 
@@ -96,6 +121,10 @@ impl Sending {
         cursor: &mut Cursor,
         tools: &mut Tools,
     ) -> io::Result<()> {
+        if let Some(coded) = &self.coded {
+            self.left -= stream.write(&coded[coded.len() - self.left..])?;
+            return Ok(());
+        }
         if let Some(pipe) = self.pipe.as_ref().filter(|_| self.piped > 0) {
             let sent = splice(
                 &pipe.output,
@@ -109,12 +138,13 @@ impl Sending {
             return Ok(());
         }
         let (pools, from) = (&shared.identity.pools, cursor.rest());
-        let taken = shared.touch(self.job, || match &self.pipe {
-            Some(pipe) => scatter::lend(pipe.input.as_fd(), pools, from),
-            None if stream.is_plain() => scatter::send(stream.socket.as_fd(), pools, from),
-            None => {
+        let taken = shared.touch(self.job, || match (&self.pipe, shared.identity.device()) {
+            (Some(pipe), _) => scatter::lend(pipe.input.as_fd(), pools, from),
+            (_, Some(device)) => device.send(pools, from, |pinned| stream.write(pinned)),
+            _ if stream.is_plain() => scatter::send(stream.socket.as_fd(), pools, from),
+            _ => {
                 stream.flush()?;
-                let gathered = scatter::gather(pools, from, &mut tools.buffer);
+                let gathered = scatter::gather(pools, from, &mut tools.buffer)?;
                 stream.write(&tools.buffer[..gathered])
             }
         });

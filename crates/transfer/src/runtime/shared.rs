@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, VecDeque},
     net::SocketAddr,
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -13,16 +14,17 @@ use super::{
     control::Control,
     mailbox::{Letter, Mailbox},
     metrics::Metrics,
+    spin::Spinner,
 };
 use crate::{
     Error, Release, Result, Ticket, Transport,
     layout::{Route, Span},
-    net::{Established, Identity},
+    net::{Established, Identity, Remote},
     protocol::{
         Class, JobId, Landing, Limits, LinkId, Machine, Message, Output, Queue, RequestId,
         SLICE_BYTES, Time,
     },
-    sys::{host, remote::RemotePools},
+    sys::{host, remote::RemotePools, ucx},
 };
 
 /// The most token ranges that unread notices may hold together.
@@ -33,6 +35,7 @@ pub(crate) struct Shared {
     pub identity: Identity,
     pub metrics: Metrics,
     pub notices: Watch<Notices>,
+    pub spinner: Spinner,
     state: Mutex<State>,
     /// The express worker's, then the bulk workers'.
     pub(super) mailboxes: Vec<Mailbox>,
@@ -52,7 +55,7 @@ pub(crate) struct State {
 struct Link {
     facts: Arc<PeerFacts>,
     control: Arc<Control>,
-    remote: Option<Arc<RemotePools>>,
+    remote: Option<Remote>,
 }
 
 /// What a handle knows of its peer. It outlives the link, and so holds none of its resources.
@@ -97,6 +100,7 @@ struct Deferred {
     ended: Vec<(Arc<Watch<RequestStatus>>, Result<Landing>)>,
     released: Vec<(Arc<Watch<Option<Release>>>, Release)>,
     ring: bool,
+    call_ucx: bool,
 }
 
 impl Shared {
@@ -112,7 +116,14 @@ impl Shared {
             shut_down: false,
         };
         let (metrics, notices) = (Metrics::new(), Watch::default());
-        Self { identity, metrics, notices, state: Mutex::new(state), mailboxes }
+        Self {
+            identity,
+            metrics,
+            notices,
+            spinner: Spinner::default(),
+            state: Mutex::new(state),
+            mailboxes,
+        }
     }
 
     /// Gives the state machine an input, then carries out what it asks for.
@@ -129,6 +140,9 @@ impl Shared {
         }
         drop(state);
 
+        for (status, result) in later.ended {
+            status.update(|status| status.ended = Some(result));
+        }
         for (link, control) in later.flush {
             if let Err(error) = control.flush() {
                 self.lose(link, &error);
@@ -137,8 +151,8 @@ impl Shared {
         if later.ring {
             self.mailboxes.iter().for_each(Mailbox::ring);
         }
-        for (status, result) in later.ended {
-            status.update(|status| status.ended = Some(result));
+        if later.call_ucx {
+            self.call_ucx_workers();
         }
         for (status, why) in later.released {
             status.update(|status| *status = Some(why));
@@ -158,6 +172,7 @@ impl Shared {
             Output::Wake(queue @ (Queue::Wire(_, class) | Queue::Local(class))) => {
                 self.post(class, || Letter::Work(queue), later);
             }
+            Output::Wake(Queue::Fabric(_)) => later.call_ucx = true,
             Output::Landed(id, layers) => {
                 let Some(status) = state.requests.get(&id) else { return };
                 let watched = status.peek(|status| {
@@ -235,7 +250,7 @@ impl Shared {
             lanes,
             token,
         } = link;
-        let transport = remote.as_ref().map_or(Transport::Tcp, RemotePools::transport);
+        let transport = remote.as_ref().map_or(Transport::Tcp, Remote::transport);
         let control = Arc::new(Control::new(control));
         if accepted {
             control.queue(&Message::Heartbeat);
@@ -263,9 +278,7 @@ impl Shared {
                 mailbox.post(Letter::AddLane(link, lane));
             }
             express[0].post(Letter::AddControl(link, control.clone()));
-            state
-                .links
-                .insert(link, Link { facts: facts.clone(), control, remote: remote.map(Arc::new) });
+            state.links.insert(link, Link { facts: facts.clone(), control, remote });
             Ok(facts)
         })?;
         self.mailboxes.iter().for_each(Mailbox::ring);
@@ -278,6 +291,12 @@ impl Shared {
         self.close(link, Error::PeerLost(cause.to_string()));
     }
 
+    /// The express worker closes the link, after reading what the peer said before it left.
+    pub(super) fn lose_lane(&self, link: LinkId, cause: std::io::Error) {
+        self.mailboxes[0].post(Letter::LaneFailed(link, cause));
+        self.mailboxes[0].ring();
+    }
+
     pub fn close(&self, link: LinkId, error: Error) {
         let closed = self.step(|state, _| {
             let closed = state.links.remove(&link)?;
@@ -286,6 +305,7 @@ impl Shared {
             Some(closed)
         });
         let Some(closed) = closed else { return };
+        let _ = closed.control.flush(); // The last `Done` may still be queued.
         closed.control.shut_down();
         self.tell_all(|| Letter::Close(link));
         tracing::info!(peer = %closed.facts.address, %error, "disconnected");
@@ -300,7 +320,23 @@ impl Shared {
         for peer in self.peers() {
             self.close(peer.link, Error::ShutDown);
         }
+        // An offer that was being read is released a few milliseconds later.
+        while self.step(|state, now| {
+            state.machine.handle_timeout(now);
+            !state.offers.is_empty()
+        }) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         self.tell_all(|| Letter::Stop);
+        self.call_ucx_workers();
+    }
+
+    pub(super) fn ucx_workers(&self) -> &[Arc<ucx::Worker>] {
+        self.identity.fabric.as_ref().map_or(&[], |fabric| &fabric.workers)
+    }
+
+    fn call_ucx_workers(&self) {
+        self.ucx_workers().iter().for_each(|worker| worker.call());
     }
 
     fn tell_all(&self, letter: impl Fn() -> Letter) {
@@ -319,7 +355,23 @@ impl Shared {
 
 impl State {
     pub(super) fn remote_pools(&self, link: LinkId) -> Option<Arc<RemotePools>> {
-        self.links.get(&link)?.remote.clone()
+        match &self.links.get(&link)?.remote {
+            Some(Remote::OnHost(pools)) => Some(pools.clone()),
+            _ => None,
+        }
+    }
+
+    /// One UCX worker's endpoint on each link that has any.
+    pub(super) fn endpoints(&self, worker: usize) -> Vec<(LinkId, Arc<ucx::Endpoint>)> {
+        let endpoint = |(&id, link): (&LinkId, &Link)| match &link.remote {
+            Some(Remote::Ucx(endpoints)) => Some((id, endpoints[worker].clone())),
+            _ => None,
+        };
+        self.links.iter().filter_map(endpoint).collect()
+    }
+
+    pub(super) fn has_link(&self, link: LinkId) -> bool {
+        self.links.contains_key(&link)
     }
 
     pub fn open_links(&self) -> usize {

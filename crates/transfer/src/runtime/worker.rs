@@ -17,25 +17,24 @@ use super::{
     Shared,
     acceptor::Acceptor,
     control::Control,
+    fabric,
     lane::{Lane, Tools},
     local::LocalWork,
     mailbox::{Letter, Mailbox},
+    spin::SPIN,
 };
 use crate::{
     net::Identity,
     protocol::{Class, LinkId, Queue, Time},
-    sys::host,
+    sys::{host, ucx},
 };
 
-/// How long the express worker stays awake after activity while requests are open. It covers a
-/// small transfer, whose closing messages would otherwise each pay for waking a CPU.
-const SPIN: Time = 300_000;
 const MAILBOX: Token = Token(usize::MAX);
 const LISTENER: Token = Token(usize::MAX - 1);
 /// A connection's token is its link's id, then this many bits that tell the link's sockets apart.
 const SLOT_BITS: u32 = 8;
 
-/// Starts the express worker and the bulk workers.
+/// Starts the express worker, the bulk workers, and a thread for each UCX worker.
 pub(crate) fn start(
     identity: Identity,
     listener: TcpListener,
@@ -58,11 +57,22 @@ pub(crate) fn start(
             host::block_sigpipe();
             if index > 0 {
                 host::pin_if_one_per_cpu(index - 1, bulk);
+            } else {
+                host::ask_for_short_turns();
             }
             worker.run();
         })
     };
-    let threads = polls.into_iter().enumerate().map(spawn).collect::<io::Result<_>>();
+    let fly = |(index, worker): (usize, &Arc<ucx::Worker>)| {
+        let (shared, worker) = (shared.clone(), worker.clone());
+        thread::Builder::new().name("kvferry-ucx".into()).spawn(move || {
+            host::block_sigpipe();
+            host::pin_if_one_per_cpu(index, bulk);
+            fabric::run(&shared, index, &worker);
+        })
+    };
+    let flying = shared.ucx_workers().iter().enumerate().map(fly);
+    let threads = polls.into_iter().enumerate().map(spawn).chain(flying).collect::<io::Result<_>>();
     let threads = threads.inspect_err(|_| shared.shut_down())?;
     Ok((shared, threads))
 }
@@ -142,8 +152,8 @@ impl Worker {
                     now,
                 )
             });
-            if !idle && !self.has_work() && now < last_busy + SPIN {
-                thread::yield_now();
+            if !idle && !self.has_work() && now < last_busy + SPIN && self.shared.spinner.pause(now)
+            {
                 return Some(Duration::ZERO);
             }
             timeout = due.map(|due| Duration::from_nanos(due.saturating_sub(now)));
@@ -188,7 +198,15 @@ impl Worker {
                     }
                 }
             }
-            Letter::Nudge => {}
+            Letter::LaneFailed(link, cause) => {
+                for (_, connection) in self.connections.range(tokens_of(link)) {
+                    if let Connection::Control(control) = connection {
+                        let _ = step_control(&self.shared, link, control, &mut self.tools.buffer);
+                    }
+                }
+                self.shared.lose(link, &cause);
+            }
+            Letter::Nudge | Letter::Work(Queue::Fabric(_)) => {}
             Letter::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
@@ -211,14 +229,14 @@ impl Worker {
         let Self { shared, connections, active, tools, .. } = self;
         active.retain(|token| {
             let link = link_of(*token);
-            let more = match connections.get_mut(token) {
+            match connections.get_mut(token) {
                 Some(Connection::Lane(lane)) => lane.step(shared, tools),
                 Some(Connection::Control(control)) => {
-                    step_control(shared, link, control, &mut tools.buffer)
+                    let more = step_control(shared, link, control, &mut tools.buffer);
+                    more.inspect_err(|error| shared.lose(link, error)).unwrap_or(false)
                 }
-                None => Ok(false),
-            };
-            more.inspect_err(|error| shared.lose(link, error)).unwrap_or(false)
+                None => false,
+            }
         });
         if self.has_local_work {
             self.has_local_work = self.local.step(&self.shared, self.class);

@@ -1,6 +1,6 @@
 //! Clocks, randomness and thread settings.
 
-use std::time::{Duration, SystemTime};
+use std::{sync::LazyLock, time::{Duration, SystemTime}};
 
 use rustix::{
     rand::{GetRandomFlags, getrandom},
@@ -27,11 +27,15 @@ pub(crate) fn nanos(duration: Duration) -> Time {
 }
 
 /// The same text in all processes whose [`now`] agrees, and in no other. Empty if unknown.
-pub(crate) fn clock_identity() -> String {
-    let Ok(boot) = std::fs::read_to_string("/proc/sys/kernel/random/boot_id") else {
-        return String::new();
-    };
-    boot + &std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default()
+///
+/// It is read once, so that two peers compare the same two texts and come to the same answer.
+pub(crate) fn clock_identity() -> &'static str {
+    static IDENTITY: LazyLock<String> = LazyLock::new(|| {
+        let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
+        let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        boot.map(|boot| boot + &offsets).unwrap_or_default()
+    });
+    &IDENTITY
 }
 
 pub(crate) fn random() -> u128 {
@@ -40,6 +44,26 @@ pub(crate) fn random() -> u128 {
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
         .expect("the system provides random numbers");
     u128::from_le_bytes(bytes)
+}
+
+/// The RDMA ports that are up, each as `device:port`.
+pub(crate) fn rdma_ports() -> Vec<String> {
+    let entries = |folder: std::path::PathBuf| folder.read_dir().into_iter().flatten().flatten();
+    let mut ports = Vec::new();
+    for device in entries("/sys/class/infiniband".into()) {
+        for port in entries(device.path().join("ports")) {
+            let state = std::fs::read_to_string(port.path().join("state")).unwrap_or_default();
+            if state.contains("ACTIVE") {
+                ports.push(format!(
+                    "{}:{}",
+                    device.file_name().display(),
+                    port.file_name().display()
+                ));
+            }
+        }
+    }
+    ports.sort();
+    ports
 }
 
 /// When there are as many workers as CPUs, gives this one a CPU to itself.
@@ -52,6 +76,19 @@ pub(crate) fn pin_if_one_per_cpu(worker: usize, workers: usize) {
         let mut only = CpuSet::new();
         only.set(cpu);
         let _ = sched_setaffinity(None, &only); // Unpinned is merely slower.
+    }
+}
+
+/// Since Linux 6.12 a thread with a short time slice runs sooner after it wakes, at the same share.
+pub(crate) fn ask_for_short_turns() {
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: all zeros is a valid `sched_attr`, and both calls stay within its `size` bytes.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0 {
+            attributes.sched_runtime = 100_000;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
     }
 }
 

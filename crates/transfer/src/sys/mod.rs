@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 mod copy;
+pub(crate) mod cuda;
 pub(crate) mod host;
 mod mapping;
 pub(crate) mod pool;
 pub(crate) mod remote;
 pub(crate) mod scatter;
+pub(crate) mod ucx;

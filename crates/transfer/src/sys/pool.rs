@@ -9,13 +9,13 @@ use std::{
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
-use super::mapping::Mapping;
+use super::{cuda::Device, mapping::Mapping, scatter};
 use crate::{Error, Result, error::require, layout::Segment};
 
 pub(super) const MEMFD_NAME: &str = "kvferry-pool";
 
-/// Host memory that holds regions of a cache. Clones share it, and it lives until the last clone
-/// and every engine that uses it are gone.
+/// Host or GPU memory that holds regions of a cache. Clones share it, and it lives until the last
+/// clone and every engine that uses it are gone.
 ///
 /// A pool is plain bytes that the engine's threads and the kernel read and write, so no reference
 /// into it is ever handed out. Leave a page alone while it is offered as ready or being pulled into.
@@ -26,6 +26,7 @@ struct Memory {
     address: usize,
     len: usize,
     file: Option<OwnedFd>,
+    device: Option<Arc<Device>>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
@@ -55,6 +56,7 @@ impl Pool {
             address: mapping.address,
             len,
             file,
+            device: None,
             _owner: Box::new(mapping),
         })))
     }
@@ -66,7 +68,41 @@ impl Pool {
     /// thread, for as long as `owner` lives. No Rust reference to a page may be alive while the
     /// engine may write it, and no mutable one while it may read it.
     pub unsafe fn from_raw(start: *mut u8, len: usize, owner: impl Any + Send + Sync) -> Self {
-        Self(Arc::new(Memory { address: start as usize, len, file: None, _owner: Box::new(owner) }))
+        Self::adopt(start as usize, len, None, owner)
+    }
+
+    /// Allocates zeroed memory on the GPU with this ordinal.
+    pub fn cuda(ordinal: u16, bytes: usize) -> Result<Self> {
+        require!(bytes > 0, "a pool needs at least one byte");
+        let allocate = || {
+            let device = Device::open(ordinal.into())?;
+            device.allocate(bytes).map(|held| Self::adopt(held.address, bytes, Some(device), held))
+        };
+        allocate().map_err(Error::system(format!("allocate {bytes} bytes on GPU {ordinal}")))
+    }
+
+    /// Like [`Pool::from_raw`], for memory in the primary context of the GPU with this ordinal.
+    ///
+    /// # Safety
+    /// The `len` bytes at `start` must stay allocated there for as long as `owner` lives.
+    pub unsafe fn from_raw_cuda(
+        ordinal: u16,
+        start: *mut u8,
+        len: usize,
+        owner: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let device =
+            Device::open(ordinal.into()).map_err(Error::system(format!("use GPU {ordinal}")))?;
+        Ok(Self::adopt(start as usize, len, Some(device), owner))
+    }
+
+    fn adopt(
+        address: usize,
+        len: usize,
+        device: Option<Arc<Device>>,
+        owner: impl Any + Send + Sync,
+    ) -> Self {
+        Self(Arc::new(Memory { address, len, file: None, device, _owner: Box::new(owner) }))
     }
 
     /// The pool's size in bytes.
@@ -74,25 +110,24 @@ impl Pool {
         self.0.len
     }
 
-    /// The first byte, for handing the pool to a tensor library.
+    /// The first byte, for handing the pool to a tensor library. On a GPU it is a device address.
     pub fn as_ptr(&self) -> *mut u8 {
         self.0.address as *mut u8
     }
 
     /// Copies bytes out of the pool.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let from = self.checked(offset, into.len())?;
-        // SAFETY: the range was checked, and `copy` allows the two to overlap.
-        unsafe { std::ptr::copy(from, into.as_mut_ptr(), into.len()) };
-        Ok(())
+        let copy = (self.checked(offset, into.len())?.cast_const(), into.as_mut_ptr(), into.len());
+        // SAFETY: the range was checked.
+        unsafe { scatter::copy_all(self, [copy].into_iter()) }.map_err(Error::system("read a pool"))
     }
 
     /// Copies bytes into the pool.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let to = self.checked(offset, bytes.len())?;
+        let copy = (bytes.as_ptr(), self.checked(offset, bytes.len())?, bytes.len());
         // SAFETY: as in `read`.
-        unsafe { std::ptr::copy(bytes.as_ptr(), to, bytes.len()) };
-        Ok(())
+        unsafe { scatter::copy_all(self, [copy].into_iter()) }
+            .map_err(Error::system("write a pool"))
     }
 
     fn checked(&self, offset: usize, len: usize) -> Result<*mut u8> {
@@ -102,6 +137,10 @@ impl Pool {
             "{len} bytes at offset {offset} do not fit in a pool of {size}"
         );
         Ok(self.as_ptr().wrapping_add(offset))
+    }
+
+    pub(crate) fn device(&self) -> Option<&Arc<Device>> {
+        self.0.device.as_ref()
     }
 
     pub(super) fn file(&self) -> Option<&OwnedFd> {
@@ -114,6 +153,7 @@ impl fmt::Debug for Pool {
         f.debug_struct("Pool")
             .field("size", &self.size())
             .field("shared", &self.file().is_some())
+            .field("gpu", &self.device().map(|device| device.id))
             .finish()
     }
 }

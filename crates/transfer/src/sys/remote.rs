@@ -7,6 +7,7 @@ use std::{
         fd::{AsFd, AsRawFd},
         unix::fs::MetadataExt,
     },
+    sync::Arc,
 };
 
 use borsh::{BorshDeserialize, BorshSerialize};
@@ -14,6 +15,7 @@ use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 
 use super::{
     copy,
+    cuda::{Device, Held, IpcHandle},
     mapping::Mapping,
     pool::{MEMFD_NAME, Pool, locate},
     scatter::{Cursor, count, with_iovecs},
@@ -35,6 +37,8 @@ struct PoolDirections {
     len: u64,
     /// The descriptor and inode of a shared pool.
     file: Option<(i32, u64)>,
+    /// For a pool on a GPU: its handle, or why it has none.
+    gpu: Option<Result<IpcHandle, String>>,
 }
 
 impl Directions {
@@ -44,6 +48,9 @@ impl Directions {
             address: pool.as_ptr() as u64,
             len: pool.size() as u64,
             file: pool.file().and_then(|fd| Some((fd.as_raw_fd(), fstat(fd).ok()?.st_ino))),
+            gpu: pool
+                .device()
+                .map(|it| it.export(pool.as_ptr() as usize).map_err(|why| why.to_string())),
         });
         let id_address = std::ptr::from_ref(id) as u64;
         Self { pid: std::process::id() as i32, id_address, pools: pools.collect() }
@@ -66,13 +73,29 @@ pub(crate) struct RemotePools {
 enum Access {
     Mapped { _mappings: Vec<Mapping> },
     Process(i32),
+    Gpu { _opened: Vec<Held> },
 }
 
 impl RemotePools {
-    /// Maps the pools if they are all shared, and otherwise tries `process_vm_readv` once.
-    pub fn attach(directions: &Directions, engine_id: u128) -> io::Result<Self> {
+    /// Opens the pools if they are on a GPU or all shared, and otherwise tries `process_vm_readv`
+    /// once. `device` is the GPU of our own pools.
+    pub fn attach(
+        directions: &Directions,
+        engine_id: u128,
+        device: Option<&Arc<Device>>,
+    ) -> io::Result<Self> {
         let Directions { pid, id_address, pools } = directions;
         let lens = pools.iter().map(|pool| pool.len as usize);
+        if pools.iter().any(|pool| pool.gpu.is_some()) {
+            let open = |pool: &PoolDirections| match (device, &pool.gpu) {
+                (Some(device), Some(Ok(handle))) => device.import(handle, pool.len),
+                (_, Some(Err(why))) => Err(io::Error::other(why.escape_debug().to_string())),
+                _ => Err(io::Error::other("CUDA IPC needs both sides' pools on GPUs")),
+            };
+            let opened = pools.iter().map(open).collect::<io::Result<Vec<_>>>()?;
+            let extents = opened.iter().map(|held| held.address).zip(lens).collect();
+            return Ok(Self { extents, access: Access::Gpu { _opened: opened } });
+        }
         if pools.iter().all(|pool| pool.file.is_some()) {
             match pools.iter().map(|pool| map(*pid, pool)).collect::<io::Result<Vec<_>>>() {
                 Ok(mappings) => {
@@ -81,6 +104,9 @@ impl RemotePools {
                 }
                 Err(error) => tracing::warn!(%error, "cannot map the peer's shared pools"),
             }
+        }
+        if device.is_some() {
+            return Err(io::Error::other("process_vm_readv cannot write to a GPU"));
         }
         let mut id = [0; 16];
         let to = libc::iovec { iov_base: id.as_mut_ptr().cast(), iov_len: id.len() };
@@ -99,21 +125,47 @@ impl RemotePools {
         match self.access {
             Access::Mapped { .. } => Transport::SharedMemory,
             Access::Process(_) => Transport::ProcessMemory,
+            Access::Gpu { .. } => Transport::CudaIpc,
         }
     }
 
     /// Copies all of `from`, in the peer's pools, to `to`, in ours. Both have the same length.
     pub fn read(&self, from: &mut Cursor, pools: &[Pool], to: &mut Cursor) -> io::Result<()> {
+        if let Some(device) = pools[0].device() {
+            let copies = std::iter::from_fn(|| {
+                let (source, target) = (from.rest().first()?, to.rest().first()?);
+                let (len, start) = (source.len.min(target.len), self.locate(source).cast_const());
+                let copy = (start, locate(pools, target), len);
+                from.advance(len);
+                to.advance(len);
+                Some(copy)
+            });
+            // SAFETY: both ranges are checked, and `attach` gave a GPU only pools that it can read.
+            return unsafe { device.copy_all(copies) };
+        }
         while let (Some(source), Some(target)) = (from.rest().first(), to.rest().first()) {
             let moved = match self.access {
                 Access::Mapped { .. } => {
                     let len = source.len.min(target.len);
+                    let next = from
+                        .rest()
+                        .get(1)
+                        .filter(|_| len == source.len)
+                        .map(|next| self.locate(next));
                     // SAFETY: both ranges are checked against their mappings, which are alive.
                     // The source may change under us; then the sender does not confirm.
-                    unsafe { copy::stream(self.locate(source), locate(pools, target), len) };
+                    unsafe {
+                        copy::stream(
+                            self.locate(source),
+                            locate(pools, target),
+                            len,
+                            next.map(<*mut u8>::cast_const),
+                        )
+                    };
                     len
                 }
                 Access::Process(pid) => self.read_process(pid, from.rest(), pools, to.rest())?,
+                Access::Gpu { .. } => unreachable!("only a GPU opens a GPU's pools"),
             };
             from.advance(moved);
             to.advance(moved);

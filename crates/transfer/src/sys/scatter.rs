@@ -1,4 +1,4 @@
-//! Vectored system calls between pools and descriptors.
+//! Moving scattered bytes between pools and descriptors or buffers.
 
 use std::{
     io,
@@ -6,11 +6,15 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-use super::pool::{Pool, locate};
+use super::{
+    copy,
+    pool::{Pool, locate},
+};
 use crate::layout::Segment;
 
 /// The kernel's limit for one call.
 const IOV_MAX: usize = 1024;
+const CRC: crc_fast::CrcAlgorithm = crc_fast::CrcAlgorithm::Crc32Iscsi;
 
 /// Segments that are used up from the front.
 #[derive(Debug, Default)]
@@ -20,6 +24,10 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
+    pub fn over(segments: &[Segment]) -> Self {
+        Self { segments: segments.into(), next: 0 }
+    }
+
     /// Starts again, with the segments that `fill` leaves in the list. Returns their bytes.
     pub fn refill(&mut self, fill: impl FnOnce(&mut Vec<Segment>)) -> usize {
         self.next = 0;
@@ -96,46 +104,83 @@ pub(crate) fn lend(pipe: BorrowedFd<'_>, pools: &[Pool], from: &[Segment]) -> io
 }
 
 /// Copies the first bytes of the segments into `buffer`, and returns how many.
-pub(crate) fn gather(pools: &[Pool], from: &[Segment], buffer: &mut [u8]) -> usize {
-    pair_up(pools, from, buffer.len(), |start, at, len| {
-        // SAFETY: `len` bytes at `start` lie in a live pool, and `at + len` within the buffer.
-        unsafe { start.copy_to(buffer.as_mut_ptr().add(at), len) }
-    })
+pub(crate) fn gather(pools: &[Pool], from: &[Segment], buffer: &mut [u8]) -> io::Result<usize> {
+    let (start, mut done) = (buffer.as_mut_ptr(), 0);
+    let copies = pair_up(pools, from, buffer.len(), &mut done);
+    // SAFETY: each range lies in a live pool or within the buffer.
+    unsafe {
+        copy_all(&pools[0], copies.map(|(page, at, len)| (page.cast_const(), start.add(at), len)))
+    }?;
+    Ok(done)
 }
 
 /// Copies `bytes` to the front of the segments, and returns how many fitted.
-pub(crate) fn scatter(pools: &[Pool], to: &[Segment], bytes: &[u8]) -> usize {
-    pair_up(pools, to, bytes.len(), |start, at, len| {
+pub(crate) fn scatter(pools: &[Pool], to: &[Segment], bytes: &[u8]) -> io::Result<usize> {
+    let mut done = 0;
+    let copies = pair_up(pools, to, bytes.len(), &mut done);
+    let copies = copies.map(|(page, at, len)| (bytes[at..].as_ptr(), page, len));
+    match pools[0].device() {
         // SAFETY: as in `gather`.
-        unsafe { start.copy_from(bytes.as_ptr().add(at), len) }
-    })
+        Some(device) => unsafe { device.copy_all(copies) }?,
+        None => {
+            // SAFETY: as in `gather`; the bytes are the engine's own, so they overlap no pool.
+            copies.for_each(|(from, to, len)| unsafe { copy::stream(from, to, len, None) });
+            copy::fence();
+        }
+    }
+    Ok(done)
 }
 
+/// Each segment's address, place in the buffer and length, up to `most` bytes in all.
 fn pair_up(
     pools: &[Pool],
     segments: &[Segment],
     most: usize,
-    mut copy: impl FnMut(*mut u8, usize, usize),
-) -> usize {
-    let mut done = 0;
-    for segment in segments {
-        let len = segment.len.min(most - done);
-        copy(locate(pools, segment), done, len);
-        done += len;
-        if done == most {
-            break;
-        }
+    done: &mut usize,
+) -> impl Iterator<Item = (*mut u8, usize, usize)> {
+    segments.iter().map_while(move |segment| {
+        let (at, len) = (*done, segment.len.min(most - *done));
+        *done += len;
+        (len > 0).then(|| (locate(pools, segment), at, len))
+    })
+}
+
+/// Makes each copy of `(from, to, len)`, between the host and wherever `pool` is.
+///
+/// # Safety
+/// Each range must be valid for its access.
+pub(super) unsafe fn copy_all(
+    pool: &Pool,
+    copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
+) -> io::Result<()> {
+    // SAFETY: the caller's promise; `copy_to` allows the two to overlap.
+    unsafe {
+        let Some(device) = pool.device() else {
+            copies.for_each(|(from, to, len)| from.copy_to(to, len));
+            return Ok(());
+        };
+        device.copy_all(copies)
     }
-    done
 }
 
 /// The CRC-32C of the segments' bytes, in order.
-pub(crate) fn crc32c(pools: &[Pool], segments: &[Segment]) -> u32 {
-    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+pub(crate) fn crc32c(pools: &[Pool], segments: &[Segment]) -> io::Result<u32> {
+    let mut digest = crc_fast::Digest::new(CRC);
+    if let Some(device) = pools[0].device() {
+        device.send(pools, segments, |bytes| {
+            digest.update(bytes);
+            Ok(bytes.len())
+        })?;
+        return Ok(digest.finalize() as u32);
+    }
     for segment in segments {
         // SAFETY: the bytes are initialised and lie in a live pool. The protocol lets nothing write
         // them meanwhile, and the slice ends with this call.
         digest.update(unsafe { std::slice::from_raw_parts(locate(pools, segment), segment.len) });
     }
-    digest.finalize() as u32
+    Ok(digest.finalize() as u32)
+}
+
+pub(crate) fn crc32c_of(bytes: &[u8]) -> u32 {
+    crc_fast::checksum(CRC, bytes) as u32
 }

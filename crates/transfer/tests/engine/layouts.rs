@@ -55,7 +55,7 @@ fn tensor_parallel(whole: &PagedCache, degree: u32) -> Vec<PagedCache> {
 fn with_more_ranks_than_heads_each_rank_gets_its_own_head_once() {
     let whole = PagedCache::new(2, 2, 64, 4);
     let head = 2 * 2 * 32 * 64;
-    for transport in TRANSPORTS {
+    for transport in transports() {
         assert_eq!(
             reshard(transport, tensor_parallel(&whole, 4), vec![whole.clone()], 0..32),
             [2 * head]
@@ -87,7 +87,8 @@ fn any_mix_of_degree_stages_order_and_page_size_lands_exactly() {
         let (senders, receivers) = (side(), side());
         let end = rng.random_range(1..=48);
         let tokens = rng.random_range(0..end)..end;
-        let bytes = reshard(TRANSPORTS[round % 3], senders, receivers, tokens.clone());
+        let bytes =
+            reshard(transports()[round % transports().len()], senders, receivers, tokens.clone());
         assert_eq!(bytes.iter().sum::<u64>(), (3 * 2 * 4 * head_bytes * tokens.len()) as u64);
     }
 }
@@ -120,7 +121,7 @@ fn hybrid(
 #[test]
 fn latents_and_unequal_state_parts_reshard_element_for_element() {
     for (transport, (from, to)) in
-        TRANSPORTS.into_iter().flat_map(|t| [(t, (4, 1)), (t, (1, 4)), (t, (2, 4))])
+        transports().into_iter().flat_map(|t| [(t, (4, 1)), (t, (1, 4)), (t, (2, 4))])
     {
         let start = |rank, degree, latent: u32, state: u32| {
             let (layout, cells) = hybrid(rank, degree, latent as usize, state as usize);

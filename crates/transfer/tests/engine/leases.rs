@@ -8,7 +8,7 @@ use crate::{relay::Relay, support::*};
 
 #[test]
 fn pulling_an_expired_offer_is_a_named_error() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let sender =
             Rank::with(with_lease(transport, Duration::from_millis(30)), transport, cache(2));
         let (receiver, offer) = (Rank::new(transport, cache(2)), sender.offer(1, &[0]));
@@ -24,7 +24,7 @@ fn pulling_an_expired_offer_is_a_named_error() {
 
 #[test]
 fn a_lease_that_expires_in_mid_read_fails_the_pull_though_every_byte_landed() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let sender = Rank::with(with_lease(transport, Duration::from_secs(1)), transport, cache(2));
         let (receiver, relay) = (Rank::new(transport, cache(2)), Relay::new(sender.address(), 4));
         let peer = receiver.engine.connect(&relay.address).unwrap();
@@ -64,7 +64,7 @@ fn a_live_consumer_that_waits_five_leases_gets_its_pages() {
 
 #[test]
 fn each_way_of_giving_up_releases_the_pages_and_says_why() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));
         let peer = receiver.connect(&sender);
         let under_way = || {

@@ -1,6 +1,8 @@
 //! The engine through its public API, over real sockets and on every transport.
 
+mod codecs;
 mod faults;
+mod hardware;
 mod input;
 mod layouts;
 mod leases;

@@ -28,7 +28,7 @@ fn second_process() {
     let [role, transport, address, ticket] = role.split(' ').collect::<Vec<_>>()[..] else {
         panic!()
     };
-    let transport = TRANSPORTS[transport.parse::<usize>().unwrap()];
+    let transport = transport_named(transport);
     let (mut config, ticket) = (config(transport), ticket.parse().unwrap());
     if role != "receive" {
         config.listen = address.into();
@@ -62,7 +62,6 @@ struct Process {
 
 impl Process {
     fn start(role: &str, transport: Transport, address: &str, ticket: Ticket) -> Self {
-        let transport = TRANSPORTS.iter().position(|&known| known == transport).unwrap();
         let mut child = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "processes::second_process", "--ignored", "--nocapture"])
             .env(ROLE, format!("{role} {transport} {address} {ticket}"))
@@ -107,7 +106,7 @@ fn mid_transfer(
 
 #[test]
 fn a_killed_sender_fails_the_pull_at_once_and_its_restart_is_recognised() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver, old, old_ticket, transfer) = mid_transfer(transport, 100 * PATIENCE);
         let address = sender.address.clone();
         drop(sender);
@@ -128,12 +127,15 @@ fn a_killed_sender_fails_the_pull_at_once_and_its_restart_is_recognised() {
 
 #[test]
 fn an_abort_does_not_wait_for_a_stopped_sender_and_nothing_is_written_later() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver, peer, _, transfer) = mid_transfer(transport, 100 * PATIENCE);
         sender.signal(Signal::STOP);
         transfer.cancel();
         assert_eq!(ended(&transfer), Err(Error::Cancelled));
         receiver.clear();
+        if transport == Transport::Ucx && !peer.is_connected() {
+            continue; // A read was under way, which only closing the link could end.
+        }
         let stalled =
             peer.pull(Ticket::random(), pull(&[0]).timeout(Duration::from_millis(50))).unwrap();
         assert_eq!(ended(&stalled), Err(Error::DeadlineExceeded));
@@ -146,6 +148,27 @@ fn an_abort_does_not_wait_for_a_stopped_sender_and_nothing_is_written_later() {
 }
 
 #[test]
+fn a_sender_that_stops_with_reads_under_way_cannot_hold_or_write_the_pages() {
+    for transport in transports() {
+        let (ticket, receiver) = (Ticket::random(), Rank::new(transport, cache(PAGES)));
+        let sender = Process::start("stall", transport, "127.0.0.1:0", ticket);
+        let peer = receiver.engine.connect(&sender.address).unwrap();
+        let transfer = peer.pull(ticket, pull(&all_pages())).unwrap();
+        let mut first = [0];
+        while first == [0] {
+            receiver.pool.read(0, &mut first).unwrap();
+        }
+        sender.signal(Signal::STOP);
+        transfer.cancel();
+        assert_eq!(ended(&transfer), Err(Error::Cancelled));
+        receiver.clear();
+        sender.signal(Signal::CONT);
+        std::thread::sleep(Duration::from_millis(200));
+        receiver.assert_holds_only(&[]);
+    }
+}
+
+#[test]
 fn a_killed_consumer_frees_the_pages_at_once_and_a_stopped_one_after_a_lease() {
     let cases = [
         (Signal::KILL, 100 * PATIENCE, Release::PeerLost),
@@ -153,7 +176,7 @@ fn a_killed_consumer_frees_the_pages_at_once_and_a_stopped_one_after_a_lease() {
     ];
     std::thread::scope(|scope| {
         for (transport, (signal, lease, why)) in
-            TRANSPORTS.into_iter().flat_map(|t| cases.map(|case| (t, case)))
+            transports().into_iter().flat_map(|t| cases.map(|case| (t, case)))
         {
             scope.spawn(move || {
                 let sender = Rank::with(with_lease(transport, lease), transport, cache(PAGES));

@@ -8,7 +8,7 @@ use crate::support::*;
 
 #[test]
 fn small_and_large_requests_land_exactly_with_and_without_a_checksum() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) =
             (Rank::new(transport, cache(128)), Rank::new(transport, cache(128)));
         let peer = receiver.connect(&sender);
@@ -66,7 +66,7 @@ fn the_accepting_side_can_pull_too_and_each_direction_picks_its_transport() {
 
 #[test]
 fn a_push_is_a_notice_that_starts_a_pull() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));
         let mut options = OfferOptions::default();
         options.push_to = Some(sender.connect(&receiver));
@@ -84,7 +84,7 @@ fn a_push_is_a_notice_that_starts_a_pull() {
 
 #[test]
 fn layers_travel_when_they_are_ready_and_not_before() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));
         let offer = sender.offer_half_ready(1, &[0, 1]);
         let transfer =
@@ -104,7 +104,7 @@ fn layers_travel_when_they_are_ready_and_not_before() {
 
 #[test]
 fn a_prefix_hit_moves_only_the_missing_tokens() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(8)), Rank::new(transport, cache(8)));
         let peer = receiver.connect(&sender);
         let offer = sender.offer(1, &[6, 5, 4, 3, 2]);
@@ -122,7 +122,7 @@ fn a_prefix_hit_moves_only_the_missing_tokens() {
 
 #[test]
 fn a_claim_can_wait_for_an_offer_that_is_yet_to_be_made() {
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));
         let (peer, ticket, mut options) =
             (receiver.connect(&sender), Ticket::random(), ClaimOptions::default());

@@ -15,7 +15,7 @@ fn allow_many_descriptors() {
 #[test]
 fn thirty_two_peers_with_thirty_two_requests_each_all_at_once() {
     allow_many_descriptors();
-    for transport in TRANSPORTS {
+    for transport in transports() {
         let shape = PagedCache::new(2, 2, 64, 64);
         let ranks: Vec<_> = (0..32).map(|_| Rank::new(transport, shape.clone())).collect();
         let sender = Rank::new(transport, shape);
@@ -30,7 +30,7 @@ fn thirty_two_peers_with_thirty_two_requests_each_all_at_once() {
                     };
                     let transfers: Result<Vec<_>> =
                         offers.iter().zip(ids.chunks(2)).map(start).collect();
-                    transfers.unwrap().iter().for_each(|transfer| drop(ended(transfer).unwrap()));
+                    transfers.unwrap().iter().for_each(|transfer| _ = ended(transfer).unwrap());
                     rank.assert_holds_only(&Vec::from_iter(
                         ids.chunks(2).zip(0..).map(|(to, n)| (n, to, 0..32)),
                     ));
@@ -62,7 +62,7 @@ fn thirty_two_senders_by_thirty_two_receivers() {
     };
     let transfers: Result<Vec<_>> =
         peers.iter().flat_map(|row| row.iter().zip(0..).map(start)).collect();
-    transfers.unwrap().iter().for_each(|transfer| drop(ended(transfer).unwrap()));
+    transfers.unwrap().iter().for_each(|transfer| _ = ended(transfer).unwrap());
     let pages = Vec::from_iter(0..32);
     let expected = Vec::from_iter(pages.chunks(1).zip(0..).map(|(page, seed)| (seed, page, 0..16)));
     receivers.iter().for_each(|receiver| receiver.assert_holds_only(&expected));

@@ -7,14 +7,30 @@ use std::{
 
 use kvferry_transfer::*;
 
-pub const TRANSPORTS: [Transport; 3] =
-    [Transport::Tcp, Transport::SharedMemory, Transport::ProcessMemory];
+/// Names the transports to test, with commas.
+pub const TRANSPORTS_VARIABLE: &str = "KVFERRY_TEST_TRANSPORTS";
+/// Puts the pools on the GPU with this ordinal, where the transport allows it.
+pub const GPU_VARIABLE: &str = "KVFERRY_TEST_GPU";
 /// Far longer than anything here takes, even on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub fn transport_named(name: &str) -> Transport {
+    use Transport::*;
+    [Tcp, SharedMemory, ProcessMemory, CudaIpc, Ucx]
+        .into_iter()
+        .find(|it| it.to_string() == name)
+        .unwrap()
+}
+
+pub fn transports() -> Vec<Transport> {
+    let names = std::env::var(TRANSPORTS_VARIABLE).unwrap_or("tcp,shm,cma".into());
+    names.split(',').map(transport_named).collect()
+}
 
 pub fn config(transport: Transport) -> Config {
     let mut config = Config::default();
     (config.same_host, config.threads, config.connections) = (transport != Transport::Tcp, 2, 2);
+    config.ucx = if transport == Transport::Ucx { Ucx::Always } else { Ucx::Never };
     config
 }
 
@@ -30,8 +46,12 @@ pub fn cache(pages: u32) -> PagedCache {
 }
 
 pub fn pool(transport: Transport, bytes: usize) -> Pool {
-    if transport == Transport::SharedMemory { Pool::shared(bytes) } else { Pool::private(bytes) }
-        .unwrap()
+    match (transport, std::env::var(GPU_VARIABLE)) {
+        (Transport::SharedMemory, _) => Pool::shared(bytes),
+        (Transport::ProcessMemory, _) | (_, Err(_)) => Pool::private(bytes),
+        (_, Ok(gpu)) => Pool::cuda(gpu.parse().unwrap(), bytes),
+    }
+    .unwrap()
 }
 
 pub struct Rank {
@@ -184,4 +204,5 @@ pub fn assert_link_works(sender: &Rank, receiver: &Rank, peer: &Peer) {
     let offer = sender.offer(99, &[2, 0]);
     fetch(peer, offer.ticket(), &[1, 3]).unwrap();
     receiver.assert_holds(99, &[1, 3]);
+assert_eq!(released(&offer), Release::Delivered);
 }

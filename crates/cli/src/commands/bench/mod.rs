@@ -3,11 +3,11 @@
 mod access;
 
 use std::path::PathBuf;
-use std::process::Command;
+
 use std::time::Duration;
 
 use clap::{ArgGroup, ValueEnum};
-use kvferry_jobs::bench::{self, Listener, Placement, Sender, Sweep, Transport, Visit};
+use kvferry_jobs::bench::{self, Listener, Placement, Sender, Servers, Sweep, Transport, Visit};
 use kvferry_jobs::host::MIB;
 use kvferry_results::transfer::TransferResult;
 use kvferry_results::write_json;
@@ -15,7 +15,7 @@ use kvferry_results::write_json;
 use self::access::AccessArgs;
 use crate::failure::Failure;
 use crate::progress::Progress;
-use crate::{destinations, output};
+use crate::{destinations, output, second_process};
 
 const AFTER_HELP: &str = "\
 Between two processes of this host:
@@ -23,7 +23,27 @@ Between two processes of this host:
 
 Between two hosts, with the same KVFERRY_SECRET in the environment of both:
   sender$    kvferry bench --listen 0.0.0.0:7400
-  receiver$  kvferry bench --connect sender:7400 --out transfer.json";
+  receiver$  kvferry bench --connect sender:7400 --out transfer.json
+
+Through running vLLM servers:
+  kvferry bench --prefill localhost:8100 --decode localhost:8200 --out transfer.json";
+
+/// What vLLM servers decide for themselves.
+const ENGINE_FLAGS: [&str; 13] = [
+    "two_hosts",
+    "model",
+    "bytes_per_token",
+    "transport",
+    "layout",
+    "beside",
+    "private_memory",
+    "checksum",
+    "codec",
+    "gpu",
+    "connections",
+    "pool_mib",
+    "tls_cert",
+];
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP, group = ArgGroup::new("two_hosts").args(["listen", "connect"]))]
@@ -44,6 +64,13 @@ pub(crate) struct Args {
     #[arg(long, value_name = "MIB", default_value_t = 16384, help_heading = "Two hosts")]
     #[arg(conflicts_with = "out", value_parser = clap::value_parser!(u32).range(1..))]
     max_pool_mib: u32,
+    /// Drive this vLLM prefill server. $VLLM_API_KEY is sent if it is set
+    #[arg(long, value_name = "URL", requires = "decode", help_heading = "Through vLLM")]
+    #[arg(conflicts_with_all = ENGINE_FLAGS)]
+    prefill: Option<String>,
+    /// And this decode server. Both run kvferry's connector, or both NixlConnector
+    #[arg(long, value_name = "URL", requires = "prefill", help_heading = "Through vLLM")]
+    decode: Option<String>,
     #[command(flatten)]
     access: AccessArgs,
     /// Be the second process of a local sweep.
@@ -83,6 +110,12 @@ struct SweepArgs {
     /// Time the engine's end-to-end checksum too
     #[arg(long)]
     checksum: bool,
+    /// With tcp: raw, lossless, fp8, int8 or int4
+    #[arg(long, value_name = "NAME", default_value = "raw")]
+    codec: String,
+    /// Keep both pools on the GPU with this ordinal; shm then means CUDA IPC
+    #[arg(long, value_name = "N", conflicts_with = "private_memory")]
+    gpu: Option<u16>,
     /// TCP connections for large requests [default: the engine's]
     #[arg(long, value_name = "N")]
     connections: Option<usize>,
@@ -97,7 +130,7 @@ enum TransportFlag {
     Tcp,
     /// Shared memory, within one host
     Shm,
-    /// RDMA through UCX (not supported yet)
+    /// One-sided reads through UCX: RDMA where there is a card
     Ucx,
 }
 
@@ -115,11 +148,9 @@ impl SweepArgs {
             (TransportFlag::Tcp, false) => Transport::Tcp,
             (TransportFlag::Shm, false) => Transport::Shm,
             (TransportFlag::Shm, true) => Transport::PrivateMemory,
-            (TransportFlag::Tcp, true) => {
+            (TransportFlag::Ucx, false) => Transport::Ucx,
+            (_, true) => {
                 return Err(Failure::usage("--private-memory needs --transport shm"));
-            }
-            (TransportFlag::Ucx, _) => {
-                return Err(Failure::new("this version has no ucx transport; use tcp or shm"));
             }
         };
         let shape = match (&self.model, self.bytes_per_token) {
@@ -142,6 +173,8 @@ impl SweepArgs {
         sweep.checksum = self.checksum;
         sweep.connections = self.connections;
         sweep.pool_mib = self.pool_mib;
+        sweep.codec.clone_from(&self.codec);
+        sweep.gpu = self.gpu;
         Ok(sweep)
     }
 }
@@ -150,19 +183,37 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let Some(out) = &args.out else { return serve(args) };
     destinations::check(&[out], &args.access.files())?;
     let mut sweep = args.sweep.sweep()?;
-    let mut notes = Vec::new();
-    if args.sweep.tokens.is_empty()
-        && let Some(first) = sweep.drop_sizes_that_do_not_fit(args.connect.is_none()).first()
-    {
-        notes.push(format!("Sizes from {first} tokens up were left out for want of memory."));
-        output::tell(format_args!("note: {}", notes[0]));
-    }
-    let mut result = run_sweep(&sweep, args.connect.as_deref(), &args.access)?;
-    result.notes.append(&mut notes);
+    let servers = args.prefill.as_deref().zip(args.decode.as_deref());
+    let api_key = std::env::var("VLLM_API_KEY").ok();
+    let servers = servers.map(|(first, second)| Servers::find(first, second, api_key.as_deref()));
+    let servers = servers.transpose()?;
+    let note =
+        args.sweep.tokens.is_empty().then(|| trim(&mut sweep, servers.as_ref(), args)).flatten();
+    note.iter().for_each(|note| output::tell(format_args!("note: {note}")));
+    let mut result = match servers {
+        Some(servers) => with_bar(|progress| servers.run(&sweep, progress)),
+        None => run_sweep(&sweep, args.connect.as_deref(), &args.access),
+    }?;
+    result.notes.extend(note);
     // The tables come first: they are what is left of a long run if the disk is full.
     let printed = output::print(kvferry_report::transfer_text(&result));
     write_json(out, &result)?;
     printed
+}
+
+/// Drops the default sizes that cannot run here, and says which.
+fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<String> {
+    let (dropped, want) = match servers {
+        None => (sweep.drop_sizes_that_do_not_fit(args.connect.is_none()), "memory"),
+        Some(servers) => {
+            let fitting =
+                sweep.tokens.partition_point(|&it| u64::from(it) <= servers.most_tokens());
+            (sweep.tokens.split_off(fitting.max(1)), "context")
+        }
+    };
+    dropped
+        .first()
+        .map(|first| format!("Sizes from {first} tokens up were left out for want of {want}."))
 }
 
 /// Runs a sweep between this process and a second one.
@@ -177,19 +228,25 @@ fn run_sweep(
 ) -> Result<TransferResult, Failure> {
     let access = flags.load(listener.is_some())?;
     if access.tls.is_some() && sweep.transport != Transport::Tcp {
-        return Err(Failure::usage("TLS does not cover shared memory; use --transport tcp"));
+        return Err(Failure::usage("TLS does not cover shared memory or UCX; use --transport tcp"));
     }
     let sender = match listener {
         Some(address) => Sender::Listener(address.into()),
         None => {
-            let mut command = Command::new(std::env::current_exe()?);
-            command.args(["bench", "--serve-parent"]).args(flags.tls_flags());
+            let mut command = second_process::command("bench")?;
+            command.args(flags.tls_flags());
             Sender::Process(command.into())
         }
     };
+    with_bar(|progress| bench::run(sweep, sender, access, progress))
+}
+
+fn with_bar(
+    sweep: impl FnOnce(&dyn Fn(f64)) -> Result<TransferResult, bench::Error>,
+) -> Result<TransferResult, Failure> {
     let progress = Progress::new("Transferring");
     progress.set(0.0);
-    bench::run(sweep, sender, access, &|share| progress.set(share)).map_err(failure)
+    sweep(&|share| progress.set(share)).map_err(failure)
 }
 
 fn serve(args: &Args) -> Result<(), Failure> {

@@ -10,12 +10,17 @@ const TEXT_FIELDS: [&str; 3] = ["text", "prompt", "content"];
 pub(super) const EXPECTED: &str = "a record needs a \"text\", \"prompt\" or \"content\" string, or \
     \"messages\" that each have a \"role\" and a \"content\" string";
 
-/// Whether `text` begins with a record that [`records`] would take.
-pub(super) fn starts_with_record(text: &str) -> bool {
+/// Whether `text` begins with a record that [`records`] would take, or, unless it is `whole`, with
+/// an object that goes on past its end.
+pub(super) fn starts_with_record(text: &str, whole: bool) -> bool {
     let text = text.trim_start();
     let text = text.strip_prefix('[').unwrap_or(text);
-    let first = Deserializer::from_str(text).into_iter::<Value>().next();
-    matches!(first, Some(Ok(record)) if record.is_object() && body(&record).is_ok())
+    let first = || Deserializer::from_str(text).into_iter::<Value>().next();
+    text.trim_start().starts_with('{')
+        && first().is_some_and(|first| match first {
+            Ok(record) => body(&record).is_ok(),
+            Err(cause) => cause.is_eof() && !whole,
+        })
 }
 
 pub(super) fn records(text: &str) -> Result<Vec<Body>, Problem> {
@@ -63,7 +68,7 @@ mod tests {
             "\n{\"Text\":\"a\"}\n\n \n{\n \"TEXT\": \"b\"\n}",
             "[{\"text\":\"a\"},\n{\"content\":\"b\",\"messages\":null}]",
         ] {
-            assert!(starts_with_record(text), "{text}");
+            assert!(starts_with_record(text, true), "{text}");
             assert_eq!(records(text).unwrap(), expected);
         }
     }
@@ -71,7 +76,7 @@ mod tests {
     #[test]
     fn prose_and_other_json_are_not_taken_for_records() {
         for text in ["\"Hello,\" she said.", "[1] A reference", "{\"name\": \"a config\"}", ""] {
-            assert!(!starts_with_record(text), "{text}");
+            assert!(!starts_with_record(text, true), "{text}");
         }
     }
 

@@ -51,6 +51,12 @@ pub(super) enum Contents {
     Records(Vec<Body>),
 }
 
+impl Contents {
+    pub(super) fn is_json_read_as_text(&self) -> bool {
+        matches!(self, Self::Text(text) if text.trim_start().starts_with("{\""))
+    }
+}
+
 /// A source could not be read as text.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {name}: {problem}")]
@@ -78,7 +84,7 @@ enum Problem {
 impl TextSource {
     /// The name in results and messages. It leaves out the folder, which a shared result should
     /// not give away.
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         match self {
             Self::BuiltIn => "the built-in text".into(),
             Self::Stdin => "stdin".into(),
@@ -125,8 +131,8 @@ fn read(
     let enough = (tokens as u64).saturating_mul(MOST_BYTES_PER_TOKEN).saturating_add(2 * MIB);
     let whole = read_up_to(&mut bytes, enough)?;
     let mut text = decode::decode(&bytes, whole)?;
-    if !format.map_or_else(|| jsonl::starts_with_record(&text), |given| given == TextFormat::Jsonl)
-    {
+    let looks_like_jsonl = || jsonl::starts_with_record(&text, whole);
+    if !format.map_or_else(looks_like_jsonl, |given| given == TextFormat::Jsonl) {
         return Ok(Contents::Text(text));
     }
     if !whole {
@@ -156,9 +162,9 @@ mod tests {
     }
 
     #[test]
-    fn records_beyond_the_first_read_arrive() {
-        let input = format!("{{\"text\": \"{}\"}}\n", "é".repeat(50_000)).repeat(30);
+    fn records_longer_than_the_first_read_arrive() {
+        let input = format!("{{\"text\": \"{}\"}}\n", "é".repeat(1_500_000)).repeat(2);
         let Ok(Contents::Records(records)) = read(input.as_bytes(), None, 8) else { panic!() };
-        assert_eq!(records.len(), 30);
+        assert_eq!(records.len(), 2);
     }
 }

@@ -35,6 +35,9 @@ pub struct Direction {
     pub from: usize,
     pub to: usize,
     pub zero_copy: bool,
+one_host: bool,
+/// On one host, pages that a reader has mapped or been lent outlive their process unchanged.
+remains: Option<Vec<u8>>,
     pub control: Vec<u8>,
     pub stalled_until: [Time; ACTORS],
     /// Cut: nothing more arrives. The receiving node finds out later, or not at all.
@@ -48,8 +51,7 @@ pub struct Direction {
 }
 
 impl Direction {
-    pub fn new(link: LinkId, from: usize, to: usize, zero_copy: bool) -> Self {
-        Self { link, from, to, zero_copy, ..Default::default() }
+    pub fn new(link: LinkId, from: usize, to: usize, zero_copy: bool, one_host: bool) -> Self { Self { link, from, to, zero_copy, one_host, ..Default::default() }
     }
 
     /// The node whose thread this actor is.
@@ -65,8 +67,8 @@ impl Direction {
     }
 
     /// The node's threads die with it.
-    pub fn forget(&mut self, node: usize) {
-        if self.from == node {
+    pub fn forget(&mut self, node: usize, dead: &Node) { if self.from == node {
+if self.one_host { self.remains.get_or_insert_with(|| dead.memory.clone()); }
             self.reading = Default::default();
         }
         if self.to == node {
@@ -96,11 +98,7 @@ impl Direction {
         };
         let segments = own_segments(&slice);
         let bytes = node.read(&segments);
-        let header = SliceHeader {
-            id: slice.work.job.id,
-            pieces: slice.pieces.clone(),
-            bytes: bytes.len() as u64,
-        };
+        let header = SliceHeader { bytes: bytes.len() as u64, ..node.machine.header_for(&slice) };
         let payload = if self.zero_copy { Payload::Lent(segments) } else { Payload::Copied(bytes) };
         self.lanes[lane].push_back((header, payload));
         let digest = digest(node, &slice);
@@ -149,13 +147,12 @@ impl Direction {
         }
         let mut bytes = match payload {
             Payload::Copied(bytes) => bytes,
-            // A sender that restarted may have a smaller pool; then there is only garbage to read.
-            Payload::Lent(from)
-                if from.iter().any(|s| s.offset + s.len > nodes[self.from].memory.len()) =>
-            {
-                vec![0; from.iter().map(|s| s.len).sum()]
+            Payload::Lent(from) => {
+                let memory = self.remains.as_ref().unwrap_or(&nodes[self.from].memory);
+                // A sender that restarted may have a smaller pool; then there is only garbage.
+                let addresses = from.iter().flat_map(|s| s.offset..s.offset + s.len);
+                addresses.map(|address| memory.get(address).copied().unwrap_or(0)).collect()
             }
-            Payload::Lent(from) => nodes[self.from].read(&from),
         };
         if slice.work.checksum && std::mem::take(&mut self.noisy) {
             bytes[0] ^= 1;

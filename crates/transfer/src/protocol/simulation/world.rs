@@ -23,6 +23,8 @@ pub struct World {
     now: Time,
     faults: bool,
     lease: Time,
+    /// The longest step of the clock. At a quick pace, pulls land within the sender's hold.
+    pace: Time,
     nodes: Vec<Node>,
     /// Link `n` is entries `2n` and `2n + 1`.
     directions: Vec<Direction>,
@@ -36,13 +38,14 @@ impl World {
         let lease = if faults { 20 * MS } else { 2000 * MS };
         let nodes = (0..NODES).map(|_| Node::new(&mut rng, lease)).collect();
         let (directions, outcomes) = (Vec::new(), Vec::new());
-        Self { rng, now: 0, faults, lease, nodes, directions, tickets: 0, outcomes }
+        let pace = if rng.random_ratio(1, 3) { MS / 20 } else { MS / 2 };
+        Self { rng, now: 0, faults, lease, pace, nodes, directions, tickets: 0, outcomes }
     }
 
     /// Returns how each offer and request ended.
     pub fn run(mut self) -> Vec<String> {
         for _ in 0..STEPS {
-            self.now += self.rng.random_range(0..MS / 2);
+            self.now += self.rng.random_range(0..self.pace);
             let node = self.rng.random_range(0..NODES);
             match self.rng.random_range(0..100) {
                 _ if self.nodes[node].frozen_until > self.now => {}
@@ -99,7 +102,7 @@ impl World {
             return live.link;
         }
         let link = self.directions.len() as u64 / 2;
-        let reads: [bool; 2] = self.rng.random();
+        let (reads, one_host): ([bool; 2], bool) = self.rng.random();
         for (side, (us, them)) in [(a, b), (b, a)].into_iter().enumerate() {
             let (outbound, inbound) =
                 Route::between(&self.nodes[us].layout, &self.nodes[them].layout).unwrap();
@@ -107,12 +110,13 @@ impl World {
                 outbound: Arc::new(outbound),
                 inbound: Arc::new(inbound),
                 peer_lease: self.lease,
+                through_fabric: false,
                 we_read: reads[side],
                 peer_reads: reads[1 - side],
-                one_way: self.rng.random::<bool>().then_some(MS),
+                one_way: (!one_host).then_some(MS),
             };
             self.nodes[us].machine.open_link(link, terms, self.now);
-            self.directions.push(Direction::new(link, us, them, self.rng.random()));
+            self.directions.push(Direction::new(link, us, them, self.rng.random(), one_host));
         }
         link
     }
@@ -174,8 +178,13 @@ impl World {
             self.now + if self.faults { self.rng.random_range(5..80) * MS } else { self.lease };
         node.claims.remove(&id);
         node.pulls.insert(id, (holding, deadline));
-        let order =
-            PullOrder { pages, selection: Vec::new(), checksum: self.rng.random(), deadline };
+        let order = PullOrder {
+            pages,
+            selection: Vec::new(),
+            checksum: self.rng.random(),
+            coding: None,
+            deadline,
+        };
         node.machine.pull(id, order, self.now);
     }
 
@@ -204,11 +213,11 @@ impl World {
             }
             (4, _) => node.frozen_until = until,
             (5, _) => {
-                *node = Node::new(&mut self.rng, self.lease);
+                let dead = std::mem::replace(node, Node::new(&mut self.rng, self.lease));
                 for direction in
                     self.directions.iter_mut().filter(|d| [d.from, d.to].contains(&index))
                 {
-                    direction.forget(index);
+                    direction.forget(index, &dead);
                     direction.broken = true;
                 }
             }

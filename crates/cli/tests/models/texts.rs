@@ -77,3 +77,12 @@ fn chat_puts_text_and_conversations_through_the_template() {
         assert_eq!(profile["token_ids_first16"], json!(expected.as_bytes()[..16]));
     }
 }
+
+#[test]
+fn json_without_a_text_field_is_profiled_as_it_stands_with_a_note() {
+    let folder = Folder::new();
+    folder.write("data", json!({"body": text(0)}).to_string());
+    let (profile, notes) = folder.profile("--text data");
+    assert_eq!(profile["token_ids_first16"][0], b'{');
+    assert!(notes.contains("starts like JSON"), "{notes}");
+}

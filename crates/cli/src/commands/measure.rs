@@ -1,0 +1,103 @@
+//! `kvferry measure`: the attention profile, the transfer sweep and the report of one model.
+
+use std::path::PathBuf;
+
+use kvferry_jobs::bench::{self, Sweep, Transport};
+use kvferry_jobs::host::MIB;
+use kvferry_jobs::profile::{ProfileOptions, TextSource};
+use kvferry_results::transfer::{CacheShape, TransferResult};
+use kvferry_results::{Content, Document, write_atomically, write_json};
+
+use super::bench::run_locally;
+use super::profile::{self, CHECKPOINT_SECONDS};
+use crate::failure::Failure;
+use crate::output;
+
+const ATTENTION: &str = "attention.json";
+/// Each transport has a file of its own, so that a file's `summary` has one entry for each size.
+const TCP: &str = "transfer.json";
+const SHM: &str = "transfer-shm.json";
+const REPORT: &str = "report.html";
+
+/// Below this, requests would come from the CPU's cache and flatter the transport.
+const LEAST_POOL_MIB: u32 = 192;
+
+const AFTER_HELP: &str = "\
+Writes attention.json, transfer.json (TCP), transfer-shm.json (shared memory) and report.html.
+`kvferry profile` and `kvferry bench` do one half each, with more options.";
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub(crate) struct Args {
+    /// A name on the Hugging Face hub, or a folder
+    #[arg(long, value_name = "M", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// A text or JSONL file, or - for stdin [default: a built-in text of about 3,000 tokens]
+    #[arg(long, value_name = "FILE")]
+    text: Option<PathBuf>,
+    /// Tokens to take from the start of the text
+    #[arg(long, value_name = "N", default_value_t = 2048)]
+    ctx: usize,
+    /// The folder for the results
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+}
+
+pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    let paths = [ATTENTION, TCP, SHM, REPORT].map(|name| args.out.join(name));
+    let [attention_path, tcp_path, shm_path, report_path] = &paths;
+    let text = args.text.as_deref().map_or(TextSource::BuiltIn, profile::text_source);
+    let mut options = ProfileOptions::new(&args.model, vec![text], args.ctx);
+    options.resume = profile::checkpoint_beside(attention_path, CHECKPOINT_SECONDS);
+    let job = profile::prepare(options, &paths.each_ref().map(PathBuf::as_path))?;
+    let mut sweep = plan_sweep(bench::model_shape(&args.model)?)?;
+    sweep.model = Some(args.model.clone());
+
+    let attention = profile::run_job(&job)?;
+    write_json(attention_path, &attention.summary)?;
+    attention.remove_checkpoint();
+    output::print(kvferry_report::profile_text(&attention.summary) + "\n")?;
+
+    let tcp = run_locally(&sweep)?;
+    write_json(tcp_path, &tcp)?;
+    sweep.transport = Transport::Shm;
+    let shm = run_locally(&sweep)?;
+    write_json(shm_path, &shm)?;
+    let transfer = side_by_side(tcp, shm);
+    output::print(kvferry_report::transfer_text(&transfer))?;
+
+    let page = kvferry_report::html_page(&[
+        Document::new(ATTENTION, Content::Profile(Box::new(attention.summary))),
+        Document::new(format!("{TCP}, {SHM}"), Content::Transfer(transfer)),
+    ]);
+    write_atomically(report_path, |out| out.write_all(page.as_bytes()))?;
+    output::tell(format_args!("\nThe plots are in {}", report_path.display()));
+    Ok(())
+}
+
+/// The default sweep, cut to the requests that fit its pool, so that it takes about as long for
+/// any model. The pool shrinks if the memory is short.
+fn plan_sweep(shape: CacheShape) -> Result<Sweep, Failure> {
+    let CacheShape { layers, kv_heads, head_dim, element_bytes, .. } = shape;
+    let token_bytes = 2 * layers * kv_heads * head_dim * element_bytes;
+    let mut sweep = Sweep::new(shape, Transport::Tcp);
+    loop {
+        let most_tokens = (u64::from(sweep.pool_mib) * MIB / token_bytes).max(shape.page_tokens);
+        sweep.tokens.retain(|&tokens| u64::from(tokens) <= most_tokens);
+        match sweep.check() {
+            Err(bench::Error::TooLittleMemory { .. }) if sweep.pool_mib > LEAST_POOL_MIB => {
+                sweep.pool_mib /= 2;
+            }
+            checked => return Ok(checked.map(|()| sweep)?),
+        }
+    }
+}
+
+fn side_by_side(first: TransferResult, second: TransferResult) -> TransferResult {
+    let TransferResult { rows, summary, .. } =
+        TransferResult::new([first.rows, second.rows].concat());
+    let mut notes = first.notes;
+    let more: Vec<_> = second.notes.into_iter().filter(|note| !notes.contains(note)).collect();
+    notes.extend(more);
+    TransferResult { rows, summary, notes, ..first }
+}

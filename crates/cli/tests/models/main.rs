@@ -1,0 +1,11 @@
+//! The commands that read a model, run as a user runs them.
+
+mod fixture;
+mod handoff;
+mod measure;
+mod plan;
+mod reference;
+mod refusals;
+mod results;
+mod resume;
+mod texts;

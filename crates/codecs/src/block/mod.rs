@@ -1,0 +1,193 @@
+//! Codes one block: up to 32 tokens of one head's keys or values. Its first byte names the scheme.
+//!
+//! The unit of work is 16 values, held as 8 pairs in 32-bit lanes. Widening to `f32` is then a
+//! shift or a mask, and packing works within lanes, so no scheme needs a shuffle.
+
+mod fp8;
+mod integers;
+mod lossless;
+mod packing;
+
+use std::ops::RangeInclusive;
+
+use fearless_simd::{f32x8, prelude::*, u8x32, u16x16, u32x8};
+
+use crate::Damaged;
+
+pub(crate) const MAX_ROWS: usize = 32;
+/// In values. It keeps a value's index in its block within 16 bits.
+pub(crate) const MAX_WIDTH: usize = 1024;
+pub(crate) const UNIT_BYTES: usize = 32;
+pub(crate) const BITS: RangeInclusive<u8> = 2..=8;
+/// The bf16 magnitude of 2^120. From there up, NaN and infinity included, arithmetic may overflow.
+const TOO_LARGE: u16 = (127 + 120) << 7;
+
+/// Where a block's rows lie.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Grid {
+    pub rows: usize,
+    pub row_bytes: usize,
+    pub stride: usize,
+}
+
+type Unit = [u8; UNIT_BYTES];
+
+impl Grid {
+    fn units(self) -> usize {
+        self.rows * self.row_bytes / UNIT_BYTES
+    }
+
+    #[inline(always)]
+    fn row(self, raw: &[u8], row: usize) -> &[Unit] {
+        raw[row * self.stride..][..self.row_bytes].as_chunks().0
+    }
+
+    #[inline(always)]
+    fn row_mut(self, raw: &mut [u8], row: usize) -> &mut [Unit] {
+        raw[row * self.stride..][..self.row_bytes].as_chunks_mut().0
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scheme {
+    Raw,
+    Lossless,
+    Fp8,
+    /// Integers of this many bits, with a range for each channel.
+    ByChannel(u8),
+    /// Likewise for each token.
+    ByToken(u8),
+}
+
+impl Scheme {
+    fn tag(self) -> u8 {
+        match self {
+            Self::Raw => 0,
+            Self::Lossless => 1,
+            Self::Fp8 => 2,
+            Self::ByChannel(bits) => 0x10 | bits,
+            Self::ByToken(bits) => 0x20 | bits,
+        }
+    }
+
+    fn from_tag(tag: u8) -> Option<Self> {
+        let bits = tag & 0xf;
+        let sized = [Self::ByChannel(bits), Self::ByToken(bits)].into_iter();
+        let mut all = [Self::Raw, Self::Lossless, Self::Fp8]
+            .into_iter()
+            .chain(sized.filter(|_| BITS.contains(&bits)));
+        all.find(|scheme| scheme.tag() == tag)
+    }
+
+    /// The bytes after the tag, but for the lossless scheme's exceptions.
+    fn bytes(self, grid: Grid) -> usize {
+        match self {
+            Self::Raw => grid.rows * grid.row_bytes,
+            Self::Lossless => lossless::bytes(grid),
+            Self::Fp8 => fp8::bytes(grid),
+            Self::ByChannel(bits) => integers::bytes_by_channel(grid, bits),
+            Self::ByToken(bits) => integers::bytes_by_token(grid, bits),
+        }
+    }
+}
+
+/// Returns the bytes written. A block that the scheme would not shrink, or cannot hold, goes raw.
+#[inline(always)]
+pub(crate) fn encode<S: Simd>(
+    simd: S,
+    scheme: Scheme,
+    grid: Grid,
+    raw: &[u8],
+    out: &mut [u8],
+) -> usize {
+    let (bytes, raw_bytes) = (scheme.bytes(grid), Scheme::Raw.bytes(grid));
+    let (tag, out) = out[..=raw_bytes].split_at_mut(1);
+    let largest = largest_magnitude(simd, grid, raw);
+    if bytes < raw_bytes && largest < TOO_LARGE {
+        let exceptions = match scheme {
+            Scheme::Raw => None,
+            Scheme::Lossless => lossless::encode(simd, grid, largest, raw, out),
+            Scheme::Fp8 => {
+                fp8::encode(simd, grid, largest, raw, out);
+                Some(0)
+            }
+            Scheme::ByChannel(bits) => {
+                integers::encode_by_channel(simd, grid, bits, largest, raw, out);
+                Some(0)
+            }
+            Scheme::ByToken(bits) => {
+                integers::encode_by_token(simd, grid, bits, raw, out);
+                Some(0)
+            }
+        };
+        if let Some(more) = exceptions {
+            tag[0] = scheme.tag();
+            return 1 + bytes + more;
+        }
+    }
+    tag[0] = Scheme::Raw.tag();
+    for (row, out) in out.chunks_exact_mut(grid.row_bytes).enumerate() {
+        out.copy_from_slice(grid.row(raw, row).as_flattened());
+    }
+    1 + raw_bytes
+}
+
+/// Returns the bytes read.
+#[inline(always)]
+pub(crate) fn decode<S: Simd>(
+    simd: S,
+    grid: Grid,
+    coded: &[u8],
+    raw: &mut [u8],
+) -> Result<usize, Damaged> {
+    let (&tag, coded) = coded.split_first().ok_or(Damaged)?;
+    let scheme = Scheme::from_tag(tag).ok_or(Damaged)?;
+    let (body, rest) = coded.split_at_checked(scheme.bytes(grid)).ok_or(Damaged)?;
+    let mut read = 1 + body.len();
+    match scheme {
+        Scheme::Raw => {
+            for (row, body) in body.chunks_exact(grid.row_bytes).enumerate() {
+                grid.row_mut(raw, row).as_flattened_mut().copy_from_slice(body);
+            }
+        }
+        Scheme::Lossless => read += lossless::decode(simd, grid, body, rest, raw)?,
+        Scheme::Fp8 => fp8::decode(simd, grid, body, raw),
+        Scheme::ByChannel(bits) => integers::decode_by_channel(simd, grid, bits, body, raw),
+        Scheme::ByToken(bits) => integers::decode_by_token(simd, grid, bits, body, raw),
+    }
+    Ok(read)
+}
+
+/// As the bits of a bf16, whose order is that of the magnitudes, with NaN on top.
+#[inline(always)]
+fn largest_magnitude<S: Simd>(simd: S, grid: Grid, raw: &[u8]) -> u16 {
+    let mut largest = u16x16::splat(simd, 0);
+    for row in 0..grid.rows {
+        for unit in grid.row(raw, row) {
+            largest = largest.max(load(simd, unit).bitcast::<u16x16<S>>() & 0x7fff);
+        }
+    }
+    largest.reduce_max()
+}
+
+#[inline(always)]
+fn load<S: Simd>(simd: S, unit: &Unit) -> u32x8<S> {
+    u8x32::load_array_ref(simd, unit).bitcast()
+}
+
+#[inline(always)]
+fn store<S: Simd>(pairs: u32x8<S>, unit: &mut Unit) {
+    pairs.bitcast::<u8x32<S>>().store_array(unit);
+}
+
+/// The even values of a unit, and the odd ones.
+#[inline(always)]
+fn widen<S: Simd>(pairs: u32x8<S>) -> [f32x8<S>; 2] {
+    [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
+}
+
+/// The inverse of [`widen`], rounding to the nearest bf16.
+#[inline(always)]
+fn narrow<S: Simd>([even, odd]: [f32x8<S>; 2]) -> u32x8<S> {
+    ((even.to_bits() + 0x8000) >> 16) | ((odd.to_bits() + 0x8000) & 0xffff_0000)
+}

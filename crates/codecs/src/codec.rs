@@ -1,0 +1,126 @@
+//! The choice of codec, and what it may be applied to.
+
+use std::{fmt, ops::Range, str::FromStr};
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use crate::{
+    Guide,
+    block::{MAX_WIDTH, UNIT_BYTES},
+    guide::BitTable,
+};
+
+/// How pages travel. The default is exact.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Codec {
+    /// As they are.
+    #[default]
+    Raw,
+    /// Exact, in 12 bits a value.
+    Lossless,
+    /// E4M3 floats, with a scale for each head of a page.
+    Fp8,
+    /// 8-bit integers: keys scaled by channel, values by token.
+    Int8,
+    /// Likewise in 4 bits.
+    Int4,
+    /// No more bytes than `Int4`, spent where an attention profile says that they matter.
+    Guided(Guide),
+}
+
+impl Codec {
+    /// The codecs that need no profile.
+    pub const UNIFORM: [Self; 5] = [Self::Raw, Self::Lossless, Self::Fp8, Self::Int8, Self::Int4];
+
+    /// Whether every bit arrives as it was.
+    pub fn is_exact(&self) -> bool {
+        matches!(self, Self::Raw | Self::Lossless)
+    }
+
+    /// The coding of a request for these tokens; `None` if its pages travel as they are.
+    #[doc(hidden)]
+    pub fn coding(&self, tokens: Range<u32>) -> Option<Coding> {
+        Some(match self {
+            Self::Raw => return None,
+            Self::Lossless => Coding::Lossless,
+            Self::Fp8 => Coding::Fp8,
+            Self::Int8 => Coding::Integers(BitTable::uniform(8)),
+            Self::Int4 => Coding::Integers(BitTable::uniform(4)),
+            Self::Guided(guide) => Coding::Integers(guide.allot(tokens)),
+        })
+    }
+}
+
+impl fmt::Display for Codec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Raw => "raw",
+            Self::Lossless => "lossless",
+            Self::Fp8 => "fp8",
+            Self::Int8 => "int8",
+            Self::Int4 => "int4",
+            Self::Guided(_) => "guided",
+        })
+    }
+}
+
+/// A name that is no codec's.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is no codec; use raw, lossless, fp8, int8 or int4, or guided with a profile")]
+pub struct UnknownCodec(String);
+
+impl FromStr for Codec {
+    type Err = UnknownCodec;
+
+    fn from_str(name: &str) -> Result<Self, UnknownCodec> {
+        let named = |codec: &Self| name.trim().eq_ignore_ascii_case(&codec.to_string());
+        Self::UNIFORM.into_iter().find(named).ok_or_else(|| UnknownCodec(name.into()))
+    }
+}
+
+/// What a region's cells hold, which decides what a codec does with them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[non_exhaustive]
+pub enum Content {
+    /// Not said, or not bf16. Every codec is refused.
+    #[default]
+    Unknown,
+    /// Recurrent state, or a cache in fp8. It passes through every codec exactly.
+    Exact,
+    /// bf16 in an order of the back end's own. Lossy codecs are refused.
+    Packed,
+    /// One token's key, in bf16.
+    Keys,
+    /// One token's value, in bf16.
+    Values,
+    /// One token's key and then its value, in bf16 and equally long.
+    KeysAndValues,
+}
+
+/// What the sender of one request does to its pieces.
+#[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+#[allow(missing_docs)]
+pub enum Coding {
+    Lossless,
+    Fp8,
+    Integers(BitTable),
+}
+
+impl Coding {
+    /// Why this cannot act on such cells, if it cannot.
+    pub fn objection(&self, content: Content, cell_bytes: u64) -> Option<&'static str> {
+        let parts = if content == Content::KeysAndValues { 2 } else { 1 };
+        let fits = cell_bytes.is_multiple_of(parts * UNIT_BYTES as u64)
+            && cell_bytes <= parts * 2 * MAX_WIDTH as u64;
+        match content {
+            Content::Exact => None,
+            Content::Unknown => Some("it is not declared to hold bf16 keys or values"),
+            Content::Packed if *self != Self::Lossless => {
+                Some("its pages are packed in their back end's own order; use raw or lossless")
+            }
+            _ if !fits => Some("its head size is not a multiple of 16 up to 1,024"),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! Shrinks pages of a bf16 KV cache: pages in, bytes out.
+//!
+//! A [`Codec`] is what a user picks, and a [`Coding`] is what it comes to for one request. A
+//! [`Piece`] is cut into blocks, each a few tokens of one head, and each block says how it was
+//! coded. `docs/codecs.md` has the formats.
+//!
+//! This crate is internal. `kvferry-transfer` re-exports what is promised to users.
+
+mod block;
+mod codec;
+mod guide;
+mod piece;
+
+pub use codec::{Codec, Coding, Content, UnknownCodec};
+pub use guide::{Guide, HeadDemand};
+pub use piece::{Damaged, Piece};

@@ -1,0 +1,147 @@
+//! Cuts one page's share of a request into blocks.
+
+use std::ops::Range;
+
+use fearless_simd::{Level, dispatch};
+
+use crate::{
+    Coding, Content,
+    block::{self, Grid, MAX_ROWS, Scheme},
+};
+
+/// Coded bytes that no encoder writes for this piece.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[error("a damaged coded page")]
+pub struct Damaged;
+
+/// Some tokens and heads of one page of one region, densely packed.
+///
+/// Its content and cell size must have passed [`Coding::objection`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Piece {
+    /// What the cells hold.
+    pub content: Content,
+    /// The region's layer.
+    pub layer: u32,
+    /// The model's numbers of the heads.
+    pub heads: Range<u32>,
+    /// The tokens' positions in their request.
+    pub tokens: Range<u32>,
+    /// The bytes of one head for one token.
+    pub cell_bytes: usize,
+    /// Whether all tokens of a head come before the next head.
+    pub heads_first: bool,
+}
+
+struct Block {
+    offset: usize,
+    grid: Grid,
+    head: u32,
+    token: u32,
+    is_keys: bool,
+}
+
+impl Piece {
+    /// Its size as it lies in memory.
+    pub fn raw_bytes(&self) -> usize {
+        self.heads.len() * self.tokens.len() * self.cell_bytes
+    }
+
+    /// The most that [`Piece::encode`] writes: a block that would grow is sent raw, after its tag.
+    pub fn most_coded_bytes(&self) -> usize {
+        self.raw_bytes() + 2 * self.heads.len() * (self.tokens.len() / MAX_ROWS + 2)
+    }
+
+    /// Codes `raw` into the front of `out`, and returns the bytes written.
+    pub fn encode(&self, coding: &Coding, raw: &[u8], out: &mut [u8]) -> usize {
+        self.encode_at(Level::new(), coding, raw, out)
+    }
+
+    /// Fills `raw` from the front of `coded`, and returns the bytes read.
+    pub fn decode(&self, coded: &[u8], raw: &mut [u8]) -> Result<usize, Damaged> {
+        self.decode_at(Level::new(), coded, raw)
+    }
+
+    fn encode_at(&self, level: Level, coding: &Coding, raw: &[u8], out: &mut [u8]) -> usize {
+        if self.content == Content::Exact {
+            out[..raw.len()].copy_from_slice(raw);
+            return raw.len();
+        }
+        self.blocks().fold(0, |written, block| {
+            let scheme = match coding {
+                Coding::Lossless => Scheme::Lossless,
+                Coding::Fp8 => Scheme::Fp8,
+                Coding::Integers(table) => match table.bits(self.layer, block.head, block.token) {
+                    [bits, _] if block.is_keys => Scheme::ByChannel(bits),
+                    [_, bits] => Scheme::ByToken(bits),
+                },
+            };
+            let (raw, out) = (&raw[block.offset..], &mut out[written..]);
+            written + dispatch!(level, simd => block::encode(simd, scheme, block.grid, raw, out))
+        })
+    }
+
+    fn decode_at(&self, level: Level, coded: &[u8], raw: &mut [u8]) -> Result<usize, Damaged> {
+        if self.content == Content::Exact {
+            raw.copy_from_slice(coded.get(..raw.len()).ok_or(Damaged)?);
+            return Ok(raw.len());
+        }
+        self.blocks().try_fold(0, |read, block| {
+            let (coded, raw) = (&coded[read..], &mut raw[block.offset..]);
+            Ok(read + dispatch!(level, simd => block::decode(simd, block.grid, coded, raw))?)
+        })
+    }
+
+    /// Blocks break at multiples of [`MAX_ROWS`] tokens, so a guide's edges fall between them.
+    fn blocks(&self) -> impl Iterator<Item = Block> {
+        let (cell, group) = (self.cell_bytes, MAX_ROWS as u32);
+        let (head_stride, stride) = match self.heads_first {
+            true => (self.tokens.len() * cell, cell),
+            false => (cell, self.heads.len() * cell),
+        };
+        let parts = if self.content == Content::KeysAndValues { 2 } else { 1 };
+        let groups = self.tokens.start / group..self.tokens.end.div_ceil(group);
+        let places =
+            self.heads.clone().flat_map(move |head| groups.clone().map(move |g| (head, g)));
+        places.flat_map(move |(head, index)| {
+            let token = (index * group).max(self.tokens.start);
+            let end = (index * group).saturating_add(group).min(self.tokens.end);
+            let start = (head - self.heads.start) as usize * head_stride
+                + (token - self.tokens.start) as usize * stride;
+            (0..parts).map(move |part| Block {
+                offset: start + part * cell / 2,
+                grid: Grid { rows: (end - token) as usize, row_bytes: cell / parts, stride },
+                head,
+                token,
+                is_keys: part == 0 && self.content != Content::Values,
+            })
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::SmallRng};
+
+    use super::*;
+    use crate::Codec;
+
+    /// Peers with different CPUs must agree, and `bench` predicts what will land.
+    #[test]
+    fn every_instruction_set_gives_the_same_bytes() {
+        let mut rng = SmallRng::seed_from_u64(1);
+        let (content, heads, tokens) = (Content::KeysAndValues, 0..8, 0..48);
+        let piece = Piece { content, layer: 0, heads, tokens, cell_bytes: 256, heads_first: true };
+        let value = |_| half::bf16::from_f32(rng.random_range(-2f32..2.0).powi(3)).to_le_bytes();
+        let raw: Vec<u8> = (0..piece.raw_bytes() / 2).flat_map(value).collect();
+        for coding in Codec::UNIFORM.iter().filter_map(|codec| codec.coding(0..48)) {
+            let [best, plain] = [Level::new(), Level::baseline()].map(|level| {
+                let (mut coded, mut back) = (vec![0; piece.most_coded_bytes()], raw.clone());
+                piece.encode_at(level, &coding, &raw, &mut coded);
+                piece.decode_at(level, &coded, &mut back).unwrap();
+                (coded, back)
+            });
+            assert!(best == plain, "{coding:?}");
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The values that describe a cache and a request.
+
+use std::{ops::Range, path::PathBuf};
+
+use kvferry_transfer::{self as engine, Content, PageOrder, PagedCache};
+use pyo3::{
+    prelude::*,
+    types::{PyRange, PyRangeMethods},
+};
+
+use crate::errors::{invalid, raise};
+
+fn range(given: &Bound<'_, PyRange>) -> PyResult<Range<u32>> {
+    match (given.start()?.try_into(), given.stop()?.try_into(), given.step()?) {
+        (Ok(start), Ok(stop), 1) => Ok(start..stop),
+        _ => Err(invalid(format!("{given} must count up by one, within 32 bits"))),
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Region(engine::Region);
+
+#[pymethods]
+impl Region {
+    #[new]
+    #[pyo3(signature = (
+        layer, name, cell_bytes, *, pool = 0, offset = 0, pages = 1, page_stride = 0,
+        page_tokens = 1, token_stride = 0, heads = None, total_heads = None, head_stride = 0,
+        group = 0, content = "unknown"
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn new(
+        layer: u32,
+        name: &str,
+        cell_bytes: usize,
+        pool: usize,
+        offset: usize,
+        pages: u32,
+        page_stride: usize,
+        page_tokens: u32,
+        token_stride: usize,
+        heads: Option<&Bound<'_, PyRange>>,
+        total_heads: Option<u32>,
+        head_stride: usize,
+        group: u32,
+        content: &str,
+    ) -> PyResult<Self> {
+        let content = match content {
+            "unknown" => Content::Unknown,
+            "exact" => Content::Exact,
+            "packed" => Content::Packed,
+            "keys" => Content::Keys,
+            "values" => Content::Values,
+            "keys_and_values" => Content::KeysAndValues,
+            _ => {
+                return Err(invalid(
+                    "content is unknown, exact, packed, keys, values or keys_and_values",
+                ));
+            }
+        };
+        let heads = heads.map_or(Ok(0..1), range)?;
+        let region = engine::Region::new(layer, name, cell_bytes)
+            .at(pool, offset)
+            .pages(pages, page_stride)
+            .tokens(page_tokens, token_stride)
+            .heads(heads.clone(), total_heads.unwrap_or(heads.end), head_stride);
+        Ok(Self(region.group(group).holds(content)))
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Layout(pub engine::Layout);
+
+#[pymethods]
+impl Layout {
+    #[new]
+    fn new(model: &str, dtype: &str, regions: Vec<Bound<'_, Region>>) -> PyResult<Self> {
+        let regions = regions.iter().map(|region| region.get().0.clone());
+        engine::Layout::new(model, dtype, regions).map(Self).map_err(raise)
+    }
+
+    #[staticmethod]
+    #[pyo3(signature = (
+        model, dtype, *, layers, kv_heads, head_bytes, pages, page_tokens = 16, heads = None,
+        tokens_first = false
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
+    fn paged(
+        model: &str,
+        dtype: &str,
+        layers: u32,
+        kv_heads: u32,
+        head_bytes: usize,
+        pages: u32,
+        page_tokens: u32,
+        heads: Option<&Bound<'_, PyRange>>,
+        tokens_first: bool,
+    ) -> PyResult<Self> {
+        let mut cache = PagedCache::new(layers, kv_heads, head_bytes, pages);
+        cache.page_tokens = page_tokens;
+        cache.heads = heads.map_or(Ok(0..kv_heads), range)?;
+        cache.order = if tokens_first { PageOrder::TokensFirst } else { PageOrder::HeadsFirst };
+        cache.layout(model, dtype).map(Self).map_err(raise)
+    }
+
+    #[pyo3(signature = (pool = 0))]
+    fn pool_bytes(&self, pool: usize) -> usize {
+        self.0.pool_bytes(pool)
+    }
+
+    fn check_codec(&self, codec: CodecChoice<'_>) -> PyResult<()> {
+        self.0.check_codec(&codec.resolve()?).map_err(raise)
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Pages(engine::Pages);
+
+#[pymethods]
+impl Pages {
+    #[new]
+    #[pyo3(signature = (ids, *, group = 0, tokens = None))]
+    fn new(ids: Vec<u32>, group: u32, tokens: Option<&Bound<'_, PyRange>>) -> PyResult<Self> {
+        let pages = engine::Pages::new(ids).group(group);
+        Ok(Self(match tokens {
+            Some(tokens) => pages.tokens(range(tokens)?),
+            None => pages,
+        }))
+    }
+}
+
+#[derive(FromPyObject)]
+pub(crate) enum PageLists<'py> {
+    #[pyo3(annotation = "Pages")]
+    One(Bound<'py, Pages>),
+    #[pyo3(annotation = "Sequence[Pages]")]
+    Several(Vec<Bound<'py, Pages>>),
+}
+
+impl PageLists<'_> {
+    pub fn to_vec(&self) -> Vec<engine::Pages> {
+        let lists = match self {
+            Self::One(pages) => std::slice::from_ref(pages),
+            Self::Several(lists) => lists,
+        };
+        lists.iter().map(|pages| pages.get().0.clone()).collect()
+    }
+}
+
+#[pyclass(frozen, module = "kvferry")]
+pub(crate) struct Codec(engine::Codec);
+
+#[pymethods]
+impl Codec {
+    #[new]
+    #[pyo3(signature = (name, *, profile = None))]
+    fn new(name: &str, profile: Option<PathBuf>) -> PyResult<Self> {
+        kvferry_jobs::codec::codec_named(name, profile.as_deref()).map(Self).map_err(invalid)
+    }
+
+    #[getter]
+    fn name(&self) -> String {
+        self.0.to_string()
+    }
+
+    #[getter]
+    fn exact(&self) -> bool {
+        self.0.is_exact()
+    }
+}
+
+#[derive(FromPyObject)]
+pub(crate) enum CodecChoice<'py> {
+    #[pyo3(annotation = "Codec")]
+    Made(Bound<'py, Codec>),
+    #[pyo3(annotation = "str")]
+    Named(String),
+}
+
+impl CodecChoice<'_> {
+    pub fn resolve(&self) -> PyResult<engine::Codec> {
+        match self {
+            Self::Made(codec) => Ok(codec.get().0.clone()),
+            Self::Named(name) => Codec::new(name, None).map(|codec| codec.0),
+        }
+    }
+}

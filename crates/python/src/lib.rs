@@ -1,0 +1,34 @@
+//! The native half of the Python package. `python/kvferry/_native.pyi` documents it.
+
+mod blocking;
+mod engine;
+mod errors;
+mod layout;
+#[allow(unsafe_code)]
+mod memory;
+mod profile;
+mod requests;
+
+#[pyo3::pymodule]
+mod _native {
+    use std::ffi::OsString;
+
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        engine::{Engine, Notice, Peer},
+        layout::{Codec, Layout, Pages, Region},
+        memory::Pool,
+        profile::{Recorder, check_writable},
+        requests::{Claim, Offer, Receipt, Transfer, gather},
+    };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn main(py: Python<'_>, launcher: [OsString; 2], args: Vec<OsString>) -> u8 {
+        py.detach(|| kvferry::run_hosted(launcher, args))
+    }
+}

@@ -1,0 +1,43 @@
+"""Shows what a model's KV cache holds and moves it at wire speed.
+
+The vLLM connector is in `kvferry.vllm`.
+"""
+
+from . import _native
+from ._errors import (
+    Busy,
+    Cancelled,
+    ChecksumMismatch,
+    ConnectFailed,
+    DeadlineExceeded,
+    LeaseExpired,
+    Mismatch,
+    PeerLost,
+    Refused,
+    TransferError,
+    Unauthorized,
+)
+from ._native import (
+    Claim,
+    Codec,
+    Engine,
+    Layout,
+    Notice,
+    Offer,
+    Pages,
+    Peer,
+    Pool,
+    Receipt,
+    Region,
+    Transfer,
+    gather,
+)
+from ._profile import profile
+
+__version__ = _native.VERSION
+__all__ = [
+    "Busy", "Cancelled", "ChecksumMismatch", "Claim", "Codec", "ConnectFailed", "DeadlineExceeded",
+    "Engine", "Layout", "LeaseExpired", "Mismatch", "Notice", "Offer", "Pages", "Peer", "PeerLost",
+    "Pool", "Receipt", "Refused", "Region", "Transfer", "TransferError", "Unauthorized", "gather",
+    "profile",
+]

@@ -1,0 +1,246 @@
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, Literal, Protocol, final, overload
+
+VERSION: str
+
+_Path = str | PathLike[str]
+_Content = Literal["unknown", "exact", "packed", "keys", "values", "keys_and_values"]
+_Release = Literal["delivered", "cancelled", "expired", "peer_lost", "withdrawn"]
+
+class _Buffer(Protocol):
+    def __dlpack__(self) -> Any: ...
+
+class _Stream(Protocol):
+    @property
+    def cuda_stream(self) -> int: ...
+
+@final
+class Pool:
+    """Host or CUDA memory that holds a cache. It stays alive while the engine may touch it."""
+
+    def __new__(cls, buffer: _Buffer) -> Pool:
+        """Registers a dense, writable DLPack buffer without a copy."""
+    @staticmethod
+    def shared(size: int) -> Pool:
+        """Zeroed memory that peers on this host can map. `numpy.asarray(pool)` views it."""
+    @property
+    def size(self) -> int: ...
+    @property
+    def __array_interface__(self) -> dict[str, Any]: ...
+
+@final
+class Region:
+    """One paged tensor: a cell of `cell_bytes` for each page, head and token. All is in bytes."""
+
+    def __new__(
+        cls,
+        layer: int,
+        name: str,
+        cell_bytes: int,
+        *,
+        pool: int = 0,
+        offset: int = 0,
+        pages: int = 1,
+        page_stride: int = 0,
+        page_tokens: int = 1,
+        token_stride: int = 0,
+        heads: range | None = None,
+        total_heads: int | None = None,
+        head_stride: int = 0,
+        group: int = 0,
+        content: _Content = "unknown",
+    ) -> Region: ...
+
+@final
+class Layout:
+    """All regions of one engine's cache. Peers must agree on `model` and `dtype`."""
+
+    def __new__(cls, model: str, dtype: str, regions: Sequence[Region]) -> Layout: ...
+    @staticmethod
+    def paged(
+        model: str,
+        dtype: str,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_bytes: int,
+        pages: int,
+        page_tokens: int = 16,
+        heads: range | None = None,
+        tokens_first: bool = False,
+    ) -> Layout:
+        """A dense `[layers, 2, pages, heads, tokens, head]`, or with tokens before heads."""
+    def pool_bytes(self, pool: int = 0) -> int: ...
+    def check_codec(self, codec: Codec | str) -> None:
+        """Raises `ValueError` unless the codec can act on this whole cache."""
+
+@final
+class Pages:
+    """Pages that hold consecutive tokens of a request; by default full ones, from its start."""
+
+    def __new__(
+        cls, ids: Sequence[int], *, group: int = 0, tokens: range | None = None
+    ) -> Pages: ...
+
+@final
+class Codec:
+    """raw, lossless, fp8, int8, int4, or guided with the file of an attention profile."""
+
+    def __new__(cls, name: str, *, profile: _Path | None = None) -> Codec: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def exact(self) -> bool: ...
+
+@final
+class Engine:
+    """Offers pages to peers and pulls pages from them. Times are in seconds."""
+
+    def __new__(
+        cls,
+        layout: Layout,
+        pools: Sequence[Pool | _Buffer],
+        *,
+        listen: str | None = None,
+        secret: str | bytes | None = None,
+        allow_unauthenticated: bool = False,
+        tls: tuple[bytes, bytes, bytes] | None = None,
+        same_host: bool = True,
+        ucx: Literal["auto", "never", "always"] = "auto",
+        threads: int | None = None,
+        connections: int | None = None,
+        lease: float | None = None,
+        connect_timeout: float | None = None,
+    ) -> Engine:
+        """`tls` is the certificate chain, its key and the peers' authority, as PEM."""
+    @property
+    def address(self) -> str: ...
+    @property
+    def id(self) -> str: ...
+    def connect(self, address: str) -> Peer: ...
+    def offer(
+        self,
+        pages: Pages | Sequence[Pages],
+        *,
+        ticket: str | None = None,
+        layer_by_layer: bool = False,
+        push_to: Peer | None = None,
+        stream: _Stream | None = None,
+    ) -> Offer:
+        """With `stream`, no page is read until the work queued on it so far has ended."""
+    def next_notice(self, timeout: float | None = None) -> Notice | None: ...
+    def metrics(self) -> str: ...
+    def close(self) -> None: ...
+    def __enter__(self) -> Engine: ...
+    def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class Notice:
+    """A peer's word that it has pushed an offer to this engine."""
+
+    @property
+    def peer(self) -> Peer: ...
+    @property
+    def ticket(self) -> str: ...
+    @property
+    def tokens(self) -> list[tuple[int, int, int]]:
+        """Each offered range, as its group, its start and its end."""
+
+@final
+class Peer:
+    @property
+    def id(self) -> str: ...
+    @property
+    def address(self) -> str: ...
+    @property
+    def transport(self) -> str: ...
+    @property
+    def connected(self) -> bool: ...
+    def pull(
+        self,
+        ticket: str,
+        pages: Pages | Sequence[Pages],
+        *,
+        codec: Codec | str | None = None,
+        checksum: bool = False,
+        timeout: float | None = None,
+    ) -> Transfer:
+        """Returns at once. Without a timeout, the pull has a minute."""
+    def claim(self, ticket: str, *, readers: int = 1, wait_for_offer: bool = False) -> Claim: ...
+    def close(self) -> None: ...
+
+@final
+class Offer:
+    """Pages on lease. Keep it: dropping it withdraws the offer."""
+
+    @property
+    def ticket(self) -> str: ...
+    def mark_ready(self, layer: int, *, stream: _Stream | None = None) -> None: ...
+    def withdraw(self) -> None: ...
+    def wait(self, timeout: float | None = None) -> _Release | None:
+        """Why the pages are free again, or `None` if they are not yet."""
+
+@final
+class Claim:
+    """Keeps an offer alive until `gather` pulls it, or it is released or dropped."""
+
+    def release(self) -> None: ...
+
+def gather(
+    claims: Sequence[Claim],
+    pages: Pages | Sequence[Pages],
+    *,
+    codec: Codec | str | None = None,
+    checksum: bool = False,
+    timeout: float | None = None,
+) -> Transfer:
+    """Fills the pages from one or more senders, which may hold different heads or layers."""
+
+@final
+class Transfer:
+    """A pull in progress. Keep it: dropping it cancels the pull."""
+
+    @overload
+    def wait(self, timeout: None = None) -> Receipt: ...
+    @overload
+    def wait(self, timeout: float) -> Receipt | None:
+        """Once this has returned a receipt or raised a `TransferError`, nothing writes."""
+    def wait_for_layer(self, layer: int) -> None: ...
+    def cancel(self) -> None: ...
+
+@final
+class Receipt:
+    @property
+    def bytes(self) -> int: ...
+    @property
+    def wire_bytes(self) -> int: ...
+    @property
+    def queue_s(self) -> float: ...
+    @property
+    def wire_s(self) -> float: ...
+    @property
+    def completion_s(self) -> float: ...
+    @property
+    def send_started_unix(self) -> float: ...
+
+# What follows is internal.
+
+@final
+class Recorder:
+    def __new__(cls, ids: Sequence[int], queries: int) -> Recorder: ...
+    def positions(self) -> list[int]: ...
+    def add(
+        self,
+        layer: int,
+        shape: tuple[int, int, int],
+        scale: float,
+        soft_cap: float | None,
+        window: int | None,
+        keys: bytes,
+        queries: bytes,
+    ) -> None: ...
+    def finish(self, circumstances: str, out: _Path | None, rows: _Path | None) -> str | None: ...
+
+def check_writable(path: _Path) -> None: ...
+def main(launcher: Sequence[str], args: Sequence[str]) -> int: ...

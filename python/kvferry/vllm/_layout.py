@@ -1,0 +1,201 @@
+"""Describes vLLM's cache tensors to the engine, and turns its blocks into pages."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.v1.kv_cache_interface import (
+    AttentionSpec,
+    CrossAttentionSpec,
+    MambaSpec,
+    MLAAttentionSpec,
+    SlidingWindowMLASpec,
+    iter_layer_specs,
+)
+
+from .. import Layout, Pages, Region
+from ._messages import Blocks
+
+
+def state_spec(group_spec: Any) -> Any:
+    """The group's spec if it holds recurrent state, and otherwise `None`."""
+    spec = next(iter(iter_layer_specs(group_spec)))
+    return spec if isinstance(spec, MambaSpec) else None
+
+
+@dataclass(frozen=True)
+class _Paging:
+    """How a group's blocks are cut into the pages that its kernel sees."""
+
+    pages_per_block: int
+    page_tokens: int
+    # Whether a page can be cut between its tokens. If not, it moves whole.
+    by_token: bool
+
+
+class CacheMap:
+    def __init__(
+        self, model: Any, kv_cache_config: Any, caches: dict[str, Any], rank: int, degree: int
+    ) -> None:
+        self._model, self._rank, self._degree = model, rank, degree
+        self._blocks = kv_cache_config.num_blocks
+        self._needs_zeros = kv_cache_config.needs_kv_cache_zeroing
+        self.device = next(iter(caches.values())).device
+        self.pools: list[Any] = []
+        self._regions: list[Region] = []
+        self._formats: set[str] = set()
+        self._paging: dict[int, _Paging] = {}
+        self._cut_by_token: list[tuple[int, Any]] = []
+        for group in kv_cache_config.transfer_group_ids:
+            described = kv_cache_config.kv_cache_groups[group]
+            specs = getattr(described.kv_cache_spec, "kv_cache_specs", {})
+            for name in described.layer_names:
+                spec = specs.get(name, described.kv_cache_spec)
+                if isinstance(spec, MambaSpec):
+                    self._add_state(group, name, spec, caches[name])
+                elif isinstance(spec, AttentionSpec) and not isinstance(spec, CrossAttentionSpec):
+                    self._add_attention(group, name, spec, caches[name])
+                else:
+                    raise ValueError(f"kvferry cannot move the {type(spec).__name__} of {name}")
+
+    def layout(self, model_id: str) -> Layout:
+        return Layout(model_id, "; ".join(sorted(self._formats)), self._regions)
+
+    def pages(self, blocks: Blocks) -> list[Pages]:
+        lists = []
+        for group, (first, ids) in blocks.groups.items():
+            paging = self._paging[group]
+            split, size = paging.pages_per_block, paging.page_tokens
+            pages = [block * split + part for block in ids for part in range(split)]
+            start = first * split * size
+            end = blocks.tokens if paging.by_token else start + len(pages) * size
+            used = pages[: -(-(end - start) // size)]
+            lists.append(Pages(used, group=group, tokens=range(start, end)))
+        return lists
+
+    def clear_unfilled(self, blocks: Blocks) -> None:
+        """vLLM does not zero blocks that will be loaded, and their tails may hold stale state."""
+        for group, cache in self._cut_by_token if self._needs_zeros else ():
+            if group in blocks.groups:
+                last, split = blocks.groups[group][1][-1], self._paging[group].pages_per_block
+                cache[last * split : (last + 1) * split].zero_()
+
+    def _place(self, cache: Any) -> tuple[int, int]:
+        """The pool that a view lies in, and its offset there."""
+        storage = cache.untyped_storage()
+        starts = [pool.data_ptr() for pool in self.pools]
+        if storage.data_ptr() not in starts:
+            self.pools.append(torch.empty(0, dtype=torch.uint8, device=cache.device).set_(storage))
+            starts.append(storage.data_ptr())
+        return starts.index(storage.data_ptr()), cache.data_ptr() - storage.data_ptr()
+
+    def _add_attention(self, group: int, name: str, spec: Any, cache: Any) -> None:
+        pages, heads, tokens, width = cache.shape
+        page_stride, head_stride, token_stride, step = (
+            stride * cache.element_size() for stride in cache.stride()
+        )
+        if step != cache.element_size():
+            raise ValueError(f"kvferry cannot move {name}: a token's values are not adjacent")
+        latent = isinstance(spec, MLAAttentionSpec | SlidingWindowMLASpec)
+        plain = spec.tokens_per_state == 1 and spec.state_content_bytes is None
+        # Other back ends report this same shape, but order a page's values in ways of their own.
+        by_token = plain and self._holds_tokens_in_order()
+        dtype = str(cache.dtype).removeprefix("torch.")
+        order = "heads" if head_stride >= token_stride else "tokens"
+        packing = f" packed by {self._packer()}, {order} first, {tokens} tokens a page"
+        self._formats.add(dtype if by_token else dtype + packing)
+        self._paging[group] = _Paging(pages // self._blocks, tokens, by_token)
+        if by_token:
+            self._cut_by_token.append((group, cache))
+
+        content: Any = "exact" if cache.element_size() == 1 else "unknown"
+        if cache.dtype == torch.bfloat16:
+            in_order = "keys" if latent else "keys_and_values"
+            content = in_order if by_token and (latent or width == 2 * spec.head_size) else "packed"
+        # Past the number of KV heads, ranks hold copies.
+        shards = 1 if latent else self._degree
+        if heads == 1 and not latent:
+            shards = min(shards, spec.max_tp_shards or self._model.get_total_num_kv_heads())
+        first = self._rank * shards // self._degree * heads
+        pool, offset = self._place(cache)
+        self._regions.append(
+            Region(
+                _layer_of(name),
+                name,
+                width * cache.element_size(),
+                pool=pool,
+                offset=offset,
+                pages=pages,
+                page_stride=page_stride,
+                page_tokens=tokens,
+                token_stride=token_stride,
+                heads=range(first, first + heads),
+                total_heads=shards * heads,
+                head_stride=head_stride,
+                group=group,
+                content=content,
+            )
+        )
+
+    def _holds_tokens_in_order(self) -> bool:
+        return self.device.type == "cuda" and not torch.version.hip
+
+    def _packer(self) -> str:
+        amx = self.device.type == "cpu" and torch.cpu._is_amx_tile_supported()
+        return f"{self.device.type}{' with AMX' if amx else ''}"
+
+    def _add_state(self, group: int, name: str, spec: Any, cache: Any) -> None:
+        self._paging[group] = _Paging(1, 1, by_token=False)
+        self._formats.add(f"state in {', '.join(map(str, spec.dtypes))}")
+        pool, offset = self._place(cache)
+        shards = 1 if spec.tp_replicated else self._degree
+        for part, start, size, units in self._state_parts(spec, shards):
+            first = self._rank % shards * units
+            self._regions.append(
+                Region(
+                    _layer_of(name),
+                    f"{name} {part}",
+                    size // units,
+                    pool=pool,
+                    offset=offset + start,
+                    pages=cache.shape[0],
+                    page_stride=cache.stride(0) * cache.element_size(),
+                    heads=range(first, first + units),
+                    total_heads=shards * units,
+                    head_stride=size // units,
+                    group=group,
+                    content="exact",
+                )
+            )
+
+    def _state_parts(self, spec: Any, shards: int) -> Iterator[tuple[str, int, int, int]]:
+        """Each part's name, offset and bytes, and the units of it that this rank holds."""
+        dim_first = is_conv_state_dim_first()
+        key_heads = getattr(self._model.hf_text_config, "linear_num_key_heads", 0)
+        if spec.mamba_type.name != "GDN_ATTN" or not key_heads or key_heads % shards:
+            # As one unit for each rank, it is refused between differing degrees.
+            yield "DS" if dim_first else "SD", 0, spec.state_content_size_bytes, 1
+            return
+        # A gated delta net's convolution is over queries, keys and values, each sharded by itself.
+        (convolution, state), units = spec.shapes, key_heads // shards
+        channels, history = convolution if dim_first else convolution[::-1]
+        values = state[0] * state[1]
+        widths = {"q": (channels - values) // 2, "k": (channels - values) // 2, "v": values}
+        channel_bytes = spec.dtypes[0].itemsize * (history if dim_first else 1)
+        start = 0
+        for row in [""] if dim_first else range(history):
+            for part, width in widths.items():
+                yield f"{part}{row}", start, width * channel_bytes, units
+                start += width * channel_bytes
+        yield "state", start, math.prod(state) * spec.dtypes[1].itemsize, units
+
+
+def _layer_of(name: str) -> int:
+    try:
+        return int(extract_layer_index(name))
+    except AssertionError:
+        raise ValueError(f"kvferry cannot tell the layer of {name!r}") from None

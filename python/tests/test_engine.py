@@ -1,0 +1,146 @@
+"""The engine from Python."""
+
+import gc
+import subprocess
+import sys
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+import kvferry
+from kvferry import Engine, Layout, Pages, Pool
+
+SHAPE = (2, 2, 8, 4, 16, 64)
+
+
+def layout(model="m", **changes):
+    return Layout.paged(model, "bf16", layers=2, kv_heads=4, head_bytes=128, pages=8, **changes)
+
+
+def cache(seed=None):
+    if seed is None:
+        return torch.zeros(SHAPE, dtype=torch.bfloat16)
+    return torch.randn(SHAPE, generator=torch.Generator().manual_seed(seed)).bfloat16()
+
+
+def test_pages_land_in_the_callers_own_tensor_and_array():
+    source, tensor, array = cache(1), cache(), np.zeros(SHAPE, np.int16)
+    with Engine(layout(), [source]) as sender:
+        for target in tensor, array:
+            with Engine(layout(), [target]) as receiver:
+                offer = sender.offer(Pages([5, 2]))
+                peer = receiver.connect(sender.address)
+                receipt = peer.pull(offer.ticket, Pages([0, 7]), checksum=True).wait()
+                assert (receipt.bytes, offer.wait()) == (4 * 2 * 8192, "delivered")
+    assert torch.equal(tensor[:, :, [0, 7]], source[:, :, [5, 2]])
+    assert not tensor[:, :, 1:7].any()
+    assert (array == tensor.view(torch.int16).numpy()).all()
+
+
+def test_a_shared_pool_is_viewed_by_numpy_and_read_by_another_process():
+    pool = Pool.shared(layout().pool_bytes())
+    np.asarray(pool)[:] = 7
+    with Engine(layout(), [pool], secret="s") as sender:
+        offer = sender.offer(Pages([3]))
+        script = f"""
+import numpy, kvferry
+layout = kvferry.Layout.paged("m", "bf16", layers=2, kv_heads=4, head_bytes=128, pages=8)
+pool = numpy.zeros(layout.pool_bytes(), "u1")
+engine = kvferry.Engine(layout, [pool], secret=b"s")
+peer = engine.connect("{sender.address}")
+peer.pull("{offer.ticket}", kvferry.Pages([0])).wait()
+print(peer.transport, pool.sum())"""
+        printed = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert printed.split() == ["shm", str(7 * 4 * 8192)]
+
+
+def test_a_buffer_lives_as_long_as_the_engine_may_touch_it_and_no_longer():
+    array = np.ones(SHAPE, np.int16)
+    watch, target = weakref.ref(array), np.zeros(SHAPE, np.int16)
+    sender, receiver = Engine(layout(), [array]), Engine(layout(), [target])
+    del array
+    gc.collect()
+    offer = sender.offer(Pages([0]))
+    receiver.connect(sender.address).pull(offer.ticket, Pages([0])).wait()
+    assert watch() is not None and target[:, :, 0].all()
+    del offer, sender
+    gc.collect()
+    assert watch() is None
+
+
+def test_a_wait_lets_other_threads_run_and_layers_arrive_when_ready():
+    with Engine(layout(), [cache(1)]) as sender, Engine(layout(), [cache()]) as receiver:
+        offer = sender.offer(Pages([1]), layer_by_layer=True, push_to=sender.connect(receiver.address))
+        notice = receiver.next_notice(30)
+        assert (notice.ticket, notice.tokens) == (offer.ticket, [(0, 0, 16)])
+        transfer = notice.peer.pull(notice.ticket, Pages([1]), timeout=20)
+        assert transfer.wait(0.01) is None
+        threading.Timer(0.1, offer.mark_ready, [1]).start()
+        transfer.wait_for_layer(1)
+        assert transfer.wait().bytes == 4 * 8192
+
+
+def test_heads_are_gathered_through_a_codec():
+    whole, target = cache(2), cache()
+    halves = [range(2), range(2, 4)]
+    senders = [Engine(layout(heads=it), [whole[:, :, :, it].contiguous()]) for it in halves]
+    offers = [sender.offer(Pages(range(8))) for sender in senders]
+    with Engine(layout(), [target], same_host=False) as receiver:
+        claims = [receiver.connect(s.address).claim(o.ticket) for s, o in zip(senders, offers, strict=True)]
+        receipt = kvferry.gather(claims, Pages(range(8)), codec="int8").wait()
+        with pytest.raises(ValueError, match="already pulled"):
+            kvferry.gather(claims, Pages([0]))
+    assert receipt.bytes > 1.75 * receipt.wire_bytes
+    assert 0 < (target - whole).abs().max() < 0.04
+
+
+def test_failures_are_exceptions_that_name_the_cause():
+    with Engine(layout(), [cache()], lease=0.05) as sender, Engine(layout(), [cache()]) as receiver:
+        peer, offer = receiver.connect(sender.address), sender.offer(Pages([0]))
+        assert offer.wait() == "expired"
+        with pytest.raises(kvferry.LeaseExpired):
+            peer.pull(offer.ticket, Pages([0])).wait()
+        with pytest.raises(kvferry.Refused, match="no such offer"):
+            peer.pull("0" * 32, Pages([0])).wait()
+        with pytest.raises(ValueError, match="page 8 is beyond"):
+            peer.pull(offer.ticket, Pages([8]))
+        with pytest.raises(kvferry.Mismatch, match="model: other here, m there"):
+            Engine(layout("other"), [cache()]).connect(sender.address)
+        with pytest.raises(kvferry.Unauthorized):
+            Engine(layout(), [cache()], secret="wrong").connect(sender.address)
+    with pytest.raises(kvferry.TransferError, match="shut down"):
+        sender.offer(Pages([0]))
+
+
+@pytest.mark.parametrize(
+    ("buffer", "cause"),
+    [
+        (lambda: torch.zeros(64, 64)[:, :32], "gaps"),
+        (lambda: torch.zeros(1).expand(64), "gaps"),
+        (lambda: np.zeros(64)[::-1], "gaps"),
+        (lambda: np.frombuffer(bytes(64)), "read-only"),
+        (lambda: np.zeros(0), "empty"),
+        (lambda: b"bytes", "__dlpack__"),
+        (lambda: np.zeros(64), "which has 512 bytes"),
+    ],
+)
+def test_memory_that_cannot_be_a_pool_is_refused(buffer, cause):
+    with pytest.raises(ValueError, match=cause):
+        Engine(layout(), [buffer()])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_transfer_from_a_gpu_waits_for_the_stream_that_writes_its_pages():
+    source, target, stream = cache().cuda(), cache().cuda(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with Engine(layout(), [source]) as sender, Engine(layout(), [target]) as receiver:
+        peer = receiver.connect(sender.address)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**9)
+            source.fill_(3)
+        offer = sender.offer(Pages(range(8)), stream=stream)
+        peer.pull(offer.ticket, Pages(range(8))).wait()
+    assert (target == 3).all()
