@@ -1,7 +1,7 @@
 """Times `kvferry profile` beside the prefill of transformers and llama.cpp, and the CPU's peak.
 
 Contenders take turns, and each keeps its best round. Prints Markdown; exits 1 if a target is
-missed. See README.md beside this file.
+missed. See docs/benchmarks.md.
 """
 
 import argparse

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any, Literal, Protocol, final, overload
+from typing import Any, Literal, Protocol, TypeAlias, final, overload
 
 VERSION: str
 
-_Path = str | PathLike[str]
-_Content = Literal["unknown", "exact", "packed", "keys", "values", "keys_and_values"]
-_Release = Literal["delivered", "cancelled", "expired", "peer_lost", "withdrawn"]
+_Path: TypeAlias = str | PathLike[str]
+_Content: TypeAlias = Literal["unknown", "exact", "packed", "keys", "values", "keys_and_values"]
+_Release: TypeAlias = Literal["delivered", "cancelled", "expired", "peer_lost", "withdrawn"]
 
 class _Buffer(Protocol):
     def __dlpack__(self) -> Any: ...

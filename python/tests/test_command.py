@@ -29,4 +29,4 @@ def test_a_hybrid_models_handoff_is_bit_exact_and_its_state_passes_a_lossy_codec
 
 
 def test_a_usage_error_exits_with_2():
-    assert subprocess.run([COMMAND, "measure"], capture_output=True).returncode == 2
+    assert subprocess.run([COMMAND, "measure"], capture_output=True, check=False).returncode == 2

@@ -6,11 +6,10 @@ import sys
 import threading
 import weakref
 
+import kvferry
 import numpy as np
 import pytest
 import torch
-
-import kvferry
 from kvferry import Engine, Layout, Pages, Pool
 
 SHAPE = (2, 2, 8, 4, 16, 64)
@@ -73,7 +72,9 @@ def test_a_buffer_lives_as_long_as_the_engine_may_touch_it_and_no_longer():
 
 def test_a_wait_lets_other_threads_run_and_layers_arrive_when_ready():
     with Engine(layout(), [cache(1)]) as sender, Engine(layout(), [cache()]) as receiver:
-        offer = sender.offer(Pages([1]), layer_by_layer=True, push_to=sender.connect(receiver.address))
+        offer = sender.offer(
+            Pages([1]), layer_by_layer=True, push_to=sender.connect(receiver.address)
+        )
         notice = receiver.next_notice(30)
         assert (notice.ticket, notice.tokens) == (offer.ticket, [(0, 0, 16)])
         transfer = notice.peer.pull(notice.ticket, Pages([1]), timeout=20)
@@ -89,7 +90,10 @@ def test_heads_are_gathered_through_a_codec():
     senders = [Engine(layout(heads=it), [whole[:, :, :, it].contiguous()]) for it in halves]
     offers = [sender.offer(Pages(range(8))) for sender in senders]
     with Engine(layout(), [target], same_host=False) as receiver:
-        claims = [receiver.connect(s.address).claim(o.ticket) for s, o in zip(senders, offers, strict=True)]
+        claims = [
+            receiver.connect(s.address).claim(o.ticket)
+            for s, o in zip(senders, offers, strict=True)
+        ]
         receipt = kvferry.gather(claims, Pages(range(8)), codec="int8").wait()
         with pytest.raises(ValueError, match="already pulled"):
             kvferry.gather(claims, Pages([0]))

@@ -5,12 +5,11 @@ import json
 import subprocess
 import sys
 
+import kvferry
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
-
-import kvferry
 
 IDS = [(7 * n * n + n) % 250 + 2 for n in range(600)]
 TEXT = "".join(f"{n * n:x} " for n in range(400))
@@ -34,7 +33,9 @@ def test_rows_agree_with_eager_attention(model_type, seeded, tmp_path):
     model.set_attn_implementation("eager")
     with torch.no_grad():
         eager = model(torch.tensor([IDS]), output_attentions=True).attentions
-    by_layer = dict(zip(result["kv_layers_hf_index"], [it for it in eager if it is not None], strict=True))
+    by_layer = dict(
+        zip(result["kv_layers_hf_index"], [it for it in eager if it is not None], strict=True)
+    )
     with open(tmp_path / "rows.csv") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) == len(by_layer) * 4 * 8
@@ -54,8 +55,12 @@ def test_it_writes_the_file_that_the_command_writes(saved, tmp_path):
         if command.startswith("report"):
             model = AutoModelForCausalLM.from_pretrained(folder)
             returned = kvferry.profile(model, TEXT, ctx=500, out=tmp_path / "python.json")
-        subprocess.run([sys.executable, "-m", "kvferry", *command.split()], cwd=tmp_path, check=True)
-    native, ours = (json.loads((tmp_path / f"{it}.json").read_text()) for it in ("native", "python"))
+        subprocess.run(
+            [sys.executable, "-m", "kvferry", *command.split()], cwd=tmp_path, check=True
+        )
+    native, ours = (
+        json.loads((tmp_path / f"{it}.json").read_text()) for it in ("native", "python")
+    )
     assert ours == returned
     assert set(native) - set(ours) <= {"load_s", "weights", "threads"}
     assert ours["token_ids_sha256_u32le"] == native["token_ids_sha256_u32le"]

@@ -105,7 +105,7 @@ def load(folder: Path, **options: Any) -> Any:
 
 
 def load_as_nf4(folder: Path, double: bool = False) -> Any:
-    scheme = BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+    scheme = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=double
     )
     return load(folder, quantization_config=scheme, device_map="cpu")

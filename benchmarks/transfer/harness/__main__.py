@@ -21,7 +21,20 @@ from .workload import LAYOUTS, PAGE_TOKENS, POOL_PAGES, Plan
 
 SECTIONS = {
     section.__name__: section
-    for section in (tcp, sockets, shm, private, ucx, costs, codecs, links, scaling, idle, beside, sweep)
+    for section in (
+        tcp,
+        sockets,
+        shm,
+        private,
+        ucx,
+        costs,
+        codecs,
+        links,
+        scaling,
+        idle,
+        beside,
+        sweep,
+    )
 }
 # Larger requests would meet their own pages again in the rivals' pools.
 MOST_TOKENS = POOL_PAGES * PAGE_TOKENS // 2

@@ -83,8 +83,12 @@ def started(*flags: object, settings: Mapping[str, str] | None = None) -> Iterat
             yield Run(process, out)
 
 
-def bench(layout: str, requests: Sequence[int], *flags: object, settings: Mapping[str, str] | None = None) -> Result:
+def bench(
+    layout: str, requests: Sequence[int], *flags: object, settings: Mapping[str, str] | None = None
+) -> Result:
     """Makes exactly these requests."""
     sizes = ",".join(map(str, requests))
-    with started("--layout", layout, "--tokens", sizes, "--repeat", 1, *flags, settings=settings) as run:
+    with started(
+        "--layout", layout, "--tokens", sizes, "--repeat", 1, *flags, settings=settings
+    ) as run:
         return run.result()

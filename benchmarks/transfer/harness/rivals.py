@@ -35,7 +35,11 @@ def ucx_tcp_settings(layout: str) -> dict[str, str]:
 
 def ucx_shared_memory_settings(layout: str) -> dict[str, str]:
     """For NIXL, long runs suit `sm`, and single pieces `posix`."""
-    lanes = {"UCX_TLS": "sm"} if layout == "contiguous" else {"UCX_TLS": "posix", "UCX_MM_SEG_SIZE": "64k"}
+    lanes = (
+        {"UCX_TLS": "sm"}
+        if layout == "contiguous"
+        else {"UCX_TLS": "posix", "UCX_MM_SEG_SIZE": "64k"}
+    )
     return {"UCX_MM_ERROR_HANDLING": "y", **lanes}
 
 

@@ -24,16 +24,26 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
         # Each head of a page is then one run of bytes, whatever the tensor-parallel degrees.
-        return None if vllm_config.model_config is None or vllm_config.model_config.use_mla else "LBHNC"
+        return (
+            None
+            if vllm_config.model_config is None or vllm_config.model_config.use_mla
+            else "LBHNC"
+        )
 
     @classmethod
     def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
         # Sleeping unmaps memory that peers may have open.
         return False
 
-    def kv_cache_access(self) -> Any:
-        """Since vLLM 0.35: asks for memory that can be registered."""
-        return base.KVCacheAccess.REGISTERS
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Since vLLM 0.35: asks for memory that UCX can register and that has an IPC handle."""
+        return base.KVCacheAccess.REGISTERS | base.KVCacheAccess.LEGACY_IPC
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """Since vLLM 0.35: results may be asked for between steps."""
+        return True
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -45,13 +55,17 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # In the scheduler's process.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Address]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: dict[tuple[int, int], Address]
+    ) -> None:
         self._scheduler.learn_workers(metadata)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.admit(request)
 
-    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int, bool]:
         missing = self._scheduler.loadable_tokens(request) - num_computed_tokens
         return max(missing, 0), missing > 0
 
@@ -67,7 +81,9 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.note_results(connector_output)
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+    def request_finished(
+        self, request: Any, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
         return self._scheduler.finish(request, (block_ids,))
 
     def request_finished_all_groups(
@@ -108,7 +124,9 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once all of it has landed."""
 
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any
+    ) -> None:
         """Pages are offered where they lie."""
 
     def wait_for_save(self) -> None:

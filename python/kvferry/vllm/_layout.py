@@ -8,23 +8,11 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.kv_cache_interface import (
-    AttentionSpec,
-    CrossAttentionSpec,
-    MambaSpec,
-    MLAAttentionSpec,
-    SlidingWindowMLASpec,
-    iter_layer_specs,
-)
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
 
 from .. import Layout, Pages, Region
+from ._groups import transfer_groups
 from ._messages import Blocks
-
-
-def state_spec(group_spec: Any) -> Any:
-    """The group's spec if it holds recurrent state, and otherwise `None`."""
-    spec = next(iter(iter_layer_specs(group_spec)))
-    return spec if isinstance(spec, MambaSpec) else None
 
 
 @dataclass(frozen=True)
@@ -50,17 +38,14 @@ class CacheMap:
         self._formats: set[str] = set()
         self._paging: dict[int, _Paging] = {}
         self._cut_by_token: list[tuple[int, Any]] = []
-        for group in kv_cache_config.transfer_group_ids:
-            described = kv_cache_config.kv_cache_groups[group]
-            specs = getattr(described.kv_cache_spec, "kv_cache_specs", {})
-            for name in described.layer_names:
-                spec = specs.get(name, described.kv_cache_spec)
+        for group, described in transfer_groups(kv_cache_config).items():
+            for name, spec in described.specs.items():
                 if isinstance(spec, MambaSpec):
                     self._add_state(group, name, spec, caches[name])
-                elif isinstance(spec, AttentionSpec) and not isinstance(spec, CrossAttentionSpec):
+                elif isinstance(spec, AttentionSpec):
                     self._add_attention(group, name, spec, caches[name])
                 else:
-                    raise ValueError(f"kvferry cannot move the {type(spec).__name__} of {name}")
+                    raise TypeError(f"kvferry cannot move the {type(spec).__name__} of {name}")
 
     def layout(self, model_id: str) -> Layout:
         return Layout(model_id, "; ".join(sorted(self._formats)), self._regions)
@@ -100,7 +85,7 @@ class CacheMap:
         )
         if step != cache.element_size():
             raise ValueError(f"kvferry cannot move {name}: a token's values are not adjacent")
-        latent = isinstance(spec, MLAAttentionSpec | SlidingWindowMLASpec)
+        latent = isinstance(spec, MLAAttentionSpec) or "MLA" in type(spec).__name__
         plain = spec.tokens_per_state == 1 and spec.state_content_bytes is None
         # Other back ends report this same shape, but order a page's values in ways of their own.
         by_token = plain and self._holds_tokens_in_order()
@@ -191,6 +176,8 @@ class CacheMap:
             for part, width in widths.items():
                 yield f"{part}{row}", start, width * channel_bytes, units
                 start += width * channel_bytes
+        alignment = getattr(spec, "state_alignment", 1)
+        start += -start % alignment
         yield "state", start, math.prod(state) * spec.dtypes[1].itemsize, units
 
 

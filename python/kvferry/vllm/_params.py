@@ -73,7 +73,9 @@ class Voucher:
         """The workers whose share of the heads overlaps this rank's, each with its readers."""
         for stage in self.workers:
             for index, worker in enumerate(stage):
-                readers = range(index * degree // len(stage), -(-(index + 1) * degree // len(stage)))
+                readers = range(
+                    index * degree // len(stage), -(-(index + 1) * degree // len(stage))
+                )
                 if rank in readers:
                     yield worker, len(readers) * stages
 

@@ -9,7 +9,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
-from ._layout import state_spec
+from ._groups import transfer_groups
 from ._messages import Address, Blocks, Orders, Timing, Timings
 from ._params import Voucher, prompt_digest
 from ._settings import Settings
@@ -36,8 +36,7 @@ class Scheduler:
     def __init__(self, vllm_config: Any, kv_cache_config: Any, settings: Settings) -> None:
         self._settings = settings
         self._engine_id = vllm_config.kv_transfer_config.engine_id
-        groups = kv_cache_config.kv_cache_groups
-        self._specs = {at: groups[at].kv_cache_spec for at in kv_cache_config.transfer_group_ids}
+        self._groups = transfer_groups(kv_cache_config)
         # Recurrent state cannot be wound back, so the decode server computes the last token itself.
         lookahead = vllm_config.num_prefill_lookahead_tokens
         self._held_back = max(int(kv_cache_config.has_mamba_layers), lookahead - 1)
@@ -122,13 +121,12 @@ class Scheduler:
     def _blocks(self, block_ids: Sequence[list[int]], start: int, end: int) -> Blocks:
         """The blocks that hold the tokens from `start` to `end`, and the state after them."""
         groups = {}
-        for group, spec in self._specs.items():
-            ids = block_ids[group]
-            if state := state_spec(spec):
-                # Scratch blocks for speculation follow the live one.
-                groups[group] = 0, [ids[max(0, len(ids) - 1 - state.num_speculative_blocks)]]
+        for group, described in self._groups.items():
+            ids, size = block_ids[group], described.block_size
+            if described.scratch_blocks is not None:
+                groups[group] = 0, [ids[max(0, len(ids) - 1 - described.scratch_blocks)]]
                 continue
-            first, last = start // spec.block_size, -(-end // spec.block_size)
+            first, last = start // size, -(-end // size)
             while first < last and ids[first] == PLACEHOLDER_BLOCK:
                 first += 1  # It has left the sliding window.
             if first < last:

@@ -44,6 +44,8 @@ class Settings:
         parallel = vllm_config.parallel_config
         if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
             raise ValueError("kvferry does not support context parallelism")
+        if vllm_config.model_config.is_encoder_decoder:
+            raise ValueError("kvferry does not support encoder-decoder models")
         settings = cls(**given)
         if ipaddress.ip_address(settings.host).is_unspecified:
             raise ValueError("kvferry's host must be the address at which decode servers reach it")

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 from kvferry.vllm import KvferryConnector
 
 

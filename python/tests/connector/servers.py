@@ -33,13 +33,17 @@ FLAGS = [
     *("--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.05"),
 ]
 START_S = 600
+_ports = iter(range(random.randrange(20_000, 28_000), 29_000))
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
+    """A port that was not handed out before, since two vLLM servers would share one in silence.
+    It is below those that the system gives to a listener on port 0."""
+    for port in _ports:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def eventually(what: str, holds: Callable[[], object], seconds: float = 60) -> None:
@@ -61,7 +65,9 @@ class Server:
 
     def call(self, path: str, body: Json | None = None, timeout: float = 300) -> str:
         data = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         with _direct.open(request, timeout=timeout) as answer:
             text: str = answer.read().decode()
             return text
@@ -131,10 +137,22 @@ class Process(Server):
         self.process.wait()
 
 
-def vllm(model: object, log: Path, flags: str, connector: Json | None = None, **settings: str) -> Process:
+def vllm(
+    model: object, log: Path, flags: str, connector: Json | None = None, **settings: str
+) -> Process:
     """Starts a server. `connector` changes kvferry's `--kv-transfer-config`; without it there is none."""
     port = free_port()
-    command = ["vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *FLAGS, *flags.split()]
+    command = [
+        "vllm",
+        "serve",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        *FLAGS,
+        *flags.split(),
+    ]
     if connector is not None:
         ours = {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm"}
         command += ["--kv-transfer-config", json.dumps(ours | {"kv_role": "kv_both"} | connector)]

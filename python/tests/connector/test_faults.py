@@ -19,7 +19,9 @@ def pair(saved, tmp_path_factory):
     connector = {"kv_connector_extra_config": {"lease_s": LEASE_S}}
     flags = "--dtype float32 --max-model-len 1400 --no-enable-prefix-caching"
     wide = vllm(model, logs / "wide.log", f"{flags} --tensor-parallel-size 2", connector)
-    narrow = vllm(model, logs / "narrow.log", f"{flags} --num-gpu-blocks-override {BLOCKS}", connector)
+    narrow = vllm(
+        model, logs / "narrow.log", f"{flags} --num-gpu-blocks-override {BLOCKS}", connector
+    )
     with running(wide, narrow):
         yield wide, narrow
 

@@ -22,10 +22,14 @@ def test_every_byte_of_state_and_cache_arrives_through_the_lossless_codec(saved,
             assert_same_output(split, decode.complete(tokens, max_tokens=2), tolerance=0.15)
         assert decode.prompt_tokens("external_kv_transfer") == sum(lengths) - len(lengths)
         assert decode.metric("kvferry_wire_bytes_total") < decode.metric("kvferry_bytes_total")
-        eventually("all pages are free", lambda: not (prefill.holds_pages() or decode.holds_pages()))
+        eventually(
+            "all pages are free", lambda: not (prefill.holds_pages() or decode.holds_pages())
+        )
 
     for length in lengths:
-        offered, loaded = (torch.load(tmp_path / f"{it}-{length - 1}") for it in ("offered", "loaded"))
+        offered, loaded = (
+            torch.load(tmp_path / f"{it}-{length - 1}") for it in ("offered", "loaded")
+        )
         assert len(offered) == 4 and offered.keys() == loaded.keys()
         for name, pages in offered.items():
             assert pages.any() and torch.equal(pages, loaded[name]), name

@@ -29,7 +29,9 @@ def site(tmp_path_factory):
     router = Process(ports["ROUTER_PORT"], command, folder / "pair.log", settings)
     with running(router, vllm(model, folder / "single.log", OWN_FLAGS)) as (router, single):
         prefill, decode = Server(ports["PREFILL_PORT"]), Server(ports["DECODE_PORT"])
-        yield SimpleNamespace(router=router, single=single, prefill=prefill, decode=decode, folder=folder)
+        yield SimpleNamespace(
+            router=router, single=single, prefill=prefill, decode=decode, folder=folder
+        )
 
 
 def tokens_of(server, tokens):
@@ -42,11 +44,15 @@ def assert_transferred_and_equal(site, prompts, at_once=1, cached=0):
     with ThreadPoolExecutor(at_once) as threads:
         split = list(threads.map(lambda tokens: tokens_of(site.router, tokens), prompts))
         assert split == list(threads.map(lambda tokens: tokens_of(site.single, tokens), prompts))
-    moved, hit, computed = (site.decode.prompt_tokens(it) - was for it, was in zip(sources, before, strict=True))
+    moved, hit, computed = (
+        site.decode.prompt_tokens(it) - was for it, was in zip(sources, before, strict=True)
+    )
     # vLLM computes a prompt's last token again, for its logits.
     assert hit == cached and computed <= len(prompts)
     assert moved + hit + computed == sum(map(len, prompts))
-    eventually("all pages are free", lambda: not (site.prefill.holds_pages() or site.decode.holds_pages()))
+    eventually(
+        "all pages are free", lambda: not (site.prefill.holds_pages() or site.decode.holds_pages())
+    )
 
 
 def test_prompts_below_at_and_across_page_boundaries(site):
@@ -67,9 +73,13 @@ def test_a_prefix_hit_moves_only_the_missing_pages(site):
 
 def test_bench_drives_the_servers_and_the_timings_file_opens(site):
     def kvferry(flags):
-        subprocess.run([sys.executable, "-m", "kvferry", *flags.split()], cwd=site.folder, check=True)
+        subprocess.run(
+            [sys.executable, "-m", "kvferry", *flags.split()], cwd=site.folder, check=True
+        )
 
-    kvferry(f"bench --prefill {site.prefill.url} --decode {site.decode.url} --repeat 1 --out out.json")
+    kvferry(
+        f"bench --prefill {site.prefill.url} --decode {site.decode.url} --repeat 1 --out out.json"
+    )
     result = json.loads((site.folder / "out.json").read_text())
     assert [row["input_tokens_est"] for row in result["rows"]] == [16, 512]
     row = result["rows"][1]

@@ -8,13 +8,12 @@ from servers import eventually
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
-from vllm.v1 import kv_cache_interface as kv
-from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
-
 from kvferry.vllm import _layout, _worker
 from kvferry.vllm._messages import Blocks, Orders
 from kvferry.vllm._params import Voucher
 from kvferry.vllm._settings import Settings
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 BLOCKS, KV_HEADS, KEY_HEADS, LAYER = 8, 2, 4, "model.layers.0.attn"
 
@@ -31,11 +30,14 @@ def config(degree=1, **settings):
     )
     model = SimpleNamespace(
         model="m",
+        is_encoder_decoder=False,
         get_total_num_kv_heads=lambda: KV_HEADS,
         hf_text_config=SimpleNamespace(linear_num_key_heads=KEY_HEADS),
     )
     transfer = SimpleNamespace(kv_connector_extra_config=settings)
-    return SimpleNamespace(parallel_config=parallel, model_config=model, kv_transfer_config=transfer)
+    return SimpleNamespace(
+        parallel_config=parallel, model_config=model, kv_transfer_config=transfer
+    )
 
 
 @pytest.fixture
@@ -88,7 +90,10 @@ def test_each_rank_gets_its_own_heads_across_page_sizes_and_orders(server, sendi
     # Tokens first, and each block of 32 tokens is four pages of the kernel's.
     shape = 4 * BLOCKS, 8, max(1, KV_HEADS // receiving), 128
     targets = [torch.zeros(shape).bfloat16().transpose(1, 2) for _ in range(receiving)]
-    prefill, decode = server(attention(sending, 16), sources), server(attention(receiving, 32), targets)
+    prefill, decode = (
+        server(attention(sending, 16), sources),
+        server(attention(receiving, 32), targets),
+    )
     hand_over(prefill, decode, Blocks(70, {0: (0, [3, 1, 7, 2, 5])}), Blocks(70, {0: (1, [6, 4])}))
     for rank, target in enumerate(targets):
         sent = heads_of(whole, rank, receiving)[[7, 2, 5]].transpose(1, 2).flatten(0, 1)
@@ -98,7 +103,9 @@ def test_each_rank_gets_its_own_heads_across_page_sizes_and_orders(server, sendi
 
 @pytest.mark.parametrize("dim_first", [True, False])
 @pytest.mark.parametrize(("sending", "receiving"), [(2, 1), (1, 4)])
-def test_recurrent_state_is_resharded_part_by_part(server, monkeypatch, dim_first, sending, receiving):
+def test_recurrent_state_is_resharded_part_by_part(
+    server, monkeypatch, dim_first, sending, receiving
+):
     monkeypatch.setattr(_layout, "is_conv_state_dim_first", lambda: dim_first)
     tags = torch.arange(1, 4096.0)
     convolution, state = tags[: 80 * 3].view(80, 3), tags[1000:][: 8 * 6 * 4].view(8, 6, 4)
@@ -116,7 +123,10 @@ def test_recurrent_state_is_resharded_part_by_part(server, monkeypatch, dim_firs
 
     def side(degree):
         spec, page = shard(0, degree)
-        caches = [torch.zeros(BLOCKS, 1, 1, len(page) + 64, dtype=torch.int8)[..., :-64] for _ in range(degree)]
+        caches = [
+            torch.zeros(BLOCKS, 1, 1, len(page) + 64, dtype=torch.int8)[..., :-64]
+            for _ in range(degree)
+        ]
         return server(spec, caches), caches
 
     (prefill, sources), (decode, targets) = side(sending), side(receiving)
@@ -130,7 +140,10 @@ def test_recurrent_state_is_resharded_part_by_part(server, monkeypatch, dim_firs
 def test_a_lossy_codec_is_named_in_the_log_and_refused_on_packed_pages(server, monkeypatch):
     warnings = []
     monkeypatch.setattr(_worker.logger, "warning", lambda text, *args: warnings.append(text % args))
-    source, target = torch.randn(BLOCKS, KV_HEADS, 16, 128).bfloat16(), torch.zeros(BLOCKS, KV_HEADS, 16, 128).bfloat16()
+    source, target = (
+        torch.randn(BLOCKS, KV_HEADS, 16, 128).bfloat16(),
+        torch.zeros(BLOCKS, KV_HEADS, 16, 128).bfloat16(),
+    )
     prefill = server(attention(1, 16), [source])
     assert not warnings
     decode = server(attention(1, 16), [target], codec="int8")
@@ -161,4 +174,8 @@ def test_a_request_can_name_only_the_hosts_that_the_settings_allow(monkeypatch):
     assert list(map(Settings().may_dial, hosts)) == [True, False, False]
     monkeypatch.setenv("KVFERRY_SECRET", "s")
     assert list(map(Settings().may_dial, hosts)) == [True, True, True]
-    assert list(map(Settings(prefill_networks=["192.0.2.0/24"]).may_dial, hosts)) == [False, True, False]
+    assert list(map(Settings(prefill_networks=["192.0.2.0/24"]).may_dial, hosts)) == [
+        False,
+        True,
+        False,
+    ]

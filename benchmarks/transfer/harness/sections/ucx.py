@@ -1,12 +1,14 @@
 """kvferry's UCX transport beside NIXL, which is built on UCX too."""
 
 import functools
+from collections.abc import Callable
 
 from .. import kvferry, rivals
 from ..report import Targets, print_speeds
 from ..workload import PAGE_TOKENS, Plan
+from .speed import Contender
 
-LANES = {
+LANES: dict[str, tuple[Callable[[str], dict[str, str]], Contender]] = {
     "TCP": (rivals.ucx_tcp_settings, functools.partial(rivals.nixl_tcp, "read")),
     "shared-memory": (rivals.ucx_shared_memory_settings, rivals.nixl_shared_memory),
 }

@@ -92,7 +92,7 @@ fn shared_auto_precision_keeps_overall_means_within_one_percent() {
 
 #[test]
 #[ignore = "needs ../shared"]
-fn shared_the_keys_of_the_seed_come_first_and_in_its_order() {
+fn shared_the_keys_of_the_gpu_profile_come_first_and_in_its_order() {
     let (ours, _) = Folder::new().profile("");
     let seed = read_shared("seeds/attention_qwen3.5-4b_32k.json");
     let keys = |value: &Value| value.as_object().unwrap().keys().cloned().collect::<Vec<_>>();

@@ -20,7 +20,7 @@ use crate::{
     sys::{pool::locate, scatter::Cursor},
 };
 
-const WARM_BYTES: usize = 64 << 10;
+const WARM_BYTES: usize = 16 << 10;
 /// UCX takes the length of an address or a key from its bytes. Zeros stop a short one's parser.
 const PADDING: [u8; 4096] = [0; 4096];
 

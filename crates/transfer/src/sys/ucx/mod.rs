@@ -14,7 +14,9 @@ pub(crate) use worker::Worker;
 use super::pool::Pool;
 
 /// Our settings, each unless the environment has its own under `UCX_`.
-const SETTINGS: [(&CStr, &CStr); 4] = [
+const SETTINGS: [(&CStr, &CStr); 5] = [
+    // We send no messages. With rendezvous on, UCX would emulate reads on most lanes.
+    (c"RNDV_THRESH", c"inf"),
     (c"MAX_RMA_RAILS", c"4"),
     // Without it, shared-memory lanes are not used by endpoints that must notice a dead peer.
     (c"MM_ERROR_HANDLING", c"y"),

@@ -56,7 +56,7 @@ def main() -> None:
     config.save_pretrained(folder)
     shutil.copyfile(hf_hub_download(TOKENIZER, "tokenizer.json"), folder / "tokenizer.json")
     with torch.device("meta"):
-        model = AutoModel.from_config(config.text_config)  # type: ignore[no-untyped-call]
+        model = AutoModel.from_config(config.text_config)
 
     torch.manual_seed(0)
     weight_map: dict[str, str] = {}

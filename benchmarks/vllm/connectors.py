@@ -1,6 +1,6 @@
 """Times kvferry's connector and NixlConnector inside real vLLM, one pair of servers at a time.
 
-    $(.ci/vllm-env)/bin/python benchmarks/vllm/compare.py
+    $(.ci/vllm-env)/bin/python benchmarks/vllm/connectors.py
 
 That environment needs kvferry installed. Prints Markdown, and exits 1 if the target is missed.
 """
@@ -34,15 +34,27 @@ NIXL_SETTINGS = {
 def start(model: str, log: Path, connector: Json) -> Process:
     if connector is not NIXL:
         return vllm(model, log, FLAGS, connector)
-    return vllm(model, log, FLAGS, NIXL, **NIXL_SETTINGS, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port()))
+    return vllm(
+        model, log, FLAGS, NIXL, **NIXL_SETTINGS, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port())
+    )
 
 
 def sweep(model: str, connector: Json, sizes: str, repeat: int) -> list[Json]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with running(*(start(model, folder / log, connector) for log in "pd")) as (prefill, decode):
-            flags = f"--prefill {prefill.url} --decode {decode.url} --tokens {sizes} --repeat {repeat}"
-            command = [sys.executable, "-m", "kvferry", "bench", *flags.split(), "--out", "out.json"]
+            flags = (
+                f"--prefill {prefill.url} --decode {decode.url} --tokens {sizes} --repeat {repeat}"
+            )
+            command = [
+                sys.executable,
+                "-m",
+                "kvferry",
+                "bench",
+                *flags.split(),
+                "--out",
+                "out.json",
+            ]
             subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
         rows: list[Json] = json.loads((folder / "out.json").read_text())["rows"]
         return rows
