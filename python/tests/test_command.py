@@ -23,7 +23,7 @@ def test_a_hybrid_models_handoff_is_bit_exact_and_its_state_passes_a_lossy_codec
         subprocess.run([COMMAND, "handoff", *flags.split()], cwd=tmp_path, check=True)
         results[codec] = json.loads((tmp_path / "out.json").read_text())
     assert [it["logits_identical"] for it in results.values()] == [True, True, False]
-    keys_and_values, state = 320 * 2 * 2 * 64 * 2, 3 * (4 * 32 * 32 + 3 * 256) * 4
+    keys_and_values, state = 320 * 2 * 2 * 64 * 2, 3 * (4 * 64 * 64 + 3 * 512) * 4
     assert results["raw"]["bytes"] == keys_and_values + state
     assert 3 < keys_and_values / (results["int4"]["bytes"] - state) < 3.3
 

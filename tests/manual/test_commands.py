@@ -67,4 +67,6 @@ def test_links_lead_somewhere_and_no_command_hides_in_an_indented_block(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings
+            ]

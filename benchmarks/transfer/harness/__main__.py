@@ -49,20 +49,21 @@ def read_arguments() -> tuple[list[str], Plan]:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help="by default all")
-    parser.add_argument("--tokens", default="16,512,2048,8192", help="by default %(default)s")
+    parser.add_argument("--tokens", default="16,512,8192", help="by default %(default)s")
     parser.add_argument("--layout", choices=LAYOUTS, help="by default both")
     parser.add_argument("--repeat", type=int, default=5, help="requests that count, for each size")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender in a race")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(SECTIONS):
         parser.error(f"no section {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     allowed = map(str, range(PAGE_TOKENS, MOST_TOKENS + 1, PAGE_TOKENS))
     if not set(given.tokens.split(",")) <= set(allowed):
         parser.error(f"--tokens takes multiples of {PAGE_TOKENS} up to {MOST_TOKENS}")
-    if given.repeat < 2:
-        parser.error("--repeat must be at least 2")
+    if given.repeat < 2 or given.rounds < 1:
+        parser.error("--repeat must be at least 2, and --rounds at least 1")
     tokens = list(dict.fromkeys(map(int, given.tokens.split(","))))
     layouts = [given.layout] if given.layout else LAYOUTS
-    return given.sections or list(SECTIONS), Plan(tokens, given.repeat, layouts)
+    return given.sections or list(SECTIONS), Plan(tokens, given.repeat, layouts, given.rounds)
 
 
 def prepare_namespace() -> None:
@@ -83,7 +84,8 @@ def main() -> int:
     sections, plan = read_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are ended too
     prepare_namespace()
-    print(f"{describe_machine()}. Medians of {plan.repeat} requests after the first.\n")
+    print(f"{describe_machine()}. Medians of {plan.repeat} requests after the first.")
+    print(f"In a race each contender keeps its best of {plan.rounds} rounds.\n")
     targets, failed = Targets(), []
     for name in sections:
         started = time.monotonic()

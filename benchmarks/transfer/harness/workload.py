@@ -21,6 +21,7 @@ class Plan:
     tokens: Sequence[int]
     repeat: int
     layouts: Sequence[str]
+    rounds: int = 1
 
     def requests(self) -> list[int]:
         """The tokens of each request. Each size has one more than counts: its first."""

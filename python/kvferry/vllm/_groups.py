@@ -22,7 +22,11 @@ def transfer_groups(kv_cache_config: Any) -> dict[int, Group]:
 
 def _read(group: Any) -> Group:
     if hasattr(group, "manager_config"):
-        specs, block_size, limits = group.kv_cache_specs, group.block_size, group.manager_config.params
+        specs, block_size, limits = (
+            group.kv_cache_specs,
+            group.block_size,
+            group.manager_config.params,
+        )
     else:
         common = group.kv_cache_spec
         own = getattr(common, "kv_cache_specs", {})

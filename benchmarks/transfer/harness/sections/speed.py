@@ -1,15 +1,15 @@
 """Speed within one host, beside the peers and the limits."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from .. import kvferry, rivals
-from ..report import Targets, print_speeds
+from ..race import Contender, race
+from ..report import Targets
 from ..workload import PAGE_TOKENS, Plan, Times
 
 # A contender's times for each layout.
 ByLayout = Mapping[str, Times]
-Contender = Callable[[str, list[int]], Times]
 THREADS = 2
 WIRE_SPEED_FROM_TOKENS = 512
 
@@ -73,11 +73,11 @@ def _race(
     ours = {}
     theirs: dict[str, dict[str, Times]] = {name: {} for name in others}
     for layout in plan.layouts:
-        ours[layout] = kvferry.bench(layout, plan.requests(), *flags)
-        column: dict[str, Times] = {"kvferry": ours[layout]}
-        for name, contender in others.items():
-            column[name] = theirs[name][layout] = contender(layout, plan.requests())
-        print_speeds(f"{title}, {layout}", plan.tokens, column)
+        ours[layout], rest = race(
+            title, plan, layout, lambda *work: kvferry.bench(*work, *flags), others
+        )
+        for name, times in rest.items():
+            theirs[name][layout] = times
     return ours, theirs
 
 

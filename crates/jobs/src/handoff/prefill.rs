@@ -20,7 +20,7 @@ pub(super) struct Setup {
     pub secret: String,
 }
 
-/// Answered with the time at which each layer's cache was final.
+/// Answered with the time at which each layer's cache was final in the pool.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Prompt {
     pub ticket: u128,
@@ -42,12 +42,15 @@ pub fn serve_parent() -> Result<()> {
         let offer = cache.engine.offer_with(Ticket::from(ticket), cache.pages(), &streaming)?;
         let mut ready = Vec::new();
         model.prefill_cache(&tokens, &options, |layer, contents| {
-            ready.push(SystemTime::now());
             cache.write(layer, &contents)?;
+            ready.push(SystemTime::now());
             offer.mark_ready(layer as u32);
+            // Freeing the prefill's memory any sooner would compete with the last layer's transfer.
+            if ready.len() == cache.layers() {
+                parent.send(&ready)?;
+                offer.wait();
+            }
             Ok::<_, HandoffError>(())
         })?;
-        parent.send(&ready)?;
-        offer.wait();
     }
 }

@@ -2,13 +2,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::Claim;
 use crate::{
-    Error, Result,
+    Error, Result, Transport,
     protocol::{Class, Landing, Time},
     runtime::LocalWork,
     sys::host,
 };
 
-/// How long after the call a waiter stays awake. Being woken would add a tenth to a small request.
+/// How long after the call a waiter stays awake.
 const LINGER: Time = 600_000;
 
 /// A pull in progress.
@@ -83,8 +83,15 @@ impl Transfer {
         self.parts.iter().for_each(Claim::cancel);
     }
 
-    /// Stays awake through a small transfer, and helps to copy it.
+    /// Stays awake through a small transfer, to help copy it. Where it cannot help, it would only
+    /// take a CPU from those that do the work.
     fn linger(&self, timeout: Duration) {
+        if !matches!(
+            self.parts[0].peer.transport(),
+            Transport::SharedMemory | Transport::ProcessMemory
+        ) {
+            return;
+        }
         let until = (self.began + LINGER).min(host::now().saturating_add(host::nanos(timeout)));
         let (shared, mut work) = (&self.parts[0].peer.shared, LocalWork::default());
 

@@ -1,6 +1,9 @@
 //! Clocks, randomness and thread settings.
 
-use std::{sync::LazyLock, time::{Duration, SystemTime}};
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
 
 use rustix::{
     rand::{GetRandomFlags, getrandom},

@@ -102,7 +102,8 @@ fn control_bytes_do_not_grow_with_layers_or_with_the_pool() {
         let (offer, to) =
             (sender.offer(1, &shuffled(pool_pages, pages, 1)), shuffled(pool_pages, pages, 2));
         // With a checksum the pull ends only once all its frames have passed.
-ended(&peer.pull(offer.ticket(), pull(&to).checksum(true)).unwrap()).unwrap(); receiver.assert_holds(1, &to);
+        ended(&peer.pull(offer.ticket(), pull(&to).checksum(true)).unwrap()).unwrap();
+        receiver.assert_holds(1, &to);
         (handshake, relay.taps[0].bytes.load(SeqCst) - handshake)
     };
     let (handshake, request) = control_bytes(2, 1000, 500);

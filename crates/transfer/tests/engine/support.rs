@@ -204,5 +204,5 @@ pub fn assert_link_works(sender: &Rank, receiver: &Rank, peer: &Peer) {
     let offer = sender.offer(99, &[2, 0]);
     fetch(peer, offer.ticket(), &[1, 3]).unwrap();
     receiver.assert_holds(99, &[1, 3]);
-assert_eq!(released(&offer), Release::Delivered);
+    assert_eq!(released(&offer), Release::Delivered);
 }

@@ -35,9 +35,9 @@ pub struct Direction {
     pub from: usize,
     pub to: usize,
     pub zero_copy: bool,
-one_host: bool,
-/// On one host, pages that a reader has mapped or been lent outlive their process unchanged.
-remains: Option<Vec<u8>>,
+    one_host: bool,
+    /// On one host, pages that a reader has mapped or been lent outlive their process unchanged.
+    remains: Option<Vec<u8>>,
     pub control: Vec<u8>,
     pub stalled_until: [Time; ACTORS],
     /// Cut: nothing more arrives. The receiving node finds out later, or not at all.
@@ -51,7 +51,8 @@ remains: Option<Vec<u8>>,
 }
 
 impl Direction {
-    pub fn new(link: LinkId, from: usize, to: usize, zero_copy: bool, one_host: bool) -> Self { Self { link, from, to, zero_copy, one_host, ..Default::default() }
+    pub fn new(link: LinkId, from: usize, to: usize, zero_copy: bool, one_host: bool) -> Self {
+        Self { link, from, to, zero_copy, one_host, ..Default::default() }
     }
 
     /// The node whose thread this actor is.
@@ -67,8 +68,11 @@ impl Direction {
     }
 
     /// The node's threads die with it.
-    pub fn forget(&mut self, node: usize, dead: &Node) { if self.from == node {
-if self.one_host { self.remains.get_or_insert_with(|| dead.memory.clone()); }
+    pub fn forget(&mut self, node: usize, dead: &Node) {
+        if self.from == node {
+            if self.one_host {
+                self.remains.get_or_insert_with(|| dead.memory.clone());
+            }
             self.reading = Default::default();
         }
         if self.to == node {
