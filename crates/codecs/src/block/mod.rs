@@ -111,6 +111,15 @@ pub(crate) fn encode<S: Simd>(
                 fp8::encode(simd, grid, largest, raw, out);
                 Some(0)
             }
+            // With the bits known, the packer's shifts are constants.
+            Scheme::ByChannel(8) => {
+                integers::encode_by_channel(simd, grid, 8, largest, raw, out);
+                Some(0)
+            }
+            Scheme::ByToken(8) => {
+                integers::encode_by_token(simd, grid, 8, raw, out);
+                Some(0)
+            }
             Scheme::ByChannel(bits) => {
                 integers::encode_by_channel(simd, grid, bits, largest, raw, out);
                 Some(0)
