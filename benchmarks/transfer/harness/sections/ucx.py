@@ -9,13 +9,13 @@ from ..report import Targets
 from ..workload import PAGE_TOKENS, Plan
 
 LANES: dict[str, tuple[Callable[[str], dict[str, str]], Contender]] = {
-    "TCP": (rivals.ucx_tcp_settings, functools.partial(rivals.nixl_tcp, "read")),
+    "TCP": (lambda _: {"UCX_TLS": "tcp"}, functools.partial(rivals.nixl_tcp, "read")),
     "shared-memory": (rivals.ucx_shared_memory_settings, rivals.nixl_shared_memory),
 }
 
 
 def ucx(plan: Plan, targets: Targets) -> None:
-    """UCX against NIXL, both reading, on the lanes and settings that suit NIXL best"""
+    """UCX against NIXL, both reading, on the lanes that suit NIXL best"""
     for lanes, (settings, nixl) in LANES.items():
         for layout in plan.layouts:
             title, own = f"UCX's {lanes} lanes", functools.partial(_kvferry, settings(layout))

@@ -49,6 +49,14 @@ pub(crate) fn random() -> u128 {
     u128::from_le_bytes(bytes)
 }
 
+/// The host's memory.
+pub(super) fn physical_bytes() -> usize {
+    // SAFETY: `sysconf` only reads a setting.
+    let [pages, size] =
+        [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|it| unsafe { libc::sysconf(it) });
+    usize::try_from(pages).map_or(usize::MAX, |pages| pages.saturating_mul(size as usize))
+}
+
 /// The RDMA ports that are up, each as `device:port`.
 pub(crate) fn rdma_ports() -> Vec<String> {
     let entries = |folder: std::path::PathBuf| folder.read_dir().into_iter().flatten().flatten();

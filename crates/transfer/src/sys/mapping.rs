@@ -66,6 +66,16 @@ impl Mapping {
     }
 }
 
+/// Asks for huge pages under memory that is not ours, which doubles the speed of kernel copies.
+pub(super) fn prefer_huge_pages(address: usize, len: usize) {
+    let (start, end) =
+        (address.next_multiple_of(HUGE_PAGE), (address + len) / HUGE_PAGE * HUGE_PAGE);
+    for advice in [libc::MADV_HUGEPAGE, MADV_COLLAPSE].into_iter().filter(|_| start < end) {
+        // SAFETY: neither advice changes an address or a byte. A refusal only costs speed.
+        unsafe { libc::madvise(start as *mut _, end - start, advice) };
+    }
+}
+
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the reservation is ours, and whoever holds pointers into it also holds `self`.

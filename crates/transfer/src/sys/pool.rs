@@ -9,7 +9,11 @@ use std::{
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 
-use super::{cuda::Device, mapping::Mapping, scatter};
+use super::{
+    cuda::Device,
+    mapping::{Mapping, prefer_huge_pages},
+    scatter,
+};
 use crate::{Error, Result, error::require, layout::Segment};
 
 pub(super) const MEMFD_NAME: &str = "kvferry-pool";
@@ -50,6 +54,11 @@ impl Pool {
 
     fn allocate(len: usize, file: Option<OwnedFd>) -> Result<Self> {
         require!(len > 0, "a pool needs at least one byte");
+        // Touching its pages would otherwise get this process, or another, killed.
+        require!(
+            len <= super::host::physical_bytes(),
+            "a pool of {len} bytes exceeds this host's memory"
+        );
         let mapping = Mapping::new(len, file.as_ref().map(AsFd::as_fd), true)
             .map_err(Error::system(format!("allocate a pool of {len} bytes")))?;
         Ok(Self(Arc::new(Memory {
@@ -62,12 +71,14 @@ impl Pool {
     }
 
     /// Registers the caller's memory without a copy. `owner` is dropped when the pool is.
+    /// The system is asked to back it with huge pages.
     ///
     /// # Safety
     /// The `len` bytes at `start` must be initialised, and valid for reads and writes from any
     /// thread, for as long as `owner` lives. No Rust reference to a page may be alive while the
     /// engine may write it, and no mutable one while it may read it.
     pub unsafe fn from_raw(start: *mut u8, len: usize, owner: impl Any + Send + Sync) -> Self {
+        prefer_huge_pages(start as usize, len);
         Self::adopt(start as usize, len, None, owner)
     }
 
@@ -130,7 +141,7 @@ impl Pool {
             .map_err(Error::system("write a pool"))
     }
 
-    fn checked(&self, offset: usize, len: usize) -> Result<*mut u8> {
+    pub(super) fn checked(&self, offset: usize, len: usize) -> Result<*mut u8> {
         let size = self.size();
         require!(
             offset <= size && len <= size - offset,

@@ -39,6 +39,19 @@ impl Cursor {
         &self.segments[self.next..]
     }
 
+    /// Uses up the first bytes, and returns where they lie.
+    pub fn take(&mut self, mut bytes: usize) -> Vec<Segment> {
+        let mut taken = Vec::new();
+        while bytes > 0 {
+            let first = self.rest()[0];
+            let len = first.len.min(bytes);
+            taken.push(Segment { len, ..first });
+            self.advance(len);
+            bytes -= len;
+        }
+        taken
+    }
+
     pub fn advance(&mut self, mut bytes: usize) {
         while bytes > 0 {
             let segment = &mut self.segments[self.next];

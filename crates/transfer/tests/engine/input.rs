@@ -42,7 +42,7 @@ fn bad_pools_and_settings() {
         Engine::new(config, cache(1).layout("m", "t")?, [Pool::private(bytes)?])
     };
     assert_names(start(0, |_| ()), "at least one byte");
-    assert_names(start(usize::MAX, |_| ()), "cannot allocate a pool");
+    assert_names(start(usize::MAX, |_| ()), "exceeds this host's memory");
     assert_names(start(1000, |_| ()), "which has 1000 bytes");
     assert_names(start(1 << 17, |c| c.threads = 0), "threads must be");
     assert_names(start(1 << 17, |c| c.lease = Duration::MAX), "lease must be");

@@ -2,8 +2,9 @@
 
 use std::{
     collections::VecDeque,
+    ffi::CStr,
     fmt, io,
-    ptr::null_mut,
+    ptr::{null, null_mut},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -14,6 +15,7 @@ use std::{
 use super::{
     PoolKey, Worker,
     ffi::{self, Handle, RequestParams, Status},
+    gather,
 };
 use crate::{
     layout::Segment,
@@ -29,6 +31,8 @@ pub(crate) struct Endpoint {
     /// Zero once it is closed. Read and changed under the worker's lock.
     handle: AtomicUsize,
     pools: Vec<RemotePool>,
+    /// Whether reads go through [`gather`].
+    gathers: bool,
 }
 
 struct RemotePool {
@@ -55,7 +59,8 @@ impl Endpoint {
         worker.locked(|ucp, worker| unsafe {
             ucp.check("reach the peer", (ucp.ucp_ep_create)(worker, &params, &mut handle))
         })?;
-        let mut endpoint = Self { worker, handle: (handle as usize).into(), pools: Vec::new() };
+        let mut endpoint =
+            Self { worker, handle: (handle as usize).into(), pools: Vec::new(), gathers: false };
         for PoolKey { address, len, key } in pools {
             let (packed, mut key) = ([key, &PADDING[..]].concat(), null_mut());
             // SAFETY: as above.
@@ -64,16 +69,40 @@ impl Endpoint {
             })?;
             endpoint.pools.push(RemotePool { address: *address, len: *len, key: key as usize });
         }
+        endpoint.gathers = endpoint.has_only_tcp_lanes();
         Ok(endpoint)
+    }
+
+    fn has_only_tcp_lanes(&self) -> bool {
+        let mut lanes = [[null(); 2]; 64];
+        let mut facts = ffi::EndpointFacts {
+            mask: ffi::ENDPOINT_LANES,
+            unset: [0; 36],
+            lanes: lanes.as_mut_ptr(),
+            lane_count: lanes.len() as u32,
+            lane_bytes: size_of_val(&lanes[0]),
+        };
+        // SAFETY: the lock is held and the endpoint open. UCX names as many lanes as it then counts.
+        self.worker.locked(|ucp, _| unsafe {
+            (ucp.ucp_ep_query)(self.handle.load(Relaxed) as Handle, &mut facts) == 0
+                && lanes[..facts.lane_count as usize]
+                    .iter()
+                    .all(|lane| CStr::from_ptr(lane[0]) == c"tcp")
+        })
     }
 
     /// Reads a little, which makes UCX set its lanes up now and shows that they work.
     pub(super) fn warm(self: &Arc<Self>, within: Duration) -> io::Result<()> {
-        let mut scratch = vec![0; WARM_BYTES.min(self.pools[0].len as usize)];
+        let most = if self.gathers { gather::MAX_BYTES } else { WARM_BYTES };
+        let mut scratch = vec![0; most.min(self.pools[0].len as usize)];
         let (mut reads, began) = (Reads::new(self), Instant::now());
         let from = Segment { pool: 0, offset: 0, len: scratch.len() };
-        // SAFETY: `reads` is dropped before `scratch`, and waits for the read's end.
-        unsafe { reads.post(&from, scratch.as_mut_ptr(), &RequestParams::default()) };
+        if self.gathers {
+            reads.ask(&[from], None);
+        } else {
+            // SAFETY: `reads` is dropped before `scratch`, and waits for the read's end.
+            unsafe { reads.post(&from, scratch.as_mut_ptr(), &RequestParams::default()) };
+        }
         let result = loop {
             match reads.poll() {
                 Some(result) => break result,
@@ -91,6 +120,11 @@ impl Endpoint {
     /// Starts copying all of `from`, in the peer's pools, to `to`, in ours.
     pub fn read(self: &Arc<Self>, from: &mut Cursor, to: &mut Cursor) -> Reads {
         let (mut reads, context) = (Reads::new(self), &self.worker.context);
+        while self.gathers && !from.rest().is_empty() {
+            let pieces = from.rest().iter().take(gather::MAX_PIECES);
+            let bytes = pieces.map(|piece| piece.len).sum::<usize>().min(gather::MAX_BYTES);
+            reads.ask(&from.take(bytes), Some(to.take(bytes)));
+        }
         while let (Some(source), Some(target)) = (from.rest().first(), to.rest().first()) {
             let len = source.len.min(target.len);
             let params = RequestParams {
@@ -106,6 +140,14 @@ impl Endpoint {
             to.advance(len);
         }
         reads
+    }
+
+    /// The handle, which stays open while the worker's lock is held.
+    fn open_handle(&self) -> io::Result<Handle> {
+        match self.handle.load(Relaxed) {
+            0 => Err(io::Error::other("the UCX endpoint is closed")),
+            open => Ok(open as Handle),
+        }
     }
 
     /// Ends the reads under way, with no word from the peer. Later ones fail.
@@ -152,12 +194,18 @@ impl fmt::Debug for Endpoint {
 pub(crate) struct Reads {
     pub endpoint: Arc<Endpoint>,
     requests: VecDeque<usize>,
+    questions: Vec<u64>,
     result: io::Result<()>,
 }
 
 impl Reads {
     fn new(endpoint: &Arc<Endpoint>) -> Self {
-        Self { endpoint: endpoint.clone(), requests: VecDeque::new(), result: Ok(()) }
+        Self {
+            endpoint: endpoint.clone(),
+            requests: VecDeque::new(),
+            questions: Vec::new(),
+            result: Ok(()),
+        }
     }
 
     /// # Safety
@@ -166,16 +214,26 @@ impl Reads {
         let pool = &self.endpoint.pools[from.pool as usize];
         assert!((from.offset + from.len) as u64 <= pool.len, "layouts are checked against pools");
         let (address, key) = (pool.address.wrapping_add(from.offset as u64), pool.key as Handle);
-        let started =
-            self.endpoint.worker.locked(|ucp, _| match self.endpoint.handle.load(Relaxed) {
-                0 => Err(io::Error::other("the UCX endpoint is closed")),
-                // SAFETY: the lock is held, the endpoint is open, and the caller vouches for `to`.
-                open => ucp.started("read", unsafe {
-                    (ucp.ucp_get_nbx)(open as Handle, to, from.len, address, key, params)
-                }),
-            });
+        let started = self.endpoint.worker.locked(|ucp, _| {
+            let open = self.endpoint.open_handle()?;
+            // SAFETY: the lock is held, the endpoint is open, and the caller vouches for `to`.
+            ucp.started("read", unsafe {
+                (ucp.ucp_get_nbx)(open, to, from.len, address, key, params)
+            })
+        });
         match started {
             Ok(request) => self.requests.extend(request.map(|request| request as usize)),
+            Err(error) => self.result = Err(error),
+        }
+    }
+
+    fn ask(&mut self, from: &[Segment], to: Option<Vec<Segment>>) {
+        let worker = &self.endpoint.worker;
+        // SAFETY: the lock is held, and the endpoint is open.
+        let asked = worker
+            .locked(|_, _| unsafe { worker.gatherer.ask(self.endpoint.open_handle()?, from, to) });
+        match asked {
+            Ok(id) => self.questions.push(id),
             Err(error) => self.result = Err(error),
         }
     }
@@ -183,6 +241,12 @@ impl Reads {
     /// The outcome, once none of the reads can write any more.
     pub fn poll(&mut self) -> Option<io::Result<()>> {
         self.endpoint.worker.locked(|ucp, _| {
+            let gatherer = &self.endpoint.worker.gatherer;
+            self.questions.retain(|&id| gatherer.is_awaited(id));
+            if !self.questions.is_empty() {
+                self.result = Err(self.endpoint.open_handle().err()?);
+                self.questions.drain(..).for_each(|id| gatherer.forget(id));
+            }
             while let Some(&request) = self.requests.front() {
                 // SAFETY: the lock is held, and a request is forgotten when it is freed.
                 let status = unsafe { (ucp.ucp_request_check_status)(request as Handle) };

@@ -22,7 +22,8 @@ pub const IN_PROGRESS: Status = 1;
 pub const BUSY: Status = -15;
 const LAST_STATUS: isize = -100;
 
-pub const FEATURES_RMA_AND_WAKEUP: u64 = 1 << 1 | 1 << 4;
+/// Reads, waking up, and messages.
+pub const FEATURES: u64 = 1 << 1 | 1 << 4 | 1 << 6;
 pub const THREAD_MODE_SERIALIZED: c_uint = 1;
 pub const ERROR_MODE_PEER: c_uint = 1;
 pub const CLOSE_BY_FORCE: u32 = 1;
@@ -80,6 +81,43 @@ pub struct RequestParams {
 pub const REQUEST_FLAGS: u32 = 1 << 4;
 pub const REQUEST_REGISTRATION: u32 = 1 << 8;
 pub const REQUEST_ONE_OF_MANY: u32 = 1 << 19;
+pub const SEND_FOR_REPLY: u32 = 1;
+pub const SEND_EAGERLY: u32 = 1 << 1;
+
+/// It gets its argument, then the header and the body with their lengths.
+pub type Handler =
+    unsafe extern "C" fn(Handle, *const u8, usize, *const u8, usize, &Received) -> Status;
+
+#[repr(C)]
+pub struct HandlerParams {
+    pub mask: u64,
+    pub kind: c_uint,
+    pub flags: u32,
+    pub handler: Handler,
+    pub argument: *const c_void,
+}
+pub const HANDLER_FIELDS: u64 = 0b1111;
+pub const WHOLE_MESSAGES: u32 = 1;
+
+#[repr(C)]
+pub struct Received {
+    pub flags: u64,
+    pub reply_endpoint: Handle,
+}
+pub const HAS_REPLY_ENDPOINT: u64 = 1;
+pub const BY_RENDEZVOUS: u64 = 1 << 17;
+
+#[repr(C)]
+pub struct EndpointFacts {
+    pub mask: u64,
+    /// The name, and two socket addresses.
+    pub unset: [u64; 36],
+    /// Each lane's transport and device.
+    pub lanes: *mut [*const c_char; 2],
+    pub lane_count: c_uint,
+    pub lane_bytes: usize,
+}
+pub const ENDPOINT_LANES: u64 = 1 << 3;
 
 macro_rules! calls {
     ($($name:ident($($argument:ty),*) $(-> $answer:ty)?;)*) => {
@@ -118,11 +156,14 @@ calls! {
     ucp_worker_progress(Handle) -> c_uint;
     ucp_worker_arm(Handle) -> Status;
     ucp_worker_signal(Handle) -> Status;
+    ucp_worker_set_am_recv_handler(Handle, *const HandlerParams) -> Status;
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
+    ucp_ep_query(Handle, *mut EndpointFacts) -> Status;
     ucp_ep_close_nbx(Handle, *const RequestParams) -> Handle;
     ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
     ucp_rkey_destroy(Handle);
     ucp_get_nbx(Handle, *mut u8, usize, u64, Handle, *const RequestParams) -> Handle;
+    ucp_am_send_nbx(Handle, c_uint, *const u8, usize, *const u8, usize, *const RequestParams) -> Handle;
     ucp_request_check_status(Handle) -> Status;
     ucp_request_free(Handle);
 }

@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod ffi;
+mod gather;
 mod worker;
 
 use std::{ffi::CStr, fmt, io, ptr::null_mut, sync::Arc};
@@ -15,14 +16,14 @@ use super::pool::Pool;
 
 /// Our settings, each unless the environment has its own under `UCX_`.
 const SETTINGS: [(&CStr, &CStr); 5] = [
-    // We send no messages. With rendezvous on, UCX would emulate reads on most lanes.
+    // With rendezvous on, UCX would emulate reads on most lanes.
     (c"RNDV_THRESH", c"inf"),
     (c"MAX_RMA_RAILS", c"4"),
     // Without it, shared-memory lanes are not used by endpoints that must notice a dead peer.
     (c"MM_ERROR_HANDLING", c"y"),
-    // A page then fits in one segment.
-    (c"TCP_TX_SEG_SIZE", c"64k"),
-    (c"TCP_RX_SEG_SIZE", c"64k"),
+    // A gathered read then takes one system call.
+    (c"TCP_TX_SEG_SIZE", c"260k"),
+    (c"TCP_RX_SEG_SIZE", c"260k"),
 ];
 /// Slower than our own TCP, and it would listen on every interface.
 const WITHOUT_TCP_LANES: (&CStr, &CStr) = (c"TLS", c"^tcp");
@@ -103,7 +104,7 @@ impl Context {
         let (ucp, mut config, mut handle) = (Ucp::get()?, null_mut(), null_mut());
         let params = ffi::ContextParams {
             mask: ffi::CONTEXT_FIELDS,
-            features: ffi::FEATURES_RMA_AND_WAKEUP,
+            features: ffi::FEATURES,
             unset: [0; 4],
             workers_on_several_threads: 1,
         };

@@ -17,11 +17,14 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::{
     Context,
     ffi::{self, Handle, Ucp},
+    gather::{self, Gatherer},
 };
 
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
     handle: usize,
+    /// Boxed, since UCX keeps its address.
+    pub(super) gatherer: Box<Gatherer>,
     /// Held for every call on the worker, its endpoints or their requests.
     turn: Mutex<()>,
     events: RawFd,
@@ -40,11 +43,26 @@ impl Worker {
             unsafe { (ucp.ucp_worker_create)(context.handle as Handle, &params, &mut handle) };
         ucp.check("make a worker", status)?;
         let (turn, called) = Default::default();
-        let mut worker = Self { context, handle: handle as usize, turn, events: -1, called };
+        let gatherer = Box::new(Gatherer::new(context.clone()));
+        let mut worker =
+            Self { context, handle: handle as usize, gatherer, turn, events: -1, called };
         // SAFETY: nothing else knows the worker yet.
         ucp.check("wait for events", unsafe {
             (ucp.ucp_worker_get_efd)(handle, &mut worker.events)
         })?;
+        for (kind, handler) in gather::HANDLERS {
+            let params = ffi::HandlerParams {
+                mask: ffi::HANDLER_FIELDS,
+                kind,
+                flags: ffi::WHOLE_MESSAGES,
+                handler,
+                argument: (&raw const *worker.gatherer).cast(),
+            };
+            // SAFETY: as above; the gatherer is dropped after the worker is destroyed.
+            ucp.check("take messages", unsafe {
+                (ucp.ucp_worker_set_am_recv_handler)(handle, &params)
+            })?;
+        }
         Ok(worker)
     }
 
@@ -69,8 +87,11 @@ impl Worker {
 
     /// True if anything moved.
     pub fn progress(&self) -> bool {
-        // SAFETY: the lock is held.
-        self.locked(|ucp, worker| unsafe { (ucp.ucp_worker_progress)(worker) }) > 0
+        self.locked(|ucp, worker| {
+            self.gatherer.tidy();
+            // SAFETY: the lock is held.
+            unsafe { (ucp.ucp_worker_progress)(worker) > 0 }
+        })
     }
 
     /// Returns at the next event, [`Worker::call`] or timeout. Only after a `progress` of false.
@@ -102,6 +123,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        self.gatherer.abandon();
         // SAFETY: each endpoint holds its worker, so none is left.
         unsafe { (self.context.ucp.ucp_worker_destroy)(self.handle as Handle) };
     }
