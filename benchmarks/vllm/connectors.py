@@ -21,66 +21,67 @@ from servers import Json, Process, free_port, running, vllm
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = "--dtype float32 --max-model-len 2100"
 NIXL = {"kv_connector": "NixlConnector", "kv_connector_module_path": None}
-NIXL_SETTINGS = {
-    "UCX_TLS": "tcp,sm,self",
+SETTINGS = {
+    # One process for each engine, as on a GPU. Otherwise four of them spin, waiting for messages.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
     "UCX_NET_DEVICES": "lo",
     # Both let UCX use its quicker lanes.
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_TX_SEG_SIZE": "64k",
-    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+}
+# kvferry's settings, and NIXL's lanes.
+PATHS: dict[str, tuple[Json, str]] = {
+    "TCP, as between hosts": ({"same_host": False}, "tcp,self"),
+    "One host": ({}, "tcp,sm,self"),
 }
 
 
-def start(model: str, log: Path, connector: Json) -> Process:
-    if connector is not NIXL:
-        return vllm(model, log, FLAGS, connector)
-    return vllm(
-        model, log, FLAGS, NIXL, **NIXL_SETTINGS, VLLM_NIXL_SIDE_CHANNEL_PORT=str(free_port())
-    )
-
-
-def sweep(model: str, connector: Json, sizes: str, repeat: int) -> list[Json]:
+def sweep(model: str, connector: Json, lanes: str, sweep_flags: list[str]) -> list[Json]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with running(*(start(model, folder / log, connector) for log in "pd")) as (prefill, decode):
-            flags = (
-                f"--prefill {prefill.url} --decode {decode.url} --tokens {sizes} --repeat {repeat}"
-            )
-            command = [
-                sys.executable,
-                "-m",
-                "kvferry",
-                "bench",
-                *flags.split(),
-                "--out",
-                "out.json",
-            ]
+
+        def start(log: str) -> Process:
+            own = {"UCX_TLS": lanes, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+            return vllm(model, folder / log, FLAGS, connector, **SETTINGS, **own)
+
+        with running(start("prefill"), start("decode")) as (prefill, decode):
+            flags = f"--prefill {prefill.url} --decode {decode.url} --out out.json".split()
+            command = [sys.executable, "-m", "kvferry", "bench", *flags, *sweep_flags]
             subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
         rows: list[Json] = json.loads((folder / "out.json").read_text())["rows"]
         return rows
 
 
+def median_ms(rows: list[Json], tokens: int, *keys: str) -> float:
+    own = (row for row in rows if row["input_tokens_est"] == tokens)
+    return 1e3 * statistics.median(sum(float(row[key]) for key in keys) for row in own)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", default="16,512,2048")
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", default="5")
     args = parser.parse_args()
     model = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    ours, theirs = (sweep(model, it, args.tokens, args.repeat) for it in ({}, NIXL))
+    flags = ["--tokens", args.tokens, "--repeat", args.repeat]
 
-    def median_ms(rows: list[Json], tokens: int, key: str) -> float:
-        own = (float(row[key]) for row in rows if row["input_tokens_est"] == tokens)
-        return 1e3 * statistics.median(own)
-
-    print(f"Medians of {args.repeat}; kvferry's transport was {ours[0]['transport']}.\n")
-    print("| Tokens | kvferry, ms | NixlConnector, ms | Share (target 50%) | First token, ms |")
-    print("|---|---|---|---|---|")
+    print(
+        "| Path | Tokens | kvferry, ms | Until landed, ms | NixlConnector, ms "
+        "| Share (target 50%) | First token, ms |"
+    )
+    print("|---" * 7 + "|")
     met = True
-    for tokens in map(int, args.tokens.split(",")):
-        own, other = (median_ms(rows, tokens, "rx_total_s") for rows in (ours, theirs))
-        first = " and ".join(f"{median_ms(rows, tokens, 'ttft_s'):,.0f}" for rows in (ours, theirs))
-        print(f"| {tokens:,} | {own:.1f} | {other:.1f} | {own / other:.0%} | {first} |")
-        met &= own <= other / 2
+    for path, (settings, lanes) in PATHS.items():
+        connectors = ({"kv_connector_extra_config": settings}, NIXL)
+        ours, theirs = (sweep(model, connector, lanes, flags) for connector in connectors)
+        for tokens in map(int, args.tokens.split(",")):
+            own, other = (median_ms(rows, tokens, "rx_total_s") for rows in (ours, theirs))
+            landed = median_ms(ours, tokens, "queue_s", "wire_s")
+            first = [f"{median_ms(rows, tokens, 'ttft_s'):,.0f}" for rows in (ours, theirs)]
+            times = " | ".join(f"{ms:.1f}" for ms in (own, landed, other))
+            print(f"| {path} | {tokens:,} | {times} | {own / other:.0%} | {' and '.join(first)} |")
+            met &= own <= other / 2
     return int(not met)
 
 

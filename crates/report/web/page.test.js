@@ -88,6 +88,13 @@ test("hovering gives values, axes are logarithmic, and a legend entry hides its 
     assert.equal(await tipAt(map, 0.9), "layer 5 query head 0 class retrieval");
   }));
 
+test("handoffs show fidelity against bytes, and each its timeline", () =>
+  withPage([sample("handoff"), { ...sample("handoff"), codec: "int8", bytes: 1800000, mean_kl: 0.00002 }], {}, async (page) => {
+    const together = page.locator("figure").last();
+    assert.match(await tipAt(together, 0.9), /56\.3% int8 0\.00002/);
+    assert.match(await tipAt(figure(page, "Timeline by layer"), 0.95), /layer 3 final in prefill 400 ms landed in decode 401 ms/);
+  }));
+
 test("the theme follows the system until the button is pressed", () =>
   withPage([sample("transfer")], { colorScheme: "dark" }, async (page) => {
     const look = () =>
@@ -132,7 +139,11 @@ test("a file's text stays text in headings, legends and tooltips", () => {
 });
 
 test("the schemas accept the samples and refuse a wrong type", () => {
-  const spoil = { profile: (file) => (file.ctx = "many"), transfer: (file) => (file.rows[0].total_bytes = -1) };
+  const spoil = {
+    handoff: (file) => (file.bytes = "few"),
+    profile: (file) => (file.ctx = "many"),
+    transfer: (file) => (file.rows[0].total_bytes = -1),
+  };
   for (const kind of Object.keys(spoil)) {
     const validate = new Ajv({ validateFormats: false }).compile(readJson(`../../../docs/formats/${kind}.schema.json`));
     const file = sample(kind);
