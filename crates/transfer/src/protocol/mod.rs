@@ -45,7 +45,7 @@ const EXPRESS_BYTES: u64 = 4 << 20;
 const EXPRESS_BACKLOG: usize = 2;
 /// Between peers that share a clock, a sender leaves the pages alone for this long after a pull
 /// arrives, whatever happens. A pull that lands sooner thus needs no confirmation.
-const HOLD: Time = 2_000_000;
+const HOLD: Time = 20_000_000;
 /// Timers fire at most this often, since each firing visits every open request.
 const TIMER_GRAIN: Time = 1_000_000;
 

@@ -320,7 +320,7 @@ impl Shared {
         for peer in self.peers() {
             self.close(peer.link, Error::ShutDown);
         }
-        // An offer that was being read is released a few milliseconds later.
+        // An offer that was being read is released when its hold ends.
         while self.step(|state, now| {
             state.machine.handle_timeout(now);
             !state.offers.is_empty()

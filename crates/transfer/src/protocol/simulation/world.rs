@@ -15,7 +15,8 @@ use crate::{
 };
 
 const NODES: usize = 3;
-const MS: Time = 1_000_000;
+/// Schedules thus fall on both sides of the hold.
+const TICK: Time = crate::protocol::HOLD / 2;
 const STEPS: usize = 250;
 
 pub struct World {
@@ -35,10 +36,10 @@ pub struct World {
 impl World {
     pub fn new(seed: u64, faults: bool) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
-        let lease = if faults { 20 * MS } else { 2000 * MS };
+        let lease = if faults { 20 * TICK } else { 2000 * TICK };
         let nodes = (0..NODES).map(|_| Node::new(&mut rng, lease)).collect();
         let (directions, outcomes) = (Vec::new(), Vec::new());
-        let pace = if rng.random_ratio(1, 3) { MS / 20 } else { MS / 2 };
+        let pace = if rng.random_ratio(1, 3) { TICK / 20 } else { TICK / 2 };
         Self { rng, now: 0, faults, lease, pace, nodes, directions, tickets: 0, outcomes }
     }
 
@@ -86,8 +87,8 @@ impl World {
             let thaws =
                 stalls.chain(self.nodes.iter().map(|n| n.frozen_until)).filter(|&t| t > self.now);
             match timers.chain(thaws).min() {
-                _ if waiting => self.now += MS,
-                Some(next) => self.now = next.max(self.now + MS),
+                _ if waiting => self.now += TICK,
+                Some(next) => self.now = next.max(self.now + TICK),
                 None => return,
             }
             self.fire_timers();
@@ -113,7 +114,7 @@ impl World {
                 through_fabric: false,
                 we_read: reads[side],
                 peer_reads: reads[1 - side],
-                one_way: (!one_host).then_some(MS),
+                one_way: (!one_host).then_some(TICK),
             };
             self.nodes[us].machine.open_link(link, terms, self.now);
             self.directions.push(Direction::new(link, us, them, self.rng.random(), one_host));
@@ -175,7 +176,7 @@ impl World {
             return self.give_up_if_starved(index, id);
         };
         let deadline =
-            self.now + if self.faults { self.rng.random_range(5..80) * MS } else { self.lease };
+            self.now + if self.faults { self.rng.random_range(5..80) * TICK } else { self.lease };
         node.claims.remove(&id);
         node.pulls.insert(id, (holding, deadline));
         let order = PullOrder {
@@ -196,7 +197,7 @@ impl World {
     }
 
     fn inject_fault(&mut self, index: usize) {
-        let until = self.now + self.rng.random_range(1..60) * MS;
+        let until = self.now + self.rng.random_range(1..60) * TICK;
         let node = &mut self.nodes[index];
         let direction = (0..self.directions.len()).choose(&mut self.rng);
         match (self.rng.random_range(0..12), direction) {
