@@ -2,6 +2,26 @@ from collections.abc import Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final, overload
 
+__all__ = [
+    "VERSION",
+    "Claim",
+    "Codec",
+    "Engine",
+    "Layout",
+    "Notice",
+    "Offer",
+    "Pages",
+    "Peer",
+    "Pool",
+    "Receipt",
+    "Recorder",
+    "Region",
+    "Transfer",
+    "check_writable",
+    "gather",
+    "main",
+]
+
 VERSION: str
 
 _Path: TypeAlias = str | PathLike[str]
