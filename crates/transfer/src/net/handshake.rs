@@ -227,10 +227,13 @@ fn negotiate(
     let on_host = socket::stays_on_host(&control.stream.socket);
     // A forwarded port looks local, but its far end is another host.
     let doors = if same_host { theirs.doors } else { theirs.doors.between_hosts() };
+    // The dialler goes first: on verbs, UCX can abort when two workers dial each other at once.
+    control.restart_clock();
+    let heard = (role == Role::Acceptor).then(|| control.receive::<bool>()).transpose()?;
     let remote = us.enter(doors, (theirs.id, &layout), on_host)?;
     control.restart_clock();
     control.send(&remote.is_some())?;
-    let peer_reads = control.receive::<bool>()?;
+    let peer_reads = heard.map_or_else(|| control.receive::<bool>(), Ok)?;
     if peer_reads && !us.opens_a_door(on_host) {
         return Err(io::Error::other("it claims to read memory that was not opened to it"));
     }
