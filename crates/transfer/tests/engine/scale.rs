@@ -16,9 +16,11 @@ fn allow_many_descriptors() {
 fn thirty_two_peers_with_thirty_two_requests_each_all_at_once() {
     allow_many_descriptors();
     for transport in transports() {
-        let shape = PagedCache::new(2, 2, 64, 64);
-        let ranks: Vec<_> = (0..32).map(|_| Rank::new(transport, shape.clone())).collect();
-        let sender = Rank::new(transport, shape);
+        // On emulated verbs, so many connections at once take half a minute.
+        let mut patient = config(transport);
+        patient.connect_timeout = 3 * PATIENCE;
+        let rank = || Rank::with(patient.clone(), transport, PagedCache::new(2, 2, 64, 64));
+        let (ranks, sender) = (Vec::from_iter((0..32).map(|_| rank())), rank());
         let offers: Vec<_> = (0..32).map(|n| sender.offer(n.into(), &[2 * n, 2 * n + 1])).collect();
         thread::scope(|scope| {
             for (rank, seed) in ranks.iter().zip(0..) {

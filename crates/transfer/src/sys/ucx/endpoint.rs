@@ -110,7 +110,8 @@ impl Endpoint {
                     break Err(io::Error::other("UCX's lanes are silent"));
                 }
                 None if self.worker.progress() => {}
-                None => std::thread::sleep(Duration::from_micros(100)),
+                // Ever more rarely, so that many handshakes at once do not starve each other.
+                None => std::thread::sleep(Duration::from_micros(100) + began.elapsed() / 4),
             }
         };
         self.worker.call();
