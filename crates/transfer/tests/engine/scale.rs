@@ -16,10 +16,12 @@ fn allow_many_descriptors() {
 fn thirty_two_peers_with_thirty_two_requests_each_all_at_once() {
     allow_many_descriptors();
     for transport in transports() {
-        // On emulated verbs, so many connections at once take half a minute.
-        let mut patient = config(transport);
-        patient.connect_timeout = 3 * PATIENCE;
-        let rank = || Rank::with(patient.clone(), transport, PagedCache::new(2, 2, 64, 64));
+        let mut config = config(transport);
+        if transport == Transport::Ucx {
+            // On emulated verbs, so many connections at once take half a minute.
+            config.connect_timeout = 3 * PATIENCE;
+        }
+        let rank = || Rank::with(config.clone(), transport, PagedCache::new(2, 2, 64, 64));
         let (ranks, sender) = (Vec::from_iter((0..32).map(|_| rank())), rank());
         let offers: Vec<_> = (0..32).map(|n| sender.offer(n.into(), &[2 * n, 2 * n + 1])).collect();
         thread::scope(|scope| {
