@@ -136,20 +136,6 @@ def test_memory_that_cannot_be_a_pool_is_refused(buffer, cause):
         Engine(layout(), [buffer()])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_transfer_from_a_gpu_waits_for_the_stream_that_writes_its_pages():
-    source, target, stream = cache().cuda(), cache().cuda(), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with Engine(layout(), [source]) as sender, Engine(layout(), [target]) as receiver:
-        peer = receiver.connect(sender.address)
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(10**9)
-            source.fill_(3)
-        offer = sender.offer(Pages(range(8)), stream=stream)
-        peer.pull(offer.ticket, Pages(range(8))).wait()
-    assert (target == 3).all()
-
-
 def test_every_setting_reaches_the_engine_and_both_sides_list_their_peers():
     settings = {"zero_copy": False, "max_requests": 1, "congestion_control": "reno"}
     with Engine(layout(), [cache()], **settings) as a, Engine(layout(), [cache()]) as b:

@@ -24,15 +24,17 @@ CASES = {
     "deepseek_v3": MLA | {"first_k_dense_replace": 4},
     "gpt2": {},
 }
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 @pytest.mark.parametrize("model_type", CASES)
-def test_rows_agree_with_eager_attention(model_type, seeded, tmp_path):
-    model = seeded(model_type, **CASES[model_type]).eval()
+def test_rows_agree_with_eager_attention(model_type, device, seeded, tmp_path):
+    model = seeded(model_type, **CASES[model_type]).eval().to(device)
     result = kvferry.profile(model, IDS, ctx=600, queries=8, rows=tmp_path / "rows.csv")
     model.set_attn_implementation("eager")
     with torch.no_grad():
-        eager = model(torch.tensor([IDS]), output_attentions=True).attentions
+        eager = model(torch.tensor([IDS], device=device), output_attentions=True).attentions
     by_layer = dict(
         zip(result["kv_layers_hf_index"], [it for it in eager if it is not None], strict=True)
     )
@@ -41,7 +43,7 @@ def test_rows_agree_with_eager_attention(model_type, seeded, tmp_path):
     assert len(rows) == len(by_layer) * 4 * 8
     for row in rows:
         weights = by_layer[int(row["layer"])][0, int(row["qhead"]), int(row["pos"])]
-        weights = weights / weights.sum()
+        weights = (weights / weights.sum()).cpu()
         expected = weights.max(), weights[int(row["pos"])], weights[:4].sum()
         measured = [float(row[key]) for key in ("top1", "self_mass", "first4_sink_mass")]
         assert measured == pytest.approx(list(map(float, expected)), rel=2e-3, abs=1e-7)

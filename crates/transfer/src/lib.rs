@@ -70,3 +70,7 @@ pub use transport::Transport;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use protocol::fuzzing;
+
+#[cfg(feature = "copy-stage")]
+#[doc(hidden)]
+pub use memory::copy_stage;

@@ -53,7 +53,7 @@ impl Engine {
             "an engine's pools are all on the host or all on one GPU"
         );
         if let Some(device) = pools[0].device() {
-            device.warm().map_err(Error::system("prepare the GPU"))?;
+            device.warm(config.threads + 1).map_err(Error::system("prepare the GPU"))?;
         }
         let listener = Listener::open(&config)?;
         let address = listener.address().map_err(Error::system("read the listening address"))?;

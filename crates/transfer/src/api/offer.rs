@@ -8,7 +8,7 @@ use std::{
 
 use super::Peer;
 use crate::{
-    CudaStream, Error, Pages, Release, Result, Ticket,
+    CudaStream, Pages, Release, Result, Ticket,
     error::require,
     layout::PageMap,
     runtime::{EngineRuntime, OfferStatus, Patience},
@@ -63,15 +63,9 @@ impl Offer {
     }
 
     /// Like [`Offer::mark_ready`], once the work queued on `stream` so far has ended. It does not
-    /// wait. The engine's pools must be on that stream's GPU.
+    /// wait, or hold up the stream. The engine's pools must be on that stream's GPU.
     pub fn mark_ready_after(&self, layer: u32, stream: CudaStream) -> Result<()> {
-        self.runtime.check_process()?;
-        let (runtime, status) = (self.runtime.clone(), self.status.clone());
-        let device = self.runtime.identity.device();
-        let device = device.ok_or_else(|| Error::Invalid("the pools are not on a GPU".into()))?;
-        stream
-            .then(device, move || runtime.mark_ready(&status, layer.saturating_add(1)))
-            .map_err(Error::system("wait for a stream"))
+        self.runtime.mark_ready_after(self.status.clone(), layer.saturating_add(1), stream)
     }
 
     /// Takes the offer back: unfinished pulls fail, and the release follows within milliseconds.

@@ -21,6 +21,12 @@ pub(crate) struct Segment {
     pub len: usize,
 }
 
+impl Segment {
+    pub fn total(segments: &[Self]) -> usize {
+        segments.iter().map(|segment| segment.len).sum()
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
     Source,

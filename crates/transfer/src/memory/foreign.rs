@@ -1,6 +1,7 @@
 //! Reading the pools of another process on this host.
 
 use std::{
+    any::Any,
     fs::File,
     io,
     os::{
@@ -15,7 +16,7 @@ use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 
 use super::{
     Cursor, Mode, Pool, RangeLock, copy,
-    cuda::{Allocation, Device, IpcHandle},
+    cuda::{Device, IpcHandle, STAGING_BYTES, Staging},
     locate,
     mapping::Mapping,
     pool::MEMFD_NAME,
@@ -72,8 +73,8 @@ impl Extents {
 #[derive(Debug)]
 pub(crate) struct MappedPools {
     extents: Extents,
-    _mappings: Vec<Mapping>,
-    _allocations: Vec<Allocation>,
+    on_gpu: bool,
+    _owner: Box<dyn Any + Send + Sync>,
 }
 
 impl MappedPools {
@@ -83,7 +84,7 @@ impl MappedPools {
         let mappings = mappings.collect::<io::Result<Vec<_>>>()?;
         let extents = mappings.iter().zip(pools).map(|(it, pool)| (it.address, pool.1 as usize));
         let extents = Extents(extents.collect());
-        Ok(Self { extents, _mappings: mappings, _allocations: Vec::new() })
+        Ok(Self { extents, on_gpu: false, _owner: Box::new(mappings) })
     }
 
     /// Opens pools that lie on a GPU. Only `device`'s pools may then be copied to.
@@ -91,11 +92,13 @@ impl MappedPools {
         let opened = pools.iter().map(|&(handle, len)| device.import(handle, len));
         let opened = opened.collect::<io::Result<Vec<_>>>()?;
         let extents = opened.iter().zip(pools).map(|(it, pool)| (it.address, pool.1 as usize));
-        Ok(Self {
-            extents: Extents(extents.collect()),
-            _mappings: Vec::new(),
-            _allocations: opened,
-        })
+        Ok(Self { extents: Extents(extents.collect()), on_gpu: true, _owner: Box::new(opened) })
+    }
+
+    /// Another engine's pools in this process, which lie on the same GPU as ours.
+    pub fn on_our_gpu(pools: Vec<Pool>) -> Self {
+        let extents = pools.iter().map(|pool| (pool.as_ptr() as usize, pool.size()));
+        Self { extents: Extents(extents.collect()), on_gpu: true, _owner: Box::new(pools) }
     }
 
     /// Copies all of `from`, in the peer's pools, to `to`, in ours. Both have the same length.
@@ -107,6 +110,10 @@ impl MappedPools {
         to: &mut Cursor,
         keep_cached: bool,
     ) -> io::Result<()> {
+        let device = pools[0].device();
+        if let Some(device) = device.filter(|_| !self.on_gpu) {
+            return self.upload(from, device, pools, to);
+        }
         let _lock = RangeLock::for_engine(pools, to.rest(), Mode::Write);
         let copies = std::iter::from_fn(|| {
             let (source, target) = (from.rest().first()?, to.rest().first()?);
@@ -116,11 +123,11 @@ impl MappedPools {
             to.advance(len);
             Some(copy)
         });
-        if let Some(device) = pools[0].device() {
-            // SAFETY: both ranges are checked against their pools, which a GPU can reach.
-            return unsafe { device.copy_all(copies) };
+        if let Some(device) = device {
+            // SAFETY: both ranges are checked against their pools, which this GPU can reach.
+            return unsafe { device.copy_within(copies) };
         }
-        assert!(self._allocations.is_empty(), "only a GPU opens a GPU's pools");
+        assert!(!self.on_gpu, "only a GPU opens a GPU's pools");
         let mut copies = copies.peekable();
         while let Some((source, target, len)) = copies.next() {
             // SAFETY: both ranges are checked against their mappings, which are alive. The source
@@ -134,6 +141,33 @@ impl MappedPools {
         }
         copy::fence();
         Ok(())
+    }
+
+    /// A kernel cannot read the mapping. So the CPU fills one pinned buffer while the GPU empties
+    /// the other.
+    fn upload(
+        &self,
+        from: &mut Cursor,
+        device: &Arc<Device>,
+        pools: &[Pool],
+        to: &mut Cursor,
+    ) -> io::Result<()> {
+        let borrow = || Staging::borrow(device, STAGING_BYTES);
+        let (mut buffers, mut left) = ([borrow()?, borrow()?], Segment::total(to.rest()));
+        while left > 0 {
+            let len = left.min(STAGING_BYTES);
+            let mut room = buffers[0].wait()?;
+            for source in from.take(len) {
+                let target = room.split_off_mut(..source.len).expect("it has room for `len`");
+                // SAFETY: as in `read`.
+                unsafe { self.extents.locate(&source).copy_to(target.as_mut_ptr(), source.len) };
+            }
+            let targets = to.take(len);
+            buffers[0].start_scatter(pools, &targets, &[(0, targets.len())])?;
+            buffers.swap(0, 1);
+            left -= len;
+        }
+        buffers.iter_mut().try_for_each(|staging| staging.wait().map(drop))
     }
 }
 

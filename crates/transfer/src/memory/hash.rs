@@ -8,42 +8,21 @@ use twox_hash::XxHash3_64;
 use super::{Pool, copy, scatter::view};
 use crate::{layout::Segment, protocol::Hash};
 
-/// A hash in progress. Its value does not depend on how the bytes were split.
-enum Running {
-    Crc32c(Box<crc_fast::Digest>),
-    Xxh3(Box<XxHash3_64>),
-}
-
-impl Running {
-    fn new(hash: Hash) -> Self {
-        match hash {
-            Hash::Crc32c => Self::Crc32c(crc_fast::Digest::new(Crc32Iscsi).into()),
-            Hash::Xxh3 => Self::Xxh3(Box::default()),
-        }
-    }
-
-    fn update(&mut self, bytes: &[u8]) {
-        match self {
-            Self::Crc32c(state) => state.update(bytes),
-            Self::Xxh3(state) => state.write(bytes),
-        }
-    }
-
-    fn finish(self) -> u64 {
-        match self {
-            Self::Crc32c(state) => state.finalize(),
-            Self::Xxh3(state) => state.finish(),
-        }
-    }
-}
-
+/// Its value does not depend on how the bytes are split.
 pub(crate) fn of_bytes(hash: Hash, parts: &[&[u8]]) -> u64 {
-    if let (Hash::Xxh3, [whole]) = (hash, parts) {
-        return XxHash3_64::oneshot(whole);
+    match (hash, parts) {
+        (Hash::Xxh3, [whole]) => XxHash3_64::oneshot(whole),
+        (Hash::Xxh3, _) => {
+            let mut state = XxHash3_64::new();
+            parts.iter().for_each(|part| state.write(part));
+            state.finish()
+        }
+        (Hash::Crc32c, _) => {
+            let mut state = crc_fast::Digest::new(Crc32Iscsi);
+            parts.iter().for_each(|part| state.update(part));
+            state.finalize()
+        }
     }
-    let mut running = Running::new(hash);
-    parts.iter().for_each(|part| running.update(part));
-    running.finish()
 }
 
 /// The hash of each piece. The pieces' segments follow each other, and `ends` says where each stops.
@@ -54,24 +33,13 @@ pub(crate) fn of_pieces(
     ends: &[usize],
 ) -> io::Result<Vec<u64>> {
     let pieces = [0].iter().chain(ends).zip(ends).map(|(&start, &end)| start..end);
-    let Some(device) = pools[0].device() else {
-        return Ok(view(pools, segments, |parts| {
-            let of_piece = |piece: Range<usize>| {
-                parts.get(piece.end).into_iter().for_each(|next| copy::prefetch_heads(next));
-                of_bytes(hash, &parts[piece])
-            };
-            pieces.map(of_piece).collect()
-        }));
-    };
-    let on_device = |piece| {
-        let mut running = Running::new(hash);
-        device.send(pools, &segments[piece], |bytes| {
-            running.update(bytes);
-            Ok(bytes.len())
-        })?;
-        Ok(running.finish())
-    };
-    pieces.map(on_device).collect()
+    view(pools, segments, |parts| {
+        let of_piece = |piece: Range<usize>| {
+            parts.get(piece.end).into_iter().for_each(|next| copy::prefetch_heads(next));
+            of_bytes(hash, &parts[piece])
+        };
+        pieces.map(of_piece).collect()
+    })
 }
 
 #[cfg(test)]

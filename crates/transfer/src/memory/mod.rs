@@ -3,6 +3,8 @@
 #![allow(unsafe_code)]
 
 mod copy;
+#[cfg(feature = "copy-stage")]
+pub mod copy_stage;
 pub(crate) mod cuda;
 mod exclusion;
 pub(crate) mod foreign;

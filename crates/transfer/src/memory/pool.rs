@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    fmt,
+    fmt, io,
     os::fd::{AsFd, OwnedFd},
     sync::Arc,
 };
@@ -13,7 +13,6 @@ use super::{
     Mode, RangeLock,
     cuda::Device,
     mapping::{Mapping, prefer_huge_pages},
-    scatter,
 };
 use crate::{Error, Result, error::require, layout::Segment};
 
@@ -132,9 +131,9 @@ impl Pool {
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let start = self.checked(offset, into.len())?;
         let _lock = RangeLock::for_caller(start, into.len(), Mode::Read);
-        let copy = (start.cast_const(), into.as_mut_ptr(), into.len());
         // SAFETY: the range was checked, and is locked.
-        unsafe { scatter::copy_all(self, [copy].into_iter()) }.map_err(Error::system("read a pool"))
+        unsafe { self.copy(start, into.as_mut_ptr(), into.len()) }
+            .map_err(Error::system("read a pool"))
     }
 
     /// Copies bytes into the pool. Meanwhile no other call, and no engine of this process, reads or
@@ -142,10 +141,22 @@ impl Pool {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let start = self.checked(offset, bytes.len())?;
         let _lock = RangeLock::for_caller(start, bytes.len(), Mode::Write);
-        let copy = (bytes.as_ptr(), start, bytes.len());
         // SAFETY: as in `read`.
-        unsafe { scatter::copy_all(self, [copy].into_iter()) }
+        unsafe { self.copy(bytes.as_ptr(), start, bytes.len()) }
             .map_err(Error::system("write a pool"))
+    }
+
+    /// # Safety
+    /// One range must lie in this pool, and the other be valid on the host.
+    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> io::Result<()> {
+        // SAFETY: the caller's promise; `copy_to` allows the two to overlap.
+        unsafe {
+            match self.device() {
+                Some(device) if len > 0 => device.copy(from, to, len)?,
+                _ => from.copy_to(to, len),
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn checked(&self, offset: usize, len: usize) -> Result<*mut u8> {

@@ -1,13 +1,14 @@
 //! Moving scattered bytes between pools and descriptors or buffers.
 
 use std::{
-    io,
+    io::{self, Write},
     mem::MaybeUninit,
     os::fd::{AsRawFd, BorrowedFd},
 };
 
 use super::{
     Mode, RangeLock, copy,
+    cuda::Staging,
     pool::{Pool, locate},
 };
 use crate::layout::Segment;
@@ -31,7 +32,7 @@ impl Cursor {
     pub fn refill(&mut self, fill: impl FnOnce(&mut Vec<Segment>)) -> usize {
         self.next = 0;
         fill(&mut self.segments);
-        self.segments.iter().map(|segment| segment.len).sum()
+        Segment::total(&self.segments)
     }
 
     pub fn rest(&self) -> &[Segment] {
@@ -79,72 +80,64 @@ pub(super) fn count(status: isize) -> io::Result<usize> {
     usize::try_from(status).map_err(|_| io::Error::last_os_error())
 }
 
+/// Makes a system call on the first segments, with their bytes locked.
+fn vectored(
+    pools: &[Pool],
+    segments: &[Segment],
+    mode: Mode,
+    call: impl FnOnce(*mut libc::iovec, usize) -> isize,
+) -> io::Result<usize> {
+    let _lock = RangeLock::for_engine(pools, &segments[..segments.len().min(IOV_MAX)], mode);
+    with_iovecs(segments, |segment| locate(pools, segment), |list, len| count(call(list, len)))
+}
+
 /// Receives from a socket into the pools.
 pub(crate) fn receive(socket: BorrowedFd<'_>, pools: &[Pool], to: &[Segment]) -> io::Result<usize> {
-    let _lock = RangeLock::for_engine(pools, &to[..to.len().min(IOV_MAX)], Mode::Write);
-    with_iovecs(
-        to,
-        |segment| locate(pools, segment),
-        |list, len| {
-            // SAFETY: `len` entries are initialised, and each lies in a live pool.
-            count(unsafe { libc::readv(socket.as_raw_fd(), list, len as i32) })
-        },
-    )
+    // SAFETY: `len` entries are initialised, and each lies in a live pool.
+    vectored(pools, to, Mode::Write, |list, len| unsafe {
+        libc::readv(socket.as_raw_fd(), list, len as i32)
+    })
 }
 
 /// Copies from the pools into a socket.
 pub(crate) fn send(socket: BorrowedFd<'_>, pools: &[Pool], from: &[Segment]) -> io::Result<usize> {
-    let _lock = RangeLock::for_engine(pools, &from[..from.len().min(IOV_MAX)], Mode::Read);
-    with_iovecs(
-        from,
-        |segment| locate(pools, segment),
-        |list, len| {
-            // SAFETY: as in `receive`.
-            count(unsafe { libc::writev(socket.as_raw_fd(), list, len as i32) })
-        },
-    )
+    // SAFETY: as in `receive`.
+    vectored(pools, from, Mode::Read, |list, len| unsafe {
+        libc::writev(socket.as_raw_fd(), list, len as i32)
+    })
 }
 
 /// Puts references to the pools' pages into a pipe. The kernel keeps those pages alive.
 pub(crate) fn lend(pipe: BorrowedFd<'_>, pools: &[Pool], from: &[Segment]) -> io::Result<usize> {
-    let _lock = RangeLock::for_engine(pools, &from[..from.len().min(IOV_MAX)], Mode::Read);
-    with_iovecs(
-        from,
-        |segment| locate(pools, segment),
-        |list, len| {
-            // SAFETY: as in `receive`. Without `SPLICE_F_GIFT` the pages are only read.
-            count(unsafe { libc::vmsplice(pipe.as_raw_fd(), list, len, libc::SPLICE_F_NONBLOCK) })
-        },
-    )
+    // SAFETY: as in `receive`. Without `SPLICE_F_GIFT` the pages are only read.
+    vectored(pools, from, Mode::Read, |list, len| unsafe {
+        libc::vmsplice(pipe.as_raw_fd(), list, len, libc::SPLICE_F_NONBLOCK)
+    })
 }
 
-/// Copies the first bytes of the segments into `buffer`, and returns how many.
-pub(crate) fn gather(pools: &[Pool], from: &[Segment], buffer: &mut [u8]) -> io::Result<usize> {
-    let _lock = RangeLock::for_engine(pools, covering(from, buffer.len()), Mode::Read);
-    let (start, mut done) = (buffer.as_mut_ptr(), 0);
-    let copies = pair_up(pools, from, buffer.len(), &mut done);
-    // SAFETY: each range lies in a live pool or within the buffer.
-    unsafe {
-        copy_all(&pools[0], copies.map(|(page, at, len)| (page.cast_const(), start.add(at), len)))
-    }?;
-    Ok(done)
+/// Copies the segments into `buffer`, which is as long as they are.
+pub(crate) fn gather(pools: &[Pool], from: &[Segment], mut buffer: &mut [u8]) -> io::Result<()> {
+    view(pools, from, |parts| parts.iter().try_for_each(|part| buffer.write_all(part)))?
 }
 
 /// Copies `bytes` to the front of the segments, and returns how many fitted.
 pub(crate) fn scatter(pools: &[Pool], to: &[Segment], bytes: &[u8]) -> io::Result<usize> {
-    let _lock = RangeLock::for_engine(pools, covering(to, bytes.len()), Mode::Write);
-    let mut done = 0;
-    let copies = pair_up(pools, to, bytes.len(), &mut done);
-    let copies = copies.map(|(page, at, len)| (bytes[at..].as_ptr(), page, len));
-    match pools[0].device() {
-        // SAFETY: as in `gather`.
-        Some(device) => unsafe { device.copy_all(copies) }?,
-        None => {
-            // SAFETY: as in `gather`; the bytes are the engine's own, so they overlap no pool.
-            copies.for_each(|(from, to, len)| unsafe { copy::stream(from, to, len, None) });
-            copy::fence();
-        }
+    let (to, mut done) = (covering(to, bytes.len()), 0);
+    if let Some(device) = pools[0].device() {
+        let len = bytes.len().min(Segment::total(to));
+        let (mut staging, to) = (Staging::borrow(device, len)?, Cursor::over(to).take(len));
+        staging.wait()?[..len].copy_from_slice(&bytes[..len]);
+        staging.start_scatter(pools, &to, &[(0, to.len())])?;
+        return staging.wait().map(|_| len);
     }
+    let _lock = RangeLock::for_engine(pools, to, Mode::Write);
+    for segment in to {
+        let len = segment.len.min(bytes.len() - done);
+        // SAFETY: both ranges are in bounds; the bytes are the engine's own, so they overlap no pool.
+        unsafe { copy::stream(bytes[done..].as_ptr(), locate(pools, segment), len, None) };
+        done += len;
+    }
+    copy::fence();
     Ok(done)
 }
 
@@ -158,46 +151,24 @@ pub(crate) fn covering(segments: &[Segment], mut bytes: usize) -> &[Segment] {
     &segments[..needed.count()]
 }
 
-/// Each segment's address, place in the buffer and length, up to `most` bytes in all.
-fn pair_up(
+/// Shows `read` each segment's bytes, or on a GPU a copy of them, for as long as the call lasts.
+pub(crate) fn view<T>(
     pools: &[Pool],
     segments: &[Segment],
-    most: usize,
-    done: &mut usize,
-) -> impl Iterator<Item = (*mut u8, usize, usize)> {
-    segments.iter().map_while(move |segment| {
-        let (at, len) = (*done, segment.len.min(most - *done));
-        *done += len;
-        (len > 0).then(|| (locate(pools, segment), at, len))
-    })
-}
-
-/// Makes each copy of `(from, to, len)`, between the host and wherever `pool` is.
-///
-/// # Safety
-/// Each range must be valid for its access.
-pub(super) unsafe fn copy_all(
-    pool: &Pool,
-    copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
-) -> io::Result<()> {
-    // SAFETY: the caller's promise; `copy_to` allows the two to overlap.
-    unsafe {
-        let Some(device) = pool.device() else {
-            copies.for_each(|(from, to, len)| from.copy_to(to, len));
-            return Ok(());
-        };
-        device.copy_all(copies)
+    read: impl FnOnce(&[&[u8]]) -> T,
+) -> io::Result<T> {
+    if let Some(device) = pools[0].device() {
+        let mut staging = Staging::borrow(device, Segment::total(segments))?;
+        staging.start_gather(pools, segments)?;
+        let mut staged = &*staging.wait()?;
+        let parts = segments.iter().map_while(|segment| staged.split_off(..segment.len));
+        return Ok(read(&Vec::from_iter(parts)));
     }
-}
-
-/// Shows `read` the segments' bytes, which lie on the host, for as long as the call lasts.
-pub(crate) fn view<T>(pools: &[Pool], segments: &[Segment], read: impl FnOnce(&[&[u8]]) -> T) -> T {
-    assert!(pools[0].device().is_none(), "only host memory can be viewed");
     let _lock = RangeLock::for_engine(pools, segments, Mode::Read);
     // SAFETY: the bytes are initialised and lie in a live pool. The protocol and the lock let
     // nothing write them meanwhile, and the slices end with this call.
     let slice = |it: &Segment| unsafe {
         std::slice::from_raw_parts(locate(pools, it).cast_const(), it.len)
     };
-    read(&Vec::from_iter(segments.iter().map(slice)))
+    Ok(read(&Vec::from_iter(segments.iter().map(slice))))
 }

@@ -28,6 +28,7 @@ pub fn feed(input: &[u8]) {
         lease: 1 << 30,
         max_requests: 8,
         slice_bytes: 4096,
+        pools_on_gpu: false,
         unused_ticket: Ticket(1),
     });
     let pages = Arc::new(PageMap::new(&ours, [Pages::new([7, 0, 3])]).expect("valid pages"));

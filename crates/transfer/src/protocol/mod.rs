@@ -105,6 +105,8 @@ pub(crate) struct Limits {
     pub lease: Time,
     pub max_requests: usize,
     pub slice_bytes: u64,
+    /// Each visit to the pools costs a kernel launch, so slices are cut coarser.
+    pub pools_on_gpu: bool,
     /// A ticket under which no peer makes an offer.
     pub unused_ticket: Ticket,
 }
@@ -211,7 +213,7 @@ impl Machine {
 
     /// The next slice of the queue. Its jobs take turns, so none starves.
     pub fn next_slice(&mut self, queue: Queue, now: Time) -> Option<Slice> {
-        let bytes = self.limits.slice_bytes;
+        let limits = self.limits;
         loop {
             let job = self.queues.get_mut(&queue)?.pop_front()?;
             let cutter = if job.sending {
@@ -220,13 +222,7 @@ impl Machine {
                 self.reader_cutter(job, now)
             };
             let Some(cutter) = cutter.filter(|cutter| cutter.has_slice()) else { continue };
-            // Finer slices let threads share a small read, and keep the work of a codec or a
-            // checksum in the cache.
-            let Work { plan, remote_pages, coding, checksum, .. } = &*cutter.work;
-            let fine = coding.is_some()
-                || checksum.is_some()
-                || (remote_pages.is_some() && plan.bytes <= EXPRESS_BYTES);
-            let slice = cutter.cut(if fine { bytes / 4 } else { bytes });
+            let slice = cutter.cut(limits);
             if cutter.has_slice() {
                 self.queues.entry(queue).or_default().push_back(job);
             }

@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use kvferry_codecs::Coding;
 
-use super::{Hash, JobId, LinkId};
+use super::{EXPRESS_BYTES, Hash, JobId, Limits, LinkId};
 use crate::layout::{PageMap, Plan, Segment, Side};
 
 /// A slice takes about 100 µs at memory speed, so nothing waits long behind one.
@@ -44,6 +44,13 @@ pub(crate) struct Work {
 pub(crate) struct Slice {
     pub work: Arc<Work>,
     pub pieces: Range<u64>,
+}
+
+impl Slice {
+    /// Its size before any codec.
+    pub fn raw_bytes(&self) -> usize {
+        self.work.plan.shapes(self.pieces.clone()).map(|piece| piece.raw_bytes()).sum()
+    }
 }
 
 impl Work {
@@ -94,7 +101,24 @@ impl Cutter {
         was_dry && self.has_slice()
     }
 
-    pub fn cut(&mut self, bytes: u64) -> Slice {
+    fn slice_bytes(&self, Limits { slice_bytes, pools_on_gpu, .. }: Limits) -> u64 {
+        let Work { plan, remote_pages, coding, checksum, .. } = &*self.work;
+        // Finer slices let threads share a small read, and keep the work of a codec or a checksum
+        // in the cache.
+        let fine = coding.is_some()
+            || checksum.is_some()
+            || (remote_pages.is_some() && plan.bytes <= EXPRESS_BYTES);
+        match (pools_on_gpu, self.queue) {
+            // These never cross a lane. Those with a checksum must fit a pinned buffer.
+            (true, Queue::Local(_)) if checksum.is_some() => 4 * slice_bytes,
+            (true, Queue::Local(_)) => 16 * slice_bytes,
+            (false, _) if fine => slice_bytes / 4,
+            _ => slice_bytes,
+        }
+    }
+
+    pub fn cut(&mut self, limits: Limits) -> Slice {
+        let bytes = self.slice_bytes(limits);
         let pieces = self.lost.pop().unwrap_or_else(|| {
             let end = self.work.plan.slice_end(self.next, bytes).min(self.ready);
             std::mem::replace(&mut self.next, end)..end

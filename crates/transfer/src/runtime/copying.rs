@@ -15,8 +15,8 @@ impl EngineRuntime {
         let taken = self.step(|state, now| {
             let slice = state.machine.next_slice(Queue::Local(class), now)?;
             let job = slice.work.job;
-            let link = state.links.get(&job.link).filter(|_| !job.sending);
-            Some((link.and_then(|link| link.reader.clone()), state.machine.enter(job)?, slice))
+            let reader = state.readers.get(&job.link).filter(|_| !job.sending).cloned();
+            Some((reader, state.machine.enter(job)?, slice))
         });
         let Some((reader, entry, slice)) = taken else { return false };
         let guard = PageGuard::new(&self.driver(), entry);

@@ -16,7 +16,7 @@ use crate::{
     link::{Redial, Rejoining, Resuming},
     log::log,
     os::clock::{self, Time},
-    protocol::{Class, LaneId},
+    protocol::LaneId,
     sync::Mutex,
     transport::Runtime,
 };
@@ -164,8 +164,7 @@ impl EngineRuntime {
             let result = failover.redial.resume(&self.identity, at, &link.control, attempt);
             if self.note_outcome(failover, at, &result) {
                 failover.state.lock().control_address = at;
-                self.mailboxes
-                    .send(Class::Express, || Letter::AddControl(id, link.control.clone()));
+                self.mailboxes.send_to_control(Letter::AddControl(id, link.control.clone()));
                 return true;
             }
             let cause = result.err().map(|error| Cause::of_message(&error.to_string()));
@@ -229,8 +228,8 @@ impl EngineRuntime {
     pub(super) fn admit_control(&self, resuming: Resuming) -> io::Result<()> {
         let link = self.link_with_failover(resuming.token);
         if let (true, Some(link)) = (resuming.reply(link.as_ref().map(|it| &*it.control))?, &link) {
-            let letter = || Letter::AddControl(link.facts.link, link.control.clone());
-            self.mailboxes.send(Class::Express, letter);
+            let letter = Letter::AddControl(link.facts.link, link.control.clone());
+            self.mailboxes.send_to_control(letter);
         }
         Ok(())
     }

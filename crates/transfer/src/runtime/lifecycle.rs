@@ -21,11 +21,22 @@ use crate::{
     link::{Identity, Listener},
     log::log,
     os,
+    protocol::Class,
     transport::{Runtime, Transports},
 };
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Role {
+    /// Makes no call to a GPU's driver.
+    Control,
+    /// Does little at a time, and should do it soon.
+    Prompt,
+    /// Moves large requests, and has this number among the threads of its kind.
+    Bulk(usize),
+}
+
 impl EngineRuntime {
-    /// Starts the express worker, the bulk workers, and the threads that transports ask for.
+    /// Starts the workers, and the threads that transports ask for.
     pub fn start(
         identity: Identity,
         listener: Listener,
@@ -33,10 +44,10 @@ impl EngineRuntime {
         let identity = Arc::new(identity);
         let transports = Transports::open(&identity)?;
         let start = || {
-            let polls = (0..=identity.config.threads).map(|_| Poll::new());
-            let polls = polls.collect::<io::Result<Vec<_>>>()?;
+            let (mailboxes, polls) =
+                Mailboxes::new(identity.config.threads, identity.device().is_some())?;
             let acceptor = Acceptor::new(listener, polls[0].registry())?;
-            let runtime = Arc::new(Self::new(identity, transports, Mailboxes::new(&polls)?));
+            let runtime = Arc::new(Self::new(identity, transports, mailboxes));
             let threads =
                 runtime.spawn_all(polls, acceptor).inspect_err(|_| runtime.shut_down())?;
             io::Result::Ok((runtime, threads))
@@ -50,35 +61,46 @@ impl EngineRuntime {
         acceptor: Acceptor,
     ) -> io::Result<Vec<JoinHandle<()>>> {
         let (mut threads, mut acceptor) = (Vec::new(), Some(acceptor));
+        let first_bulk = polls.len() - self.identity.config.threads;
         for (index, poll) in polls.into_iter().enumerate() {
             let mut worker = Worker::new(self.clone(), index, poll, acceptor.take());
-            let name = if index == 0 { "express" } else { "bulk" };
-            threads.push(self.spawn(name, index.checked_sub(1), move || worker.run())?);
+            let (name, role) = match self.mailboxes.duties(index).slices {
+                None => ("control", Role::Control),
+                Some(Class::Express) => ("express", Role::Prompt),
+                Some(Class::Bulk) => ("bulk", Role::Bulk(index - first_bulk)),
+            };
+            threads.push(self.spawn(name, role, move || worker.run())?);
+        }
+        if self.identity.device().is_some() {
+            let runtime = self.clone();
+            threads.push(self.spawn("events", Role::Prompt, move || runtime.follow_events())?);
         }
         for (name, transport) in self.transports.iter() {
             for (index, run) in transport.threads().into_iter().enumerate() {
-                threads.push(self.spawn(name, Some(index), run)?);
+                threads.push(self.spawn(name, Role::Bulk(index), run)?);
             }
         }
         Ok(threads)
     }
 
-    /// `bulk_index` numbers the threads of a kind that move large requests.
     fn spawn(
         self: &Arc<Self>,
         name: &str,
-        bulk_index: Option<usize>,
+        role: Role,
         mut run: impl FnMut() + Send + 'static,
     ) -> io::Result<JoinHandle<()>> {
         let runtime = self.clone();
         thread::Builder::new().name(format!("kvferry-{name}")).spawn(move || {
             os::thread::block_sigpipe();
-            match bulk_index {
-                Some(index) => {
+            match role {
+                Role::Bulk(index) => {
                     os::thread::pin_if_one_per_cpu(index, runtime.identity.config.threads)
                 }
-                None => os::thread::ask_for_short_turns(),
+                Role::Control | Role::Prompt => os::thread::ask_for_short_turns(),
             }
+            // Entered once and for all. If that fails, each later use tries again and says why.
+            let device = runtime.identity.device().filter(|_| role != Role::Control);
+            let _entered = device.map(|device| device.enter());
             while runtime.survive(&mut run).is_none() && !runtime.step(|state, _| state.shut_down) {
             }
         })
@@ -108,6 +130,7 @@ impl EngineRuntime {
             self.close_link(peer.link, Error::ShutDown);
         }
         self.mailboxes.send_to_all(|| Letter::Stop);
+        self.readiness.stop();
         self.transports.iter().for_each(|(_, transport)| transport.stop());
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     link::{self, Control, Established, Identity, NewLane, Socket},
     log::log,
     os::{clock::Time, fork::Process},
-    protocol::{Class, Features, LaneId, LinkId, Machine, Message, Slice},
+    protocol::{Features, LaneId, LinkId, Machine, Message, Slice},
     sync::Mutex,
     transport::{Attached, Driver, Feed, Reader, Runtime},
 };
@@ -24,7 +24,6 @@ pub(super) struct Link {
     pub facts: Arc<PeerFacts>,
     pub features: Features,
     pub control: Arc<Control>,
-    pub reader: Option<Reader>,
     /// The lanes in use. Each one's worker owns its stream.
     pub lanes: Mutex<BTreeMap<LaneId, LaneSocket>>,
     pub liveness: Mutex<Liveness>,
@@ -109,7 +108,8 @@ impl EngineRuntime {
                 address,
                 transport,
                 has_lanes: !lanes.is_empty(),
-                caller_can_copy: matches!(&reader, Some(Reader::Inline(it)) if it.is_cpu_bound()),
+                caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
+                    && self.identity.device().is_none(),
                 clock_origin: link.peer_clock_origin,
                 inbound: terms.inbound.clone(),
                 process: self.process,
@@ -119,7 +119,6 @@ impl EngineRuntime {
                 facts: facts.clone(),
                 features,
                 control,
-                reader: reader.clone(),
                 lanes: Mutex::default(),
                 liveness: Mutex::default(),
                 failover: link.redial.map(|redial| Failover::new(redial, lanes.len())),
@@ -128,8 +127,9 @@ impl EngineRuntime {
             for (slot, lane) in lanes.into_iter().enumerate() {
                 self.add_lane(state, &link, LaneId(slot as u32), slot, lane);
             }
-            self.mailboxes.post(Class::Express, || Letter::AddControl(id, link.control.clone()));
+            self.mailboxes.control().post(Letter::AddControl(id, link.control.clone()));
             state.links.insert(id, link);
+            state.readers.extend(reader.clone().map(|reader| (id, reader)));
             Ok(facts)
         })?;
         if let Some(Reader::Queued(reader)) = reader {
@@ -203,20 +203,20 @@ impl Runtime for EngineRuntime {
             let closed = state.links.remove(&link)?;
             closed.facts.closed.get_or_init(|| error.clone());
             state.machine.close_link(link, &error);
-            Some(closed)
+            Some((closed, state.readers.remove(&link)))
         });
-        let Some(closed) = closed else { return };
+        let Some((closed, reader)) = closed else { return };
         let _ = closed.control.flush(); // The last `Done` may still be queued.
         closed.control.shut_down();
         closed.lanes.lock().clear();
         self.mailboxes.send_to_all(|| Letter::Close(link));
-        if let Some(Reader::Queued(reader)) = &closed.reader {
+        if let Some(Reader::Queued(reader)) = &reader {
             reader.wake();
         }
         let peer = closed.facts.address;
         log!(self.identity.log, INFO, %peer, %error, "disconnected");
-        // Its reader may hold a mapping of many gigabytes.
-        self.mailboxes.for_lane(0, 1).post(Letter::Dispose(closed));
+        // Unmapping many gigabytes takes a while, and closing a GPU's handle waits for the GPU.
+        self.mailboxes.for_lane(0, 1).post(Letter::Dispose(Box::new(reader)));
         self.mailboxes.ring();
     }
 
@@ -229,8 +229,8 @@ impl Runtime for EngineRuntime {
             self.abandon_lane(&link, lane, error);
             self.step(|state, _| state.machine.lose_lane(id, lane, unfinished.as_ref()));
         } else {
-            // The express worker closes the link, after reading what the peer said before it left.
-            self.mailboxes.send(Class::Express, || Letter::LaneFailed(id, error.clone()));
+            // The control worker closes the link, after reading what the peer said before it left.
+            self.mailboxes.send_to_control(Letter::LaneFailed(id, error));
         }
     }
 }

@@ -25,7 +25,7 @@ pub(super) enum Letter {
     /// Drop this link's connections.
     Close(LinkId),
     /// Drop this, which may take too long for the thread that serves the timers.
-    Dispose(Arc<dyn Any + Send + Sync>),
+    Dispose(Box<dyn Any + Send>),
     /// This link has slices for its lanes.
     Send(LinkId),
     /// There are slices to copy or to sum.
@@ -35,44 +35,79 @@ pub(super) enum Letter {
     Stop,
 }
 
-/// The express worker's, then the bulk workers'.
+/// What a worker serves.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Duties {
+    /// The control connections, the timers and the listener.
+    pub control: bool,
+    pub slices: Option<Class>,
+}
+
+/// The control worker's comes first, and the bulk workers' last.
 #[derive(Debug)]
-pub(super) struct Mailboxes(pub Vec<Mailbox>);
+pub(super) struct Mailboxes {
+    pub all: Vec<Mailbox>,
+    express: usize,
+}
 
 impl Mailboxes {
-    pub fn new(polls: &[Poll]) -> io::Result<Self> {
+    /// On the host one worker serves both control and small requests, which then cross no thread.
+    /// A GPU can keep a thread waiting for any length of time, so there each has its own.
+    pub fn new(bulk_workers: usize, on_gpu: bool) -> io::Result<(Self, Vec<Poll>)> {
+        let express = usize::from(on_gpu);
+        let polls = (0..=express + bulk_workers).map(|_| Poll::new());
+        let polls = polls.collect::<io::Result<Vec<_>>>()?;
         let mailbox = |poll: &Poll| {
             Ok(Mailbox { state: Mutex::default(), waker: Waker::new(poll.registry(), TOKEN)? })
         };
-        polls.iter().map(mailbox).collect::<io::Result<_>>().map(Self)
+        let all = polls.iter().map(mailbox).collect::<io::Result<_>>()?;
+        Ok((Self { all, express }, polls))
+    }
+
+    pub fn duties(&self, worker: usize) -> Duties {
+        let class = if worker == self.express { Class::Express } else { Class::Bulk };
+        Duties { control: worker == 0, slices: (worker >= self.express).then_some(class) }
+    }
+
+    pub fn control(&self) -> &Mailbox {
+        &self.all[0]
+    }
+
+    fn of(&self, class: Class) -> &[Mailbox] {
+        let (express, bulk) = self.all[self.express..].split_at(1);
+        if class == Class::Express { express } else { bulk }
     }
 
     /// Who serves a link's lane. Both peers start at the same bulk worker, so on one host a lane's
     /// two ends share a CPU.
     pub fn for_lane(&self, token: u128, slot: usize) -> &Mailbox {
-        let bulk = self.0.len() - 1;
-        let first = (token % bulk as u128) as usize;
-        &self.0[slot.checked_sub(1).map_or(0, |index| 1 + (first + index) % bulk)]
+        let bulk = self.of(Class::Bulk);
+        let first = (token % bulk.len() as u128) as usize;
+        slot.checked_sub(1).map_or(&self.all[self.express], |it| &bulk[(first + it) % bulk.len()])
     }
 
     /// Posts to each worker of a class. Follow with [`Mailboxes::ring`].
     pub fn post(&self, class: Class, letter: impl Fn() -> Letter) {
-        let (express, bulk) = self.0.split_at(1);
-        let readers = if class == Class::Express { express } else { bulk };
-        readers.iter().for_each(|mailbox| mailbox.post(letter()));
+        self.of(class).iter().for_each(|mailbox| mailbox.post(letter()));
     }
 
     pub fn ring(&self) {
-        self.0.iter().for_each(Mailbox::ring);
+        self.all.iter().for_each(Mailbox::ring);
     }
 
-    pub fn send(&self, class: Class, letter: impl Fn() -> Letter) {
-        self.post(class, letter);
+    pub fn send_to_control(&self, letter: Letter) {
+        self.control().post(letter);
+        self.ring();
+    }
+
+    /// Wakes the workers that a small request needs.
+    pub fn nudge(&self) {
+        self.all[..=self.express].iter().for_each(|mailbox| mailbox.post(Letter::Nudge));
         self.ring();
     }
 
     pub fn send_to_all(&self, letter: impl Fn() -> Letter) {
-        self.0.iter().for_each(|mailbox| mailbox.post(letter()));
+        self.all.iter().for_each(|mailbox| mailbox.post(letter()));
         self.ring();
     }
 }

@@ -13,6 +13,7 @@ mod liveness;
 mod mailbox;
 mod metrics;
 mod notices;
+mod readiness;
 mod requests;
 mod state;
 mod status;

@@ -4,15 +4,9 @@ use std::sync::Arc;
 
 use super::{
     EngineRuntime, OfferStatus, PeerFacts, RequestStatus,
-    mailbox::Letter,
     state::{Request, State},
 };
-use crate::{
-    Error, Result, Ticket,
-    layout::PageMap,
-    os::clock::Time,
-    protocol::{Class, PullOrder},
-};
+use crate::{Error, Result, Ticket, layout::PageMap, os::clock::Time, protocol::PullOrder};
 
 /// Which offer to claim, and how.
 #[derive(Debug, Clone, Copy)]
@@ -114,7 +108,7 @@ impl EngineRuntime {
 
     /// Wakes the express worker while a request is in flight, so that it is up for the answer.
     fn expect_answer(&self) {
-        self.mailboxes.send(Class::Express, || Letter::Nudge);
+        self.mailboxes.nudge();
     }
 }
 

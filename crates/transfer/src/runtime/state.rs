@@ -10,6 +10,7 @@ use super::{
     mailbox::{Letter, Mailboxes},
     metrics::Metrics,
     notices::Notices,
+    readiness::Readiness,
     status::{OfferStatus, RequestStatus},
 };
 use crate::{
@@ -22,7 +23,7 @@ use crate::{
         host,
         spin::Spinner,
     },
-    protocol::{Class, Landing, Limits, LinkId, Machine, Output, Queue, RequestId, SLICE_BYTES},
+    protocol::{Landing, Limits, LinkId, Machine, Output, Queue, RequestId, SLICE_BYTES},
     sync::Mutex,
     transport::{QueuedReader, Reader, Transports},
 };
@@ -37,6 +38,7 @@ pub(crate) struct EngineRuntime {
     pub(super) metrics: Metrics,
     pub(super) spinner: Spinner,
     pub(super) mailboxes: Mailboxes,
+    pub(super) readiness: Readiness,
     state: Mutex<State>,
 }
 
@@ -45,6 +47,8 @@ pub(super) struct State {
     pub offers: HashMap<Ticket, Arc<OfferStatus>>,
     pub requests: HashMap<RequestId, Request>,
     pub links: BTreeMap<LinkId, Arc<Link>>,
+    /// Kept apart from the links, so that the control worker never holds the last reference to one.
+    pub readers: HashMap<LinkId, Reader>,
     pub next_link: LinkId,
     pub shut_down: bool,
 }
@@ -76,6 +80,7 @@ impl EngineRuntime {
             lease: clock::nanos(identity.config.lease),
             max_requests: identity.config.max_requests,
             slice_bytes: SLICE_BYTES,
+            pools_on_gpu: identity.device().is_some(),
             unused_ticket: Ticket(host::random()),
         };
         let state = State {
@@ -83,6 +88,7 @@ impl EngineRuntime {
             offers: HashMap::new(),
             requests: HashMap::new(),
             links: BTreeMap::new(),
+            readers: HashMap::new(),
             next_link: LinkId::default(),
             shut_down: false,
         };
@@ -95,6 +101,7 @@ impl EngineRuntime {
             metrics: Metrics::new(),
             spinner: Spinner::default(),
             mailboxes,
+            readiness: Readiness::default(),
             state: Mutex::new(state),
         }
     }
@@ -114,7 +121,7 @@ impl EngineRuntime {
             self.route(&mut state, output, &mut later);
         }
         if state.machine.next_timeout().is_some_and(|due| timer.is_none_or(|was| due < was)) {
-            self.mailboxes.post(Class::Express, || Letter::Nudge);
+            self.mailboxes.control().post(Letter::Nudge);
             later.ring = true;
         }
         drop(state);
@@ -142,9 +149,7 @@ impl EngineRuntime {
                 later.ring = true;
             }
             Output::Wake(Queue::Reader(link)) => {
-                if let Some(Link { reader: Some(Reader::Queued(reader)), .. }) =
-                    state.links.get(&link).map(Arc::as_ref)
-                {
+                if let Some(Reader::Queued(reader)) = state.readers.get(&link) {
                     later.readers.push(reader.clone());
                 }
             }
@@ -172,7 +177,7 @@ impl EngineRuntime {
                 self.identity.offer_table.iter().for_each(|it| it.retract(ticket))
             }
             Output::CloseLane(id, lane) => {
-                self.mailboxes.0.iter().for_each(|it| it.post(Letter::CloseLane(id, lane)));
+                self.mailboxes.all.iter().for_each(|it| it.post(Letter::CloseLane(id, lane)));
                 later.ring = true;
             }
             Output::Notice(link, ticket, spans) => {

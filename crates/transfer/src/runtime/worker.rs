@@ -15,7 +15,7 @@ use super::{
     EngineRuntime,
     acceptor::{Acceptor, LISTENER},
     liveness::Watchdog,
-    mailbox::Letter,
+    mailbox::{Duties, Letter},
 };
 use crate::{
     link::Control,
@@ -34,6 +34,7 @@ pub(super) struct Worker {
     runtime: Arc<EngineRuntime>,
     index: usize,
     class: Class,
+    serves_control: bool,
     poll: Poll,
     acceptor: Option<Acceptor>,
     watchdog: Watchdog,
@@ -55,12 +56,14 @@ impl Worker {
         poll: Poll,
         acceptor: Option<Acceptor>,
     ) -> Self {
-        let class = if index == 0 { Class::Express } else { Class::Bulk };
+        let Duties { control, slices } = runtime.mailboxes.duties(index);
+        let class = slices.unwrap_or(Class::Express);
         Self {
             lanes: transport::lanes(runtime.driver(), class),
             runtime,
             index,
             class,
+            serves_control: control,
             poll,
             acceptor,
             watchdog: Watchdog::default(),
@@ -68,7 +71,7 @@ impl Worker {
             next_token: Token(0),
             controls: HashMap::new(),
             active: BTreeSet::new(),
-            buffer: vec![0; if index == 0 { CONTROL_READ_BYTES } else { 0 }],
+            buffer: vec![0; if control { CONTROL_READ_BYTES } else { 0 }],
             has_copies: false,
         }
     }
@@ -85,7 +88,7 @@ impl Worker {
                 }
                 _ => events.iter().for_each(|event| self.handle_event(event)),
             }
-            self.runtime.mailboxes.0[self.index].collect(&mut letters);
+            self.runtime.mailboxes.all[self.index].collect(&mut letters);
             let busy = !letters.is_empty() || self.has_work();
             if letters.drain(..).try_for_each(|letter| self.handle_letter(letter)).is_break() {
                 return;
@@ -104,25 +107,25 @@ impl Worker {
     /// Also fires the timers: after reading, so that a pause of ours expires no live peer's lease.
     fn choose_timeout(&mut self, last_busy: Time) -> Option<Duration> {
         let mut timeout = None;
-        if self.class == Class::Express {
+        let stays_awake =
+            |now| !self.has_work() && now < last_busy + SPIN && self.runtime.spinner.pause(now);
+        if self.serves_control {
             let (due, idle, now) = self.runtime.step(|state, now| {
                 state.machine.handle_timeout(now);
                 let idle = state.offers.is_empty() && state.requests.is_empty();
                 (state.machine.next_timeout(), idle, now)
             });
-            if !idle
-                && !self.has_work()
-                && now < last_busy + SPIN
-                && self.runtime.spinner.pause(now)
-            {
+            if !idle && stays_awake(now) {
                 return Some(Duration::ZERO);
             }
             let retry = self.acceptor.as_mut().and_then(|it| it.retry(&self.runtime, now));
             let due =
                 [due, retry, self.watchdog.tick(&self.runtime, now)].into_iter().flatten().min();
             timeout = due.map(|due| Duration::from_nanos(due.saturating_sub(now)));
+        } else if self.class == Class::Express && stays_awake(clock::now()) {
+            return Some(Duration::ZERO);
         }
-        let sleep = !self.has_work() && self.runtime.mailboxes.0[self.index].try_sleep();
+        let sleep = !self.has_work() && self.runtime.mailboxes.all[self.index].try_sleep();
         if sleep { timeout } else { Some(Duration::ZERO) }
     }
 

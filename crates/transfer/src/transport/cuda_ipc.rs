@@ -1,17 +1,31 @@
 //! Copies from the peer's GPU memory to ours, within one host.
 
-use std::{io, sync::Arc};
+use std::{
+    collections::HashMap,
+    io,
+    sync::{Arc, Weak},
+};
 
 use super::{Batch, InlineReader, Obstacle, OneSided, Reader, same_host};
 use crate::{
     link::{Identity, Path, RemoteEngine},
     memory::foreign::MappedPools,
+    os::fork::PerProcess,
+    sync::Mutex,
 };
 
-pub(super) const NEEDS: &str = "one host, two processes that see each other's GPU, same_host on, \
-    and both sides' pools on GPUs";
+pub(super) const NEEDS: &str = "one host, same_host on, and both sides' pools on GPUs that both \
+    processes see";
+
+/// This process's engines on GPUs, by id. CUDA opens no handle in the process that made it.
+static NEIGHBOURS: PerProcess<Mutex<HashMap<u128, Weak<Identity>>>> = PerProcess::new();
 
 pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
+    if us.device().is_some() {
+        let mut neighbours = NEIGHBOURS.get().lock();
+        neighbours.retain(|_, engine| engine.strong_count() > 0);
+        neighbours.insert(us.id, Arc::downgrade(us));
+    }
     Ok(Box::new(CudaIpc(us.clone())))
 }
 
@@ -24,6 +38,12 @@ impl OneSided for CudaIpc {
 
     fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
         let (directions, _) = same_host::parse(&self.0, advert, peer)?;
+        let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
+        let gpu = |engine: &Identity| engine.device().map(|device| device.id);
+        if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(&self.0)) {
+            let pools = MappedPools::on_our_gpu(neighbour.pools.clone());
+            return Ok(Reader::Inline(Arc::new(Opened(pools))));
+        }
         let mut handles = Vec::new();
         for pool in &directions.pools {
             let handle = pool.gpu.as_ref();
@@ -45,9 +65,5 @@ impl InlineReader for Opened {
     fn read(&self, batch: &mut Batch) -> io::Result<()> {
         let (from, pools, to) = batch.copies();
         self.0.read(from, pools, to, false)
-    }
-
-    fn is_cpu_bound(&self) -> bool {
-        false
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     Error, Pool,
     link::Identity,
     os::clock::Time,
-    protocol::{Entry, JobId, LaneId, LinkId, Machine, Slice},
+    protocol::{Digest, Entry, JobId, LaneId, LinkId, Machine, Slice},
 };
 
 /// The engine, as its transports see it.
@@ -62,8 +62,14 @@ impl PageGuard {
     }
 
     /// Sums the slice if its request has a checksum, lets go, and reports the slice as done.
-    pub fn finish(mut self, slice: &Slice) {
-        let (digest, entry) = (digest(self.pools(), slice), self.entry.take());
+    pub fn finish(self, slice: &Slice) {
+        let digest = digest(self.pools(), slice);
+        self.finish_with(slice, digest);
+    }
+
+    /// Like [`PageGuard::finish`], for a slice that has been summed already.
+    pub(super) fn finish_with(mut self, slice: &Slice, digest: Digest) {
+        let entry = self.entry.take();
         self.driver.step(|machine, now| {
             entry.into_iter().for_each(|entry| machine.leave(entry));
             machine.finish_slice(slice, digest, now);

@@ -150,11 +150,6 @@ pub(crate) trait InlineReader: Send + Sync {
     fn directory(&self) -> Option<Arc<dyn OfferDirectory>> {
         None
     }
-
-    /// Whether the CPU does the copying, so that a waiting caller can usefully help.
-    fn is_cpu_bound(&self) -> bool {
-        true
-    }
 }
 
 /// Takes batches on threads of its own, and finishes each when its bytes have landed.

@@ -2,8 +2,11 @@
 
 mod codecs;
 mod completions;
+#[allow(unsafe_code)]
+mod cuda;
 mod failover;
 mod faults;
+mod gpu;
 mod hardware;
 mod input;
 mod layouts;

@@ -36,7 +36,10 @@ fn second_process() {
     if role == "guard" {
         set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
     }
-    let rank = Rank::with(config, transport, cache(PAGES));
+    let rank = match role {
+        "virtual" => Rank::over(config, cache(PAGES), crate::cuda::virtual_memory_pool),
+        _ => Rank::with(config, transport, cache(PAGES)),
+    };
     let _held: Box<dyn std::any::Any> = if role == "receive" {
         let transfer =
             rank.engine.connect(address).unwrap().pull(ticket, pull(&all_pages())).unwrap();
@@ -55,13 +58,13 @@ fn second_process() {
     std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
 }
 
-struct Process {
+pub struct Process {
     child: Child,
-    address: String,
+    pub address: String,
 }
 
 impl Process {
-    fn start(role: &str, transport: Transport, address: &str, ticket: Ticket) -> Self {
+    pub fn start(role: &str, transport: Transport, address: &str, ticket: Ticket) -> Self {
         let mut child = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "processes::second_process", "--ignored", "--nocapture"])
             .env(ROLE, format!("{role} {transport} {address} {ticket}"))
@@ -122,6 +125,22 @@ fn a_killed_sender_fails_the_pull_at_once_and_its_restart_is_recognised() {
         let to = shuffled(PAGES, PAGES as usize, 1);
         fetch(&new, ticket, &to).unwrap();
         receiver.assert_holds(1, &to);
+    }
+}
+
+#[test]
+fn another_process_is_resharded_and_summed() {
+    let mut shard = cache(PAGES);
+    (shard.heads, shard.page_tokens, shard.order) = (1..3, 48, PageOrder::TokensFirst);
+    for transport in transports() {
+        let (ticket, receiver) = (Ticket::random(), Rank::new(transport, shard.clone()));
+        let sender = Process::start("send", transport, "127.0.0.1:0", ticket);
+        let (peer, to) =
+            (receiver.engine.connect(&sender.address).unwrap(), shuffled(PAGES, 80, 1));
+        assert_eq!(peer.transport(), transport);
+        let missing = Pull::new([Pages::new(to.clone()).tokens(21..3830)]).checksum(true);
+        ended(&peer.pull(ticket, missing).unwrap()).unwrap();
+        receiver.assert_holds_only(&[(1, &to, 21..3830)]);
     }
 }
 

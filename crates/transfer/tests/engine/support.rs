@@ -1,6 +1,7 @@
 //! Engines whose every byte says where it belongs.
 
 use std::{
+    collections::BTreeMap,
     ops::Range,
     time::{Duration, Instant},
 };
@@ -69,8 +70,12 @@ impl Rank {
     }
 
     pub fn with(config: Config, transport: Transport, cache: PagedCache) -> Self {
+        Self::over(config, cache, |bytes| pool(transport, bytes))
+    }
+
+    pub fn over(config: Config, cache: PagedCache, pool: impl FnOnce(usize) -> Pool) -> Self {
         let layout = cache.layout("model", "bf16").unwrap();
-        let pool = pool(transport, layout.pool_bytes(0));
+        let pool = pool(layout.pool_bytes(0));
         Self { engine: Engine::new(config, layout, [pool.clone()]).unwrap(), pool, cache }
     }
 
@@ -118,7 +123,14 @@ impl Rank {
 
     pub fn fill(&self, seed: u64, ids: &[u32]) {
         let tokens = 0..ids.len() as u32 * self.cache.page_tokens;
-        self.cells(seed, ids, tokens, |offset, cell| self.pool.write(offset, cell).unwrap());
+        // Page by page, since each write to a GPU takes a while.
+        let size = self.cache.page_tokens as usize * self.cache.heads.len() * self.cache.head_bytes;
+        let mut pages = BTreeMap::new();
+        self.cells(seed, ids, tokens, |at, cell| {
+            let page = pages.entry(at / size).or_insert_with(|| vec![0; size]);
+            page[at % size..][..cell.len()].copy_from_slice(cell);
+        });
+        pages.iter().for_each(|(page, bytes)| self.pool.write(page * size, bytes).unwrap());
     }
 
     pub fn offer(&self, seed: u64, ids: &[u32]) -> Offer {
@@ -210,11 +222,20 @@ pub fn assert_link_works(sender: &Rank, receiver: &Rank, peer: &Peer) {
     assert_eq!(released(&offer), Release::Delivered);
 }
 
-/// Runs the tests whose names hold `filter` again, on another transport.
-pub fn rerun(filter: &str, transport: &str, settings: &[(&str, &str)]) {
+/// Runs the tests that these arguments choose in a new process. Returns whether they passed, and
+/// what they printed.
+pub fn run_tests(arguments: &[&str], settings: &[(&str, &str)]) -> (bool, String) {
     let mut suite = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = suite.args(arguments).envs(settings.to_vec()).output().unwrap();
+    let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(!printed.contains("running 0 tests"), "no test matches {arguments:?}");
+    (output.status.success(), printed)
+}
+
+/// Runs the whole suite again, on another transport.
+pub fn rerun(transport: &str, settings: &[(&str, &str)]) {
+    let settings = [settings, &[(TRANSPORTS_VARIABLE, transport)]].concat();
     // These bring their own transport, which cannot read a GPU's memory.
-    suite.args([filter, "--skip", "test_transport::"]);
-    suite.env(TRANSPORTS_VARIABLE, transport).envs(settings.to_vec());
-    assert!(suite.status().unwrap().success());
+    let (passed, printed) = run_tests(&["--skip", "test_transport::"], &settings);
+    assert!(passed, "{printed}");
 }

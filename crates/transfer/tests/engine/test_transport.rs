@@ -7,7 +7,7 @@ use crate::support::*;
 #[test]
 fn it_passes_the_whole_suite() {
     if std::env::var_os(TRANSPORTS_VARIABLE).is_none() {
-        rerun("", "testing", &[]);
+        rerun("testing", &[]);
     }
     let [sender, receiver] = [0; 2].map(|_| Rank::new(Transport::Testing, cache(1)));
     assert_eq!(receiver.connect(&sender).transport(), Transport::Testing);

@@ -1,175 +1,216 @@
-//! Copies to and from a GPU. With two pinned buffers, one is copied while the other is on the wire.
+//! A stream of high priority, on which one kernel makes a whole list of copies.
+//!
+//! Everything here is called with the device entered.
 
-use std::{io, mem::swap, ptr::null_mut};
+use std::{ffi::c_void, io, ptr::null_mut, sync::Arc};
 
 use cudarc::driver::sys as driver;
 
-use super::{Device, check};
-use crate::{
-    layout::Segment,
-    memory::{Cursor, Mode, Pool, RangeLock, locate},
-};
+use super::{check, pinned::Pinned};
 
-const STAGING_BYTES: usize = 256 << 10;
+const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
+const BLOCK_THREADS: u32 = 128;
+/// Longer copies are split, so that each group of threads has a like share.
+const MOST_BYTES_PER_COPY: usize = 16 << 10;
+/// The list is used again only after a wait.
+const LIST_COPIES: usize = 32 << 10;
 /// The stream does not wait for the default one, on which the model may be running.
 const NON_BLOCKING: u32 = 1;
 
-/// A stream and its pinned buffer. It is made, used and dropped with its context current.
-#[derive(Debug)]
-pub(super) struct StagingBuffer {
-    stream: usize,
-    buffer: usize,
+/// How the kernel is launched.
+#[derive(Clone, Copy)]
+struct Grid {
+    threads_per_copy: u32,
+    most_blocks: u32,
+    /// The first launch has this many copies, and each later one twice as many as the last.
+    first_copies: usize,
 }
 
-impl StagingBuffer {
-    fn new() -> io::Result<Self> {
-        let (mut stream, mut buffer) = (null_mut(), null_mut());
-        // SAFETY: each call writes its handle, and the buffer has `STAGING_BYTES`.
+/// The GPU copies faster than the host writes the list, so it starts on the first part early.
+const WITHIN_GPU: Grid = Grid { threads_per_copy: 32, most_blocks: u32::MAX, first_copies: 1024 };
+/// A few blocks fill the bus, and leave the other multiprocessors to the model.
+const OVER_BUS: Grid = Grid { threads_per_copy: 128, most_blocks: 32, first_copies: LIST_COPIES };
+
+/// `Copy` in `copy.cu`.
+#[repr(C)]
+struct ListedCopy {
+    from: u64,
+    to: u64,
+}
+
+impl ListedCopy {
+    fn new(from: usize, to: usize, bytes: u16) -> Self {
+        let [high, low] = bytes.to_be_bytes().map(|byte| u64::from(byte) << 56);
+        Self { from: from as u64 | high, to: to as u64 | low }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Kernel {
+    module: usize,
+    function: usize,
+}
+
+impl Kernel {
+    /// The driver compiles the PTX for its GPU, and caches the result on disk.
+    pub fn load() -> io::Result<Self> {
+        let (mut module, mut function) = (null_mut(), null_mut());
+        let action = "load the copy kernel, which needs driver 525 and compute capability 7.0";
+        // SAFETY: both strings are terminated, and each call writes its handle.
         unsafe {
-            check("make a stream", driver::cuStreamCreate(&mut stream, NON_BLOCKING))?;
-            let mut staging = Self { stream: stream as usize, buffer: 0 };
-            check("pin memory", driver::cuMemHostAlloc(&mut buffer, STAGING_BYTES, 0))?;
-            buffer.cast::<u8>().write_bytes(0, STAGING_BYTES);
-            staging.buffer = buffer as usize;
-            Ok(staging)
+            check(action, driver::cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
+            let mut kernel = Self { module: module as usize, function: 0 };
+            check(action, driver::cuModuleGetFunction(&mut function, module, c"copy".as_ptr()))?;
+            kernel.function = function as usize;
+            Ok(kernel)
         }
+    }
+}
+
+impl Drop for Kernel {
+    fn drop(&mut self) {
+        // SAFETY: each channel holds the kernel, and is idle when it is dropped.
+        unsafe { driver::cuModuleUnload(self.module as _) };
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Channel {
+    kernel: Arc<Kernel>,
+    stream: usize,
+    list: Pinned,
+    /// The copies in the list that a kernel has been given, and may still be reading.
+    launched: usize,
+    is_busy: bool,
+}
+
+impl Channel {
+    pub fn new(kernel: Arc<Kernel>) -> io::Result<Self> {
+        let list = Pinned::new(LIST_COPIES * size_of::<ListedCopy>())?;
+        let (mut stream, mut lowest, mut highest) = (null_mut(), 0, 0);
+        // SAFETY: each call writes its results.
+        unsafe {
+            check("make a stream", driver::cuCtxGetStreamPriorityRange(&mut lowest, &mut highest))?;
+            let made = driver::cuStreamCreateWithPriority(&mut stream, NON_BLOCKING, highest);
+            check("make a stream", made)?;
+        }
+        let mut channel =
+            Self { kernel, stream: stream as usize, list, launched: 0, is_busy: false };
+        // A stream's first launch is slow.
+        channel.launch(0, OVER_BUS)?;
+        channel.wait().map(|()| channel)
     }
 
     /// # Safety
-    /// Both ranges must stay valid until the stream has been waited for.
-    unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) -> io::Result<()> {
+    /// The range must stay valid until the next wait.
+    pub unsafe fn start_clearing(&mut self, address: u64, len: usize) -> io::Result<()> {
+        self.is_busy = true;
         // SAFETY: the caller's promise.
-        check("copy", unsafe {
-            driver::cuMemcpyAsync(to as u64, from as u64, len, self.stream as _)
-        })
+        check("clear memory", unsafe { driver::cuMemsetD8Async(address, 0, len, self.stream as _) })
     }
 
-    /// Starts copying up to `most` bytes between the buffer and the cursor. Returns how many.
-    fn start(&self, pools: &[Pool], at: &mut Cursor, most: usize, out: bool) -> io::Result<usize> {
-        let (mut done, most) = (0, most.min(STAGING_BYTES));
-        while let Some(segment) = at.rest().first().filter(|_| done < most) {
-            let (page, buffer) = (locate(pools, segment), (self.buffer + done) as *mut u8);
-            let (len, (from, to)) =
-                (segment.len.min(most - done), if out { (page, buffer) } else { (buffer, page) });
-            // SAFETY: both ranges are in bounds, and `with_channel` waits before it returns.
-            unsafe { self.copy(from, to, len) }?;
-            at.advance(len);
-            done += len;
-        }
-        Ok(done)
-    }
-
-    /// The buffer, once the copies under way have ended.
-    fn wait(&mut self) -> io::Result<&mut [u8]> {
-        // SAFETY: the buffer is initialised, and with the stream idle nothing else touches it.
-        unsafe {
-            check("finish a copy", driver::cuStreamSynchronize(self.stream as _))?;
-            Ok(std::slice::from_raw_parts_mut(self.buffer as *mut u8, STAGING_BYTES))
-        }
-    }
-}
-
-impl Drop for StagingBuffer {
-    fn drop(&mut self) {
-        // SAFETY: the stream is idle, or its context has failed for good.
-        unsafe {
-            driver::cuStreamDestroy_v2(self.stream as _);
-            if self.buffer != 0 {
-                driver::cuMemFreeHost(self.buffer as _);
-            }
-        }
-    }
-}
-
-impl Device {
-    /// No copy is under way any more when this returns.
-    fn with_channel<T>(
-        &self,
-        work: impl FnOnce(&mut [StagingBuffer; 2]) -> io::Result<T>,
-    ) -> io::Result<T> {
-        self.enter(|| {
-            let spare = self.spare_channels.lock().pop();
-            let mut buffers = match spare {
-                Some(buffers) => buffers,
-                None => [StagingBuffer::new()?, StagingBuffer::new()?],
-            };
-            let answer = work(&mut buffers);
-            buffers
-                .each_mut()
-                .map(|staging| staging.wait().map(drop))
-                .into_iter()
-                .try_for_each(|end| end)?;
-            self.spare_channels.lock().push(buffers);
-            answer
-        })
-    }
-
-    /// Makes a channel ahead of the first request.
-    pub fn warm(&self) -> io::Result<()> {
-        self.with_channel(|_| Ok(()))
-    }
-
-    /// Makes each copy of `(from, to, len)`.
+    /// One copy by the driver, which unlike the kernel can reach memory that is not pinned.
     ///
     /// # Safety
-    /// Each range must be valid, on this GPU or on the host, until this returns.
-    pub(in crate::memory) unsafe fn copy_all(
-        &self,
-        mut copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
+    /// Both ranges must stay valid until the next wait.
+    pub unsafe fn start_copy(
+        &mut self,
+        from: *const u8,
+        to: *mut u8,
+        len: usize,
     ) -> io::Result<()> {
-        self.with_channel(|[staging, _]| {
-            // SAFETY: the caller's promise, and `with_channel` waits.
-            copies.try_for_each(|(from, to, len)| unsafe { staging.copy(from, to, len) })
+        self.is_busy = true;
+        // SAFETY: the caller's promise.
+        check("copy", unsafe { driver::cuMemcpyAsync(to as _, from as _, len, self.stream as _) })
+    }
+
+    /// # Safety
+    /// Each `(from, to, len)` must be GPU memory that stays valid until the next wait.
+    pub unsafe fn start_within_gpu(
+        &mut self,
+        copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
+    ) -> io::Result<()> {
+        self.start(copies, WITHIN_GPU)
+    }
+
+    /// # Safety
+    /// As for [`Channel::start_within_gpu`], but one end of each copy is pinned memory.
+    pub unsafe fn start_over_bus(
+        &mut self,
+        copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
+    ) -> io::Result<()> {
+        self.start(copies, OVER_BUS)
+    }
+
+    fn start(
+        &mut self,
+        copies: impl Iterator<Item = (*const u8, *mut u8, usize)>,
+        grid: Grid,
+    ) -> io::Result<()> {
+        let (mut end, mut batch) = (self.launched, grid.first_copies);
+        for (from, to, len) in copies {
+            let mut done = 0;
+            while done < len {
+                if end == LIST_COPIES {
+                    self.launch(end, grid)?;
+                    self.wait()?;
+                    end = 0;
+                } else if end - self.launched == batch {
+                    self.launch(end, grid)?;
+                    batch *= 2;
+                }
+                let bytes = MOST_BYTES_PER_COPY.min(len - done);
+                let copy = ListedCopy::new(from as usize + done, to as usize + done, bytes as u16);
+                // SAFETY: the entry lies in the list, beyond those that a kernel may be reading.
+                unsafe { (self.list.address as *mut ListedCopy).add(end).write(copy) };
+                (end, done) = (end + 1, done + bytes);
+            }
+        }
+        if end > self.launched { self.launch(end, grid) } else { Ok(()) }
+    }
+
+    /// Starts the listed copies up to `end`.
+    fn launch(&mut self, end: usize, grid: Grid) -> io::Result<()> {
+        let first = std::mem::replace(&mut self.launched, end);
+        let mut list = (self.list.address + first * size_of::<ListedCopy>()) as u64;
+        let (mut count, mut width) = ((end - first) as u32, grid.threads_per_copy);
+        let blocks = (count * width).div_ceil(BLOCK_THREADS).clamp(1, grid.most_blocks);
+        let mut arguments: [*mut c_void; 3] =
+            [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut width).cast()];
+        self.is_busy = true;
+        // SAFETY: the arguments are the kernel's, and whoever listed the copies vouched for them.
+        check("start a copy", unsafe {
+            driver::cuLaunchKernel(
+                self.kernel.function as _,
+                blocks,
+                1,
+                1,
+                BLOCK_THREADS,
+                1,
+                1,
+                0,
+                self.stream as _,
+                arguments.as_mut_ptr(),
+                null_mut(),
+            )
         })
     }
 
-    /// Hands the segments' bytes to `write` until it fails, and returns how many it took.
-    /// Its error is returned only if it took none; a lasting one comes again at the next call.
-    pub fn send(
-        &self,
-        pools: &[Pool],
-        from: &[Segment],
-        mut write: impl FnMut(&[u8]) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let _lock = RangeLock::for_engine(pools, from, Mode::Read);
-        self.with_channel(|[now, next]| {
-            let (mut from, mut sent) = (Cursor::over(from), 0);
-            let mut ready = now.start(pools, &mut from, STAGING_BYTES, true)?;
-            while ready > 0 {
-                let coming = next.start(pools, &mut from, STAGING_BYTES, true)?;
-                let mut bytes = &now.wait()?[..ready];
-                while !bytes.is_empty() {
-                    match write(bytes) {
-                        Ok(written) => (bytes, sent) = (&bytes[written..], sent + written),
-                        Err(error) => return if sent > 0 { Ok(sent) } else { Err(error) },
-                    }
-                }
-                swap(now, next);
-                ready = coming;
-            }
-            Ok(sent)
-        })
+    /// Nothing is under way afterwards. After an error the context runs nothing ever again.
+    pub fn wait(&mut self) -> io::Result<()> {
+        self.launched = 0;
+        if !std::mem::take(&mut self.is_busy) {
+            return Ok(());
+        }
+        // SAFETY: the stream is alive.
+        check("finish a copy", unsafe { driver::cuStreamSynchronize(self.stream as _) })
     }
+}
 
-    /// The counterpart of [`Device::send`].
-    pub fn receive(
-        &self,
-        pools: &[Pool],
-        to: &[Segment],
-        mut read: impl FnMut(&mut [u8]) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let _lock = RangeLock::for_engine(pools, to, Mode::Write);
-        self.with_channel(|[now, next]| {
-            let wanted: usize = to.iter().map(|segment| segment.len).sum();
-            let (mut to, mut landed) = (Cursor::over(to), 0);
-            while landed < wanted {
-                match read(&mut now.wait()?[..STAGING_BYTES.min(wanted - landed)]) {
-                    Ok(bytes) => landed += now.start(pools, &mut to, bytes, false)?,
-                    Err(error) => return if landed > 0 { Ok(landed) } else { Err(error) },
-                }
-                swap(now, next);
-            }
-            Ok(landed)
-        })
+impl Drop for Channel {
+    fn drop(&mut self) {
+        let _ = self.wait();
+        // SAFETY: the stream is idle.
+        unsafe { driver::cuStreamDestroy_v2(self.stream as _) };
     }
 }

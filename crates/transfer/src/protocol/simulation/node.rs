@@ -69,6 +69,7 @@ impl Node {
                 lease,
                 max_requests: 64,
                 slice_bytes: 2048,
+                pools_on_gpu: false,
                 unused_ticket,
             }),
             memory: vec![SCRIBBLE; layout.pool_bytes(0)],

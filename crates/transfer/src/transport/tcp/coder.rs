@@ -39,6 +39,7 @@ impl Coder {
         self.spare = buffer;
     }
 
+    /// Encodes a slice from its pages, and lets go of them as soon as they are copied.
     pub fn encode(
         &mut self,
         guard: PageGuard,
@@ -48,35 +49,47 @@ impl Coder {
         self.stage(slice)?;
         gather(guard.pools(), &self.segments, &mut self.raw)?;
         drop(guard);
-        let mut coded = self.borrow(most_coded_bytes(slice))?;
-        let (mut raw, mut written) = (&mut self.raw[..], 0);
-        for piece in slice.work.plan.shapes(slice.pieces.clone()) {
-            let (own, rest) = raw.split_at_mut(piece.raw_bytes());
-            if *coding != Coding::Lossless {
-                piece.mask_unwritten(slice.work.pages.written, own);
-            }
-            (raw, written) = (rest, written + piece.encode(coding, own, &mut coded[written..]));
-        }
-        coded.truncate(written);
-        Ok(coded)
+        let room = self.borrow(most_coded_bytes(slice))?;
+        Ok(encode(slice, coding, &mut self.raw, room))
     }
 
-    pub fn decode(&mut self, driver: &Driver, slice: &Slice, mut coded: &[u8]) -> io::Result<()> {
+    /// Decodes a slice into its pages, unless its request has ended.
+    pub fn decode(&mut self, driver: &Driver, slice: &Slice, coded: &[u8]) -> io::Result<()> {
         self.stage(slice)?;
-        let mut raw = &mut self.raw[..];
-        for piece in slice.work.plan.shapes(slice.pieces.clone()) {
-            let (own, rest) = raw.split_at_mut(piece.raw_bytes());
-            (coded, raw) = (&coded[piece.decode(coded, own).map_err(damaged)?..], rest);
-        }
-        if !coded.is_empty() {
-            return Err(damaged(Damaged));
-        }
+        decode(slice, coded, &mut self.raw)?;
         let Some(guard) = driver.enter(slice.work.job) else { return Ok(()) };
         scatter(guard.pools(), &self.segments, &self.raw).map(drop)
     }
 
     fn stage(&mut self, slice: &Slice) -> io::Result<()> {
         slice.work.segments(slice.pieces.clone(), &mut self.segments);
-        os::resize(&mut self.raw, self.segments.iter().map(|segment| segment.len).sum())
+        os::resize(&mut self.raw, Segment::total(&self.segments))
     }
+}
+
+/// Fills `coded`, which has [`most_coded_bytes`], and cuts it to length. `raw` is spoilt.
+pub(super) fn encode(
+    slice: &Slice,
+    coding: &Coding,
+    mut raw: &mut [u8],
+    mut coded: Vec<u8>,
+) -> Vec<u8> {
+    let mut written = 0;
+    for piece in slice.work.plan.shapes(slice.pieces.clone()) {
+        let (own, rest) = raw.split_at_mut(piece.raw_bytes());
+        if *coding != Coding::Lossless {
+            piece.mask_unwritten(slice.work.pages.written, own);
+        }
+        (raw, written) = (rest, written + piece.encode(coding, own, &mut coded[written..]));
+    }
+    coded.truncate(written);
+    coded
+}
+
+pub(super) fn decode(slice: &Slice, mut coded: &[u8], mut raw: &mut [u8]) -> io::Result<()> {
+    for piece in slice.work.plan.shapes(slice.pieces.clone()) {
+        let (own, rest) = raw.split_at_mut(piece.raw_bytes());
+        (coded, raw) = (&coded[piece.decode(coded, own).map_err(damaged)?..], rest);
+    }
+    if coded.is_empty() { Ok(()) } else { Err(damaged(Damaged)) }
 }

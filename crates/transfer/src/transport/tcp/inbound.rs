@@ -1,20 +1,25 @@
-//! Receiving slices from a data lane: straight into their pages, unless they are coded.
+//! Receiving slices from a data lane: straight into their pages, unless they are coded or
+//! the pages are on a GPU.
 
 use std::{
     io::{self, Read},
     os::fd::AsFd,
+    sync::Arc,
 };
 
-use super::{coder::most_coded_bytes, tools::Tools};
+use super::{
+    coder::{self, most_coded_bytes},
+    tools::Tools,
+    upload::Upload,
+};
 use crate::{
     Pool,
     link::Stream,
-    memory::{Cursor, scatter},
+    memory::{Cursor, cuda::Device, scatter},
     protocol::{LaneId, LinkId, Slice, SliceHeader, Violation},
-    transport::digest::coded_digest,
+    transport::{Driver, digest::coded_digest},
 };
 
-#[derive(Debug)]
 pub(super) struct Inbound {
     link: LinkId,
     lane: LaneId,
@@ -25,12 +30,29 @@ pub(super) struct Inbound {
     pub slice: Option<Slice>,
     cursor: Cursor,
     coded: Option<Vec<u8>>,
+    upload: Option<Upload>,
 }
 
 impl Inbound {
-    pub fn new(link: LinkId, lane: LaneId) -> Self {
+    pub fn new(link: LinkId, lane: LaneId, device: Option<&Arc<Device>>) -> Self {
+        let upload = device.cloned().map(Upload::new);
         let (header, cursor) = ([0; SliceHeader::BYTES], Cursor::default());
-        Self { link, lane, header, header_read: 0, left: 0, slice: None, cursor, coded: None }
+        Self {
+            link,
+            lane,
+            header,
+            header_read: 0,
+            left: 0,
+            slice: None,
+            cursor,
+            coded: None,
+            upload,
+        }
+    }
+
+    /// Lands the whole slices that still wait in a buffer.
+    pub fn flush(&mut self, driver: &Driver) {
+        self.upload.iter_mut().for_each(|upload| upload.flush(driver));
     }
 
     /// Reads to the end of a slice, or fails with `WouldBlock` and goes on from there next time.
@@ -47,11 +69,18 @@ impl Inbound {
                 self.left -= stream.read(&mut coded[filled..])? as u64;
                 continue;
             }
+            if let Some(upload) = self.upload.as_mut().filter(|_| self.slice.is_some()) {
+                let room = upload.room()?;
+                let filled = room.len() - self.left as usize;
+                self.left -= stream.read(&mut room[filled..])? as u64;
+                continue;
+            }
             let room = self.left.min(tools.buffer.len() as u64) as usize;
             let buffer = &mut tools.buffer[..room];
             let guard = self.slice.as_ref().and_then(|slice| tools.driver.enter(slice.work.job));
             let Some(guard) = guard else {
                 self.slice = None;
+                self.flush(&tools.driver);
                 self.left -= stream.read(buffer)? as u64;
                 // Back to the worker's loop, so that endless junk cannot hold the thread.
                 return Ok(());
@@ -62,11 +91,20 @@ impl Inbound {
             }
         }
         self.header_read = 0;
-        if let (Some(slice), Some(coded)) = (self.slice.take(), self.coded.take()) {
-            tools.coder.decode(&tools.driver, &slice, &coded)?;
-            let digest = coded_digest(&slice, &coded);
-            tools.coder.give_back(coded);
-            tools.driver.step(|machine, now| machine.finish_slice(&slice, digest, now));
+        match (self.slice.take(), self.coded.take(), &mut self.upload) {
+            (Some(slice), Some(coded), upload) => {
+                let digest = coded_digest(&slice, &coded);
+                if let Some(upload) = upload {
+                    coder::decode(&slice, &coded, upload.room()?)?;
+                    upload.push(slice, Some(digest));
+                } else {
+                    tools.coder.decode(&tools.driver, &slice, &coded)?;
+                    tools.driver.step(|machine, now| machine.finish_slice(&slice, digest, now));
+                }
+                tools.coder.give_back(coded);
+            }
+            (Some(slice), None, Some(upload)) => upload.push(slice, None),
+            _ => self.flush(&tools.driver),
         }
         Ok(())
     }
@@ -79,6 +117,9 @@ impl Inbound {
             .step(|machine, now| machine.accept_slice(self.link, self.lane, &header, now))
             .map_err(io::Error::other)?;
         let Some(slice @ Slice { work, pieces }) = &self.slice else { return Ok(()) };
+        if let Some(upload) = &mut self.upload {
+            upload.reserve(slice.raw_bytes(), &tools.driver)?;
+        }
         if work.coding.is_some() {
             if header.bytes <= most_coded_bytes(slice) as u64 {
                 self.coded = Some(tools.coder.borrow(header.bytes as usize)?);
@@ -94,9 +135,7 @@ impl Inbound {
 
     fn land(&mut self, pools: &[Pool], stream: &mut Stream) -> io::Result<usize> {
         let to = self.cursor.rest();
-        let bytes = if let Some(device) = pools[0].device() {
-            device.receive(pools, to, |pinned| stream.read(pinned))?
-        } else if let Some(landed) =
+        let bytes = if let Some(landed) =
             stream.read_decrypted(|bytes| scatter::scatter(pools, to, bytes))
         {
             landed?

@@ -1,15 +1,16 @@
 //! A data lane: one connection that carries slices both ways.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use super::{inbound::Inbound, outbound::Outbound, tools::Tools};
 use crate::{
     link::Stream,
+    memory::cuda::Device,
     os::unless_blocked,
     protocol::{Class, LaneId, LinkId, Slice},
+    transport::Driver,
 };
 
-#[derive(Debug)]
 pub(super) struct Lane {
     stream: Stream,
     inbound: Inbound,
@@ -21,13 +22,21 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    pub fn new(link: LinkId, lane: LaneId, class: Class, stream: Stream) -> Self {
-        let (inbound, outbound) = (Inbound::new(link, lane), Outbound::new(link, lane, class));
+    pub fn new(
+        link: LinkId,
+        lane: LaneId,
+        class: Class,
+        stream: Stream,
+        device: Option<&Arc<Device>>,
+    ) -> Self {
+        let (inbound, outbound) =
+            (Inbound::new(link, lane, device), Outbound::new(link, lane, class, device));
         Self { stream, inbound, outbound, readable: true, writable: true, has_work: true }
     }
 
     /// The slice that has begun to arrive and not landed.
-    pub fn into_unfinished(self) -> Option<Slice> {
+    pub fn into_unfinished(mut self, driver: &Driver) -> Option<Slice> {
+        self.inbound.flush(driver);
         self.inbound.slice
     }
 
@@ -36,12 +45,18 @@ impl Lane {
         if self.writable && self.has_work {
             match unless_blocked(self.outbound.step(&mut self.stream, tools))? {
                 Some(sent) => self.has_work = sent,
-                None => self.writable = false,
+                None => {
+                    self.writable = false;
+                    self.outbound.finish_copies()?;
+                }
             }
         }
         if self.readable {
             let received = self.inbound.step(&mut self.stream, tools);
             self.readable = unless_blocked(received)?.is_some();
+            if !self.readable {
+                self.inbound.flush(&tools.driver);
+            }
         }
         Ok(self.readable || (self.writable && self.has_work))
     }

@@ -1,11 +1,13 @@
 //! The two-sided transport: the sender writes slices to data lanes, straight from its pages.
 
 mod coder;
+mod download;
 mod inbound;
 mod lane;
 mod outbound;
 mod pipes;
 mod tools;
+mod upload;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -38,7 +40,8 @@ impl TcpLanes {
     /// After an error the stream's framing is lost, so nothing more may be made of it.
     fn fail(&mut self, link: LinkId, id: LaneId, error: io::Error) {
         if let Some(lane) = self.lanes.remove(&(link, id)) {
-            self.tools.driver.0.lane_failed(link, id, lane.into_unfinished(), error);
+            let unfinished = lane.into_unfinished(&self.tools.driver);
+            self.tools.driver.0.lane_failed(link, id, unfinished, error);
         }
     }
 }
@@ -46,7 +49,8 @@ impl TcpLanes {
 impl Lanes for TcpLanes {
     fn add(&mut self, link: LinkId, lane: LaneId, stream: Stream) {
         self.tools.pipes.warm();
-        self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream));
+        let device = self.tools.driver.0.identity().device();
+        self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream, device));
         self.active.insert((link, lane));
     }
 

@@ -3,33 +3,38 @@
 use std::{
     io::{self, IoSlice, Write},
     os::fd::AsFd,
+    sync::Arc,
 };
 
 use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
-use super::{pipes::Pipe, tools::Tools};
+use super::{
+    coder::{self, most_coded_bytes},
+    download::Download,
+    pipes::Pipe,
+    tools::Tools,
+};
 use crate::{
     link::{BATCH_BYTES, Stream},
     log::log,
-    memory::{Cursor, scatter},
+    memory::{Cursor, cuda::Device, scatter},
     protocol::{Class, JobId, LaneId, LinkId, Slice, SliceHeader},
-    transport::{PageGuard, digest::coded_digest},
+    transport::{Driver, PageGuard, digest::coded_digest},
 };
 
 /// Below this mean segment size, pinning pages costs more than copying them.
 const MIN_LENT_SEGMENT: usize = 4096;
 
-#[derive(Debug)]
 pub(super) struct Outbound {
     link: LinkId,
     lane: LaneId,
     class: Class,
     sending: Option<Sending>,
     cursor: Cursor,
+    download: Option<Download>,
 }
 
-#[derive(Debug)]
 struct Sending {
     job: JobId,
     header: [u8; SliceHeader::BYTES],
@@ -40,11 +45,19 @@ struct Sending {
     pipe: Option<Pipe>,
     /// The payload, if it went through a codec.
     coded: Option<Vec<u8>>,
+    /// Where the payload ends in the pinned buffer, if it came from a GPU.
+    staged_end: usize,
 }
 
 impl Outbound {
-    pub fn new(link: LinkId, lane: LaneId, class: Class) -> Self {
-        Self { link, lane, class, sending: None, cursor: Cursor::default() }
+    pub fn new(link: LinkId, lane: LaneId, class: Class, device: Option<&Arc<Device>>) -> Self {
+        let download = device.cloned().map(Download::new);
+        Self { link, lane, class, sending: None, cursor: Cursor::default(), download }
+    }
+
+    /// Lets go of the pages that are still being copied from a GPU.
+    pub fn finish_copies(&mut self) -> io::Result<()> {
+        self.download.as_mut().map_or(Ok(()), Download::finish_copies)
     }
 
     /// Sends to the end of a slice, or fails with `WouldBlock` and goes on from there next time.
@@ -52,14 +65,9 @@ impl Outbound {
     pub fn step(&mut self, stream: &mut Stream, tools: &mut Tools) -> io::Result<bool> {
         if self.sending.is_none() {
             stream.flush()?;
-            let Self { link, lane, class, .. } = *self;
-            let taken =
-                tools.driver.step(|machine, now| machine.next_slice_on(link, lane, class, now));
-            let Some((header, slice, entry)) = taken else { return Ok(false) };
-            let guard = PageGuard::new(&tools.driver, entry);
-            self.sending = Some(self.begin(header, &slice, guard, stream.is_plain(), tools)?);
+            self.sending = self.begin(stream.is_plain(), tools)?;
         }
-        let Some(sending) = &mut self.sending else { return Ok(true) };
+        let Some(sending) = &mut self.sending else { return Ok(false) };
         while sending.header_sent < SliceHeader::BYTES {
             let rest = &sending.header[sending.header_sent..];
             sending.header_sent += if stream.is_plain() {
@@ -69,7 +77,16 @@ impl Outbound {
             };
         }
         while sending.left > 0 {
-            sending.advance(stream, &mut self.cursor, tools)?;
+            match (&sending.coded, &mut self.download) {
+                (Some(coded), _) => {
+                    sending.left -= stream.write(&coded[coded.len() - sending.left..])?
+                }
+                (None, Some(download)) => {
+                    let rest = sending.staged_end - sending.left..sending.staged_end;
+                    sending.left -= stream.write(&download.buffer()?[rest])?;
+                }
+                (None, None) => sending.advance(stream, &mut self.cursor, tools)?,
+            }
         }
         if let Some(Sending { pipe, coded, .. }) = self.sending.take() {
             tools.pipes.spare.extend(pipe);
@@ -78,45 +95,64 @@ impl Outbound {
         Ok(true)
     }
 
-    fn begin(
-        &mut self,
-        header: SliceHeader,
-        slice: &Slice,
-        guard: PageGuard,
-        plain: bool,
-        tools: &mut Tools,
-    ) -> io::Result<Sending> {
-        let (left, pipe, coded) = if let Some(coding) = &slice.work.coding {
-            let coded = tools.coder.encode(guard, slice, coding)?;
-            let digest = coded_digest(slice, &coded);
-            tools.driver.step(|machine, now| machine.finish_slice(slice, digest, now));
-            (coded.len(), None, Some(coded))
-        } else {
-            let left = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
-            let lend = plain
-                && guard.pools()[0].device().is_none()
-                && left >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
-            // Summed before it is sent, so that a page which changes meanwhile is caught.
-            guard.finish(slice);
-            (left, lend.then(|| tools.pipes.take()).flatten(), None)
+    fn begin(&mut self, plain: bool, tools: &mut Tools) -> io::Result<Option<Sending>> {
+        let (link, lane, class, driver) = (self.link, self.lane, self.class, &tools.driver);
+        let take = || {
+            let taken = driver.step(|machine, now| machine.next_slice_on(link, lane, class, now));
+            taken.map(|(header, slice, entry)| (header, slice, PageGuard::new(driver, entry)))
         };
-        let (job, header) = (slice.work.job, SliceHeader { bytes: left as u64, ..header }.encode());
-        Ok(Sending { job, header, header_sent: 0, left, piped: 0, pipe, coded })
+        if let Some(download) = &mut self.download {
+            let Some((header, slice, place)) = download.next(take)? else { return Ok(None) };
+            let Some(coding) = &slice.work.coding else {
+                let sending = Sending::new(header, &slice, place.len());
+                return Ok(Some(Sending { staged_end: place.end, ..sending }));
+            };
+            let room = tools.coder.borrow(most_coded_bytes(&slice))?;
+            let coded = coder::encode(&slice, coding, &mut download.buffer()?[place], room);
+            return Ok(Some(Sending::coded(header, &slice, coded, driver)));
+        }
+        let Some((header, slice, guard)) = take() else { return Ok(None) };
+        if let Some(coding) = &slice.work.coding {
+            let coded = tools.coder.encode(guard, &slice, coding)?;
+            return Ok(Some(Sending::coded(header, &slice, coded, driver)));
+        }
+        let bytes = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
+        let lend = plain && bytes >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
+        // Summed before it is sent, so that a page which changes meanwhile is caught.
+        guard.finish(&slice);
+        let pipe = lend.then(|| tools.pipes.take()).flatten();
+        Ok(Some(Sending { pipe, ..Sending::new(header, &slice, bytes) }))
     }
 }
 
 impl Sending {
-    /// One system call's worth of payload.
+    fn new(header: SliceHeader, slice: &Slice, bytes: usize) -> Self {
+        Self {
+            job: slice.work.job,
+            header: SliceHeader { bytes: bytes as u64, ..header }.encode(),
+            header_sent: 0,
+            left: bytes,
+            piped: 0,
+            pipe: None,
+            coded: None,
+            staged_end: 0,
+        }
+    }
+
+    fn coded(header: SliceHeader, slice: &Slice, coded: Vec<u8>, driver: &Driver) -> Self {
+        let digest = coded_digest(slice, &coded);
+        driver.step(|machine, now| machine.finish_slice(slice, digest, now));
+        let sending = Self::new(header, slice, coded.len());
+        Self { coded: Some(coded), ..sending }
+    }
+
+    /// One system call's worth of payload, from pages on the host.
     fn advance(
         &mut self,
         stream: &mut Stream,
         cursor: &mut Cursor,
         tools: &mut Tools,
     ) -> io::Result<()> {
-        if let Some(coded) = &self.coded {
-            self.left -= stream.write(&coded[coded.len() - self.left..])?;
-            return Ok(());
-        }
         if let Some(pipe) = self.pipe.as_ref().filter(|_| self.piped > 0) {
             let sent = splice(
                 &pipe.output,
@@ -131,13 +167,12 @@ impl Sending {
         }
         let taken = tools.driver.enter(self.job).map(|guard| {
             let (pools, from) = (guard.pools(), cursor.rest());
-            match (&self.pipe, pools[0].device()) {
-                (Some(pipe), _) => scatter::lend(pipe.input.as_fd(), pools, from),
-                (_, Some(device)) => device.send(pools, from, |pinned| stream.write(pinned)),
-                _ if stream.is_plain() => scatter::send(stream.socket.as_fd(), pools, from),
-                _ => scatter::view(pools, scatter::covering(from, BATCH_BYTES), |parts| {
+            match &self.pipe {
+                Some(pipe) => scatter::lend(pipe.input.as_fd(), pools, from),
+                None if stream.is_plain() => scatter::send(stream.socket.as_fd(), pools, from),
+                None => scatter::view(pools, scatter::covering(from, BATCH_BYTES), |parts| {
                     stream.write_vectored(&Vec::from_iter(parts.iter().map(|it| IoSlice::new(it))))
-                }),
+                })?,
             }
         });
         match taken {

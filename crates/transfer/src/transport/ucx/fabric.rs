@@ -9,7 +9,7 @@ use super::{
     ffi::{self, Handle, Ucp},
     worker::Worker,
 };
-use crate::Pool;
+use crate::{Pool, memory::cuda::Device};
 
 /// Our settings, each unless the environment has its own under `UCX_`.
 const SETTINGS: [(&CStr, &CStr); 5] = [
@@ -58,7 +58,12 @@ impl Keys {
 
 impl Fabric {
     pub fn open(pools: &[Pool], workers: usize, tcp_lanes: bool) -> io::Result<Self> {
-        let mut context = Context::new(tcp_lanes)?;
+        let device = pools[0].device();
+        let _entered = device.map(|device| device.enter()).transpose()?;
+        let mut context = Context::new(tcp_lanes, device.cloned())?;
+        if device.is_some() {
+            context.check_cuda_support()?;
+        }
         let pools = pools.iter().map(|pool| context.register(pool)).collect::<io::Result<_>>()?;
         let context = Arc::new(context);
         let workers = (0..workers).map(|_| Worker::new(context.clone()).map(Arc::new));
@@ -88,12 +93,13 @@ impl Fabric {
 pub(super) struct Context {
     pub ucp: &'static Ucp,
     pub handle: usize,
+    device: Option<Arc<Device>>,
     pub pools: Vec<Pool>,
     pub registrations: Vec<usize>,
 }
 
 impl Context {
-    fn new(tcp_lanes: bool) -> io::Result<Self> {
+    fn new(tcp_lanes: bool, device: Option<Arc<Device>>) -> io::Result<Self> {
         let (ucp, mut config, mut handle) = (Ucp::get()?, null_mut(), null_mut());
         let params = ffi::ContextParams {
             mask: ffi::CONTEXT_FIELDS,
@@ -118,7 +124,33 @@ impl Context {
             status
         };
         ucp.check("start", status)?;
-        Ok(Self { ucp, handle: handle as usize, pools: Vec::new(), registrations: Vec::new() })
+        Ok(Self {
+            ucp,
+            handle: handle as usize,
+            device,
+            pools: Vec::new(),
+            registrations: Vec::new(),
+        })
+    }
+
+    /// UCX calls CUDA on whichever thread calls it, and before 1.19 sets no context there.
+    pub fn enter_device(&self) -> Option<impl Sized> {
+        self.device.as_ref().and_then(|device| device.enter().ok())
+    }
+
+    /// Without it UCX would register a GPU's pool all the same, and then read it as host memory.
+    fn check_cuda_support(&self) -> io::Result<()> {
+        let mut facts = ffi::ContextFacts { mask: ffi::CONTEXT_MEMORY_TYPES, ..Default::default() };
+        // SAFETY: it writes only the field that the mask names.
+        let status = unsafe { (self.ucp.ucp_context_query)(self.handle as Handle, &mut facts) };
+        self.ucp.check("list its kinds of memory", status)?;
+        if facts.memory_types & 1 << ffi::CUDA_MEMORY == 0 {
+            return Err(io::Error::other(
+                "this UCX cannot move GPU memory; install one that was built with CUDA, and if \
+                 UCX_TLS is set, add cuda to it",
+            ));
+        }
+        Ok(())
     }
 
     fn register(&mut self, pool: &Pool) -> io::Result<PoolKey> {
@@ -128,8 +160,8 @@ impl Context {
             address: pool.as_ptr(),
             length: pool.size(),
             flags: 0,
-            protection: ffi::PEERS_ONLY_READ,
-            memory_type: pool.device().is_some().into(),
+            protection: ffi::PROTECTION,
+            memory_type: if pool.device().is_some() { ffi::CUDA_MEMORY } else { ffi::HOST_MEMORY },
         };
         let (mut registration, mut packed, mut len) = (null_mut(), null_mut(), 0);
         // SAFETY: the pool is kept alive until it is unmapped; the packed key has `len` bytes.
@@ -150,6 +182,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        let _entered = self.enter_device();
         // SAFETY: each worker holds the context, so none is left.
         unsafe {
             for &registration in &self.registrations {

@@ -39,6 +39,19 @@ pub struct ContextParams {
 pub const CONTEXT_FIELDS: u64 = 1 | 1 << 5;
 
 #[repr(C)]
+#[derive(Default)]
+pub struct ContextFacts {
+    pub mask: u64,
+    /// The request's size and the thread mode.
+    pub unset: [usize; 2],
+    /// A bit for each kind of memory that UCX can move.
+    pub memory_types: u64,
+}
+pub const CONTEXT_MEMORY_TYPES: u64 = 1 << 2;
+pub const HOST_MEMORY: c_uint = 0;
+pub const CUDA_MEMORY: c_uint = 1;
+
+#[repr(C)]
 pub struct WorkerParams {
     pub mask: u64,
     pub thread_mode: c_uint,
@@ -52,12 +65,11 @@ pub struct MapParams {
     pub length: usize,
     pub flags: c_uint,
     pub protection: c_uint,
-    /// 0 for the host, 1 for CUDA.
     pub memory_type: c_uint,
 }
 pub const MAP_FIELDS: u64 = 0b1_1011;
-/// Local reads and writes, and remote reads.
-pub const PEERS_ONLY_READ: c_uint = 1 | 1 << 1 | 1 << 8;
+/// Local reads and writes, and remote reads. UCX ignores it: its keys allow remote writes too.
+pub const PROTECTION: c_uint = 1 | 1 << 1 | 1 << 8;
 
 #[repr(C)]
 pub struct EndpointParams {
@@ -143,6 +155,7 @@ calls! {
     ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     ucp_config_release(Handle);
     ucp_init_version(c_uint, c_uint, *const ContextParams, Handle, *mut Handle) -> Status;
+    ucp_context_query(Handle, *mut ContextFacts) -> Status;
     ucp_cleanup(Handle);
     ucp_mem_map(Handle, *const MapParams, *mut Handle) -> Status;
     ucp_mem_unmap(Handle, Handle) -> Status;

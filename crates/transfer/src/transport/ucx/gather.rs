@@ -134,8 +134,8 @@ impl Gatherer {
         let mut answer = std::mem::take(&mut self.books.lock().spare);
         answer.resize(ID_BYTES + MAX_BYTES - room, 0);
         answer[..ID_BYTES].copy_from_slice(&id);
-        let copied = scatter::gather(pools, &pieces, &mut answer[ID_BYTES..]).ok()?;
-        (copied == MAX_BYTES - room).then_some(answer)
+        scatter::gather(pools, &pieces, &mut answer[ID_BYTES..]).ok()?;
+        Some(answer)
     }
 }
 
@@ -200,7 +200,7 @@ unsafe extern "C" fn on_answer(
     if let Some((id, bytes)) = message {
         let (id, mut books) = (u64::from_le_bytes(id), gatherer.books.lock());
         let lands = |to: &[Segment]| {
-            to.iter().map(|piece| piece.len).sum::<usize>() == bytes.len()
+            Segment::total(to) == bytes.len()
                 && scatter::scatter(&gatherer.context.pools, to, bytes).is_ok()
         };
         if books.awaited.get(&id).is_some_and(|to| to.as_deref().is_none_or(lands)) {

@@ -67,7 +67,7 @@ impl Worker {
     }
 
     pub(super) fn locked<T>(&self, call: impl FnOnce(&'static Ucp, Handle) -> T) -> T {
-        let _turn = self.turn.lock();
+        let (_turn, _entered) = (self.turn.lock(), self.context.enter_device());
         call(self.context.ucp, self.handle as Handle)
     }
 
@@ -123,6 +123,7 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        let _entered = self.context.enter_device();
         self.gatherer.abandon();
         // SAFETY: each endpoint holds its worker, so none is left.
         unsafe { (self.context.ucp.ucp_worker_destroy)(self.handle as Handle) };
