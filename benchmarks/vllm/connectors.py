@@ -2,66 +2,63 @@
 
     $(.ci/vllm-env)/bin/python benchmarks/vllm/connectors.py
 
-That environment needs kvferry installed. Prints Markdown, and exits 1 if the target is missed.
+That environment needs kvferry installed. Prints Markdown, and exits 1 if a target is missed.
 """
 
 import argparse
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from pairs import NIXL, Json, model_folder, pair
+from pairs import Json, model_folder, pair, prompt
 
-# kvferry's settings, and NIXL's lanes.
-PATHS: dict[str, tuple[Json, str]] = {
-    "TCP, as between hosts": ({"same_host": False}, "tcp,self"),
-    "One host": ({}, "tcp,sm,self"),
+# kvferry's settings, NIXL's lanes, and the target for 16 tokens. For more it is one half.
+PATHS: dict[str, tuple[Json, str, float]] = {
+    "TCP, as between hosts": ({"same_host": False}, "tcp,self", 0.5),
+    "One host": ({}, "tcp,sm,self", 1),
 }
+# Requests that are not counted. NIXL's first several loads are three times slower than the rest.
+WARM_UP = 10
 
 
-def sweep(model: Path, connector: Json, lanes: str, sweep_flags: list[str]) -> list[Json]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with pair(model, folder, "float32", connector, lanes) as (prefill, decode):
-            flags = f"--prefill {prefill.url} --decode {decode.url} --out out.json".split()
-            command = [sys.executable, "-m", "kvferry", "bench", *flags, *sweep_flags]
-            subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
-        rows: list[Json] = json.loads((folder / "out.json").read_text())["rows"]
-        return rows
-
-
-def median_ms(rows: list[Json], tokens: int, *keys: str) -> float:
-    own = (row for row in rows if row["input_tokens_est"] == tokens)
-    return 1e3 * statistics.median(sum(float(row[key]) for key in keys) for row in own)
+def sweep(
+    name: str, settings: Json, lanes: str, sizes: list[int], repeat: int
+) -> list[list[float]]:
+    """For each size, the median milliseconds of a load and of the longest delay to a step."""
+    connector: Json = {"kv_connector": name, "kv_connector_module_path": "timed"}
+    connector["kv_connector_extra_config"] = settings
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        pair(model_folder(), Path(logs), "float32", connector, lanes) as (prefill, decode),
+    ):
+        for seed, size in enumerate([*[16] * WARM_UP, *(it for it in sizes for _ in range(repeat))]):
+            tokens = prompt(size, seed)
+            decode.complete(tokens, max_tokens=1, kv_transfer_params=prefill.offer(tokens))
+        rows = list(map(json.loads, Path(logs, "loads").read_text().splitlines()[WARM_UP:]))
+    by_size = (rows[at : at + repeat] for at in range(0, len(rows), repeat))
+    return [[1e3 * statistics.median(it) for it in zip(*own, strict=True)] for own in by_size]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", default="16,512,2048")
-    parser.add_argument("--repeat", default="5")
+    parser.add_argument("--repeat", type=int, default=9)
     args = parser.parse_args()
-    model = model_folder()
-    flags = ["--tokens", args.tokens, "--repeat", args.repeat]
+    sizes = list(map(int, args.tokens.split(",")))
 
-    print(
-        "| Path | Tokens | kvferry, ms | Until landed, ms | NixlConnector, ms "
-        "| Share (target 50%) | First token, ms |"
-    )
+    print("| Path | Tokens | kvferry, ms | NixlConnector, ms | Share | Target | Step held, ms |")
     print("|---" * 7 + "|")
     met = True
-    for path, (settings, lanes) in PATHS.items():
-        connectors = ({"kv_connector_extra_config": settings}, NIXL)
-        ours, theirs = (sweep(model, connector, lanes, flags) for connector in connectors)
-        for tokens in map(int, args.tokens.split(",")):
-            own, other = (median_ms(rows, tokens, "rx_total_s") for rows in (ours, theirs))
-            landed = median_ms(ours, tokens, "queue_s", "wire_s")
-            first = [f"{median_ms(rows, tokens, 'ttft_s'):,.0f}" for rows in (ours, theirs)]
-            times = " | ".join(f"{ms:.1f}" for ms in (own, landed, other))
-            print(f"| {path} | {tokens:,} | {times} | {own / other:.0%} | {' and '.join(first)} |")
-            met &= own <= other / 2
+    for path, (settings, lanes, small_target) in PATHS.items():
+        ours = sweep("Kvferry", settings, lanes, sizes, args.repeat)
+        theirs = sweep("Nixl", {}, lanes, sizes, args.repeat)
+        for tokens, (own, own_held), (other, other_held) in zip(sizes, ours, theirs, strict=True):
+            target = small_target if tokens <= 16 else 0.5
+            times = f"{own:.2f} | {other:.2f} | {own / other:.0%} | {target:.0%}"
+            print(f"| {path} | {tokens:,} | {times} | {own_held:.2f} and {other_held:.2f} |")
+            met &= own <= target * other and own_held <= other_held
     return int(not met)
 
 

@@ -23,6 +23,7 @@ SETTINGS = {
     # Both let UCX use its quicker lanes.
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_TX_SEG_SIZE": "64k",
+    "PYTHONPATH": str(HERE),
 }
 
 
@@ -39,6 +40,7 @@ def pair(
 
     def start(role: str) -> Process:
         own = {"UCX_TLS": lanes, "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+        own["LOADS"] = str(logs / "loads")
         flags = f"--dtype {dtype} --max-model-len 2100"
         return vllm(model, logs / role, flags, connector | {"kv_role": role}, **SETTINGS, **own)
 

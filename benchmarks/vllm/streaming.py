@@ -31,6 +31,8 @@ SIZES = 2048, 512
 # The time that a prompt's cache needs on the link, over prefill's time.
 LINKS = 0.25, 1, 4
 AT_ONCE = 8
+# Single prefills differ by more than the slowdown that is looked for, so kvferry gets many pairs.
+SLOWDOWN_PAIRS = {2048: 12, 512: 48}
 FIRST_TOKEN_TARGET, SLOWDOWN_TARGET = 1.15, 0.03
 SEEDS = itertools.count()
 
@@ -58,6 +60,7 @@ def measure(
 ) -> Samples:
     """The first connector sets `alone_s`, so that all of them get the same links."""
     (prefill, decode, front), samples = servers, Samples(list)
+    pairs = dict.fromkeys(SIZES, repeat) if alone_s else SLOWDOWN_PAIRS
 
     def sample(what: str, server: Server, tokens: int, link: float) -> None:
         before = prefill.metric("request_prefill_time_seconds_sum")
@@ -72,7 +75,7 @@ def measure(
         if tokens not in alone_s:
             alone_s[tokens] = statistics.median(first_token_s(prefill, tokens) for _ in range(3))
         # Only the link with a target is repeated.
-        for link in [*LINKS, *[1] * (repeat - 1)]:
+        for link in [*LINKS, *[1] * (pairs[tokens] - 1)]:
             limit_link(tokens * token_bytes / (link * alone_s[tokens]))
             if link == 1:
                 sample("alone", prefill, tokens, link)
@@ -101,7 +104,8 @@ def report(results: dict[str, Samples]) -> bool:
         base, own = median("kvferry", "alone", tokens), median(name, "alone", tokens)
         routed = [median(name, "routed", tokens, link) for link in LINKS]
         ratios = " | ".join(f"{it / base:.2f} ({it / own:.2f})" for it in routed)
-        slower = median(name, "prefill routed", tokens) / median(name, "prefill alone", tokens) - 1
+        busy = (results[name][f"prefill {it}", tokens, 1] for it in ("routed", "alone"))
+        slower = statistics.median(a / b for a, b in zip(*busy, strict=True)) - 1
         print(f"| {tokens:,} | {name} | {own:.2f} | {ratios} | {slower:.1%} |")
         if name == "kvferry":
             met &= routed[LINKS.index(1)] <= FIRST_TOKEN_TARGET * base and slower < SLOWDOWN_TARGET

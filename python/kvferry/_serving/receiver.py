@@ -16,6 +16,9 @@ from .streams import ANNOUNCED, COMPUTED, STARTED, WANTED, Stream
 
 # An idle step waits this long for a load, where the framework would sleep after it.
 IDLE_WAIT_S = 0.001
+# And this long for one that only needs this host's CPUs to copy it, which ends in that time for
+# some tens of megabytes.
+IDLE_COPY_WAIT_S = 0.005
 # A request may stay in the prefill server's queue for any time; if it leaves, we hear of that.
 FOR_EVER = float("inf")
 _FAILURES = (TransferError, ValueError)
@@ -39,6 +42,10 @@ class _Incoming:
     landed: list[tuple[float, Receipt]] = field(default_factory=list)
     error: Exception | None = None
     dropped: bool = False
+
+    def idle_wait_s(self) -> float:
+        is_copy = not self.stream and self.sources.transport() in ("shm", "cma")
+        return IDLE_COPY_WAIT_S if is_copy else IDLE_WAIT_S
 
 
 class Receiver:
@@ -148,12 +155,12 @@ class Receiver:
             if (found := self._outcome_of(request_id, search)) is not None:
                 del self._searches[request_id]
                 self._reports.found.append((request_id, found))
-        ended, patience = {}, IDLE_WAIT_S if self._idle else 0
+        ended, may_wait = {}, self._idle
         for request_id, incoming in list(self._loading.items()):
-            if self._has_ended(incoming, patience):
+            if self._has_ended(incoming, may_wait):
                 del self._loading[request_id]
                 ended[request_id] = self._conclude(request_id, incoming)
-            patience = 0
+            may_wait = False
         return ended
 
     def _outcome_of(self, request_id: str, search: "Future[list[Transfer]]") -> bool | None:
@@ -167,7 +174,7 @@ class Receiver:
             )
             return False
 
-    def _has_ended(self, incoming: _Incoming, patience: float) -> bool:
+    def _has_ended(self, incoming: _Incoming, may_wait: bool) -> bool:
         assert incoming.pulls
         if not incoming.pulls.done():
             # It looks at `dropped` once its links are made, and then pulls nothing.
@@ -176,6 +183,7 @@ class Receiver:
             incoming.error = failure if isinstance(failure, Exception) else None
             return True
         pulls = incoming.pulls.result()
+        patience = incoming.idle_wait_s() if may_wait and pulls else 0
         while pulls:
             if incoming.dropped or incoming.error:
                 for pull in pulls:
