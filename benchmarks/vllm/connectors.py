@@ -33,7 +33,9 @@ def sweep(
         tempfile.TemporaryDirectory() as logs,
         pair(model_folder(), Path(logs), "float32", connector, lanes) as (prefill, decode),
     ):
-        for seed, size in enumerate([*[16] * WARM_UP, *(it for it in sizes for _ in range(repeat))]):
+        for seed, size in enumerate(
+            [*[16] * WARM_UP, *(it for it in sizes for _ in range(repeat))]
+        ):
             tokens = prompt(size, seed)
             decode.complete(tokens, max_tokens=1, kv_transfer_params=prefill.offer(tokens))
         rows = list(map(json.loads, Path(logs, "loads").read_text().splitlines()[WARM_UP:]))
@@ -43,8 +45,8 @@ def sweep(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--tokens", default="16,512,2048")
-    parser.add_argument("--repeat", type=int, default=9)
+    parser.add_argument("--tokens", default="16,512")
+    parser.add_argument("--repeat", type=int, default=15)
     args = parser.parse_args()
     sizes = list(map(int, args.tokens.split(",")))
 

@@ -1,6 +1,7 @@
 """A prefill and a decode server, set up alike for every connector."""
 
 import contextlib
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,18 @@ HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parents[1] / "python" / "tests" / "connector"))
 from servers import Json, Process, Server, free_port, prompt, router, running, vllm
 
-__all__ = ["NIXL", "Json", "Server", "model_folder", "pair", "prompt", "router", "running"]
+__all__ = [
+    "NIXL",
+    "Json",
+    "Server",
+    "limit_link",
+    "model_folder",
+    "own_network",
+    "pair",
+    "prompt",
+    "router",
+    "running",
+]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NIXL: Json = {"kv_connector": "NixlConnector", "kv_connector_module_path": None}
@@ -30,6 +42,18 @@ SETTINGS = {
 def model_folder(download: bool = True) -> Path:
     files = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(MODEL, allow_patterns=files, local_files_only=not download))
+
+
+def own_network() -> None:
+    """Makes sure that the loopback device, which is going to be slowed, is nobody else's."""
+    if "UP" in subprocess.check_output(["ip", "link"], text=True):
+        raise SystemExit("error: this network is in use; run it under `unshare -rn`")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+def limit_link(bytes_per_s: float) -> None:
+    rule = f"qdisc replace dev lo root tbf rate {8 * bytes_per_s:.0f}bit burst 128kb limit 16mb"
+    subprocess.run(["tc", *rule.split()], check=True)
 
 
 @contextlib.contextmanager

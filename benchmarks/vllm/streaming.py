@@ -10,7 +10,6 @@ import argparse
 import itertools
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,18 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pairs import NIXL, Json, Server, model_folder, pair, prompt, router, running
+from pairs import (
+    NIXL,
+    Json,
+    Server,
+    limit_link,
+    model_folder,
+    own_network,
+    pair,
+    prompt,
+    router,
+    running,
+)
 
 # On the slowest link a transfer outlasts the default lease.
 PATIENT_NIXL: Json = NIXL | {"kv_connector_extra_config": {"kv_lease_duration": 300}}
@@ -38,11 +48,6 @@ SEEDS = itertools.count()
 
 # Seconds, by what was timed, tokens and link.
 Samples = defaultdict[tuple[str, int, float], list[float]]
-
-
-def limit_link(bytes_per_s: float) -> None:
-    rule = f"qdisc replace dev lo root tbf rate {8 * bytes_per_s:.0f}bit burst 128kb limit 16mb"
-    subprocess.run(["tc", *rule.split()], check=True)
 
 
 def first_token_s(server: Server, tokens: int) -> float:
@@ -126,9 +131,7 @@ def main() -> int:
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("--ours-only", action="store_true", help="leave out NIXL's connectors")
     args = parser.parse_args()
-    if "UP" in subprocess.check_output(["ip", "link"], text=True):
-        parser.error("this network is in use; run it under `unshare -rn`")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    own_network()
     model = model_folder(download=False)
     config = json.loads((model / "config.json").read_text())
     head = config["hidden_size"] // config["num_attention_heads"]

@@ -4,6 +4,7 @@ The vLLM connector is in `kvferry.vllm`.
 """
 
 from . import _native
+from ._calibrate import calibrate
 from ._completions import Completion, CompletionQueue
 from ._errors import (
     Busy,
@@ -20,6 +21,7 @@ from ._errors import (
 )
 from ._native import (
     Claim,
+    Codebook,
     Codec,
     Engine,
     Layout,
@@ -41,6 +43,7 @@ __all__ = [
     "Cancelled",
     "ChecksumMismatch",
     "Claim",
+    "Codebook",
     "Codec",
     "Completion",
     "CompletionQueue",
@@ -62,6 +65,7 @@ __all__ = [
     "Transfer",
     "TransferError",
     "Unauthorized",
+    "calibrate",
     "gather",
     "profile",
 ]

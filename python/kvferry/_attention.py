@@ -1,4 +1,4 @@
-"""An attention function for `transformers` that shows each layer to a recorder.
+"""An attention function for `transformers` that shows each layer to an observer.
 
 It never builds an n-by-n matrix: the mask stays a function, and where the fused kernel cannot
 take the whole prompt, queries go through in blocks.
@@ -14,14 +14,28 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ._native import Recorder
-
 NAME = "kvferry"
 BLOCK_QUERIES = 256
 # Arguments that change the scores in ways that the profile does not model.
 UNSUPPORTED = ("position_bias", "alibi", "indices", "score_mod")
 
-_recorder: contextvars.ContextVar[Recorder] = contextvars.ContextVar(NAME)
+
+@dataclass(frozen=True)
+class Call:
+    """One layer's attention. The tensors are `[1, heads, tokens, channels]`."""
+
+    module: Any
+    query: Any
+    key: Any
+    value: Any
+    mask: "Mask"
+    scale: float
+    soft_cap: float | None
+
+
+# Returns the keys and values to attend to, which end with the queries' own, and the window.
+Observer = Callable[[Call], tuple[Any, Any, int | None]]
+_observer: contextvars.ContextVar[Observer] = contextvars.ContextVar(NAME)
 
 
 @dataclass(frozen=True)
@@ -38,7 +52,9 @@ class Mask:
         seen = self.function(zero, zero, queries, keys).expand(len(positions), tokens)
         window = int(seen[-1].sum())
         if not torch.equal(seen, _visible(queries, keys, window)):
-            raise ValueError("only causal attention, with or without a sliding window, is profiled")
+            raise ValueError(
+                "only causal attention, with or without a sliding window, is supported"
+            )
         return window if window < tokens else None
 
 
@@ -46,7 +62,8 @@ def _visible(queries: Any, keys: Any, window: int) -> Any:
     return (keys <= queries) & (keys > queries - window)
 
 
-def _as_bytes(heads_first: Any) -> bytes:
+def as_bytes(heads_first: Any) -> bytes:
+    """In `f32`, with a row for each token."""
     data: bytes = heads_first[0].transpose(0, 1).cpu().float().numpy().tobytes()
     return data
 
@@ -62,35 +79,34 @@ def _attend(
     s_aux: Any = None,
     **more: Any,
 ) -> tuple[Any, None]:
-    (_, heads, tokens, head_dim), kv_heads = query.shape, key.shape[1]
     odd = [name for name in UNSUPPORTED if more.get(name) is not None]
-    if odd or not isinstance(attention_mask, Mask) or key.shape[2] != tokens:
-        what = odd[0] if odd else "a mask or keys of its own"
+    if odd or not isinstance(attention_mask, Mask):
+        what = odd[0] if odd else "a mask of its own"
         raise ValueError(f"{type(module).__name__} attends with {what}, which is not supported")
 
-    recorder, scale = _recorder.get(), scaling or head_dim**-0.5
-    positions = recorder.positions()
-    window = attention_mask.window(positions, tokens, query.device)
-    inputs = _as_bytes(key), _as_bytes(query[:, :, positions])
-    recorder.add(module.layer_idx, (heads, kv_heads, head_dim), scale, softcap, window, *inputs)
-
-    key, value = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in (key, value))
+    scale = scaling or query.shape[3] ** -0.5
+    call = Call(module, query, key, value, attention_mask, scale, softcap)
+    key, value, window = _observer.get()(call)
+    key, value = (it.repeat_interleave(query.shape[1] // it.shape[1], 1) for it in (key, value))
     # With values of another size the fused kernels can fall back to a whole matrix.
-    if window is None and softcap is None and s_aux is None and value.shape == key.shape:
+    if window is None and softcap is None and s_aux is None and value.shape == query.shape:
         mixed = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale)
     else:
-        mixed = _in_blocks(query, key, value, scale, window or tokens, softcap, s_aux)
+        mixed = _in_blocks(query, key, value, scale, window or key.shape[2], softcap, s_aux)
     return mixed.transpose(1, 2).contiguous(), None
 
 
 def _in_blocks(
     query: Any, key: Any, value: Any, scale: float, window: int, cap: float | None, sinks: Any
 ) -> Any:
-    places, blocks = torch.arange(query.shape[2], device=query.device), []
-    for start in range(0, len(places), BLOCK_QUERIES):
+    places, blocks = torch.arange(key.shape[2], device=query.device), []
+    first = key.shape[2] - query.shape[2]
+    for start in range(first, len(places), BLOCK_QUERIES):
         own = slice(start, start + BLOCK_QUERIES)
         seen = slice(max(0, start - window + 1), own.stop)
-        scores = (query[:, :, own] @ key[:, :, seen].mT).float() * scale
+        scores = (
+            query[:, :, start - first : own.stop - first] @ key[:, :, seen].mT
+        ).float() * scale
         if cap is not None:
             scores = cap * torch.tanh(scores / cap)
         scores.masked_fill_(~_visible(places[own, None], places[None, seen], window), -torch.inf)
@@ -102,15 +118,15 @@ def _in_blocks(
 
 
 @contextlib.contextmanager
-def observed(model: Any, recorder: Recorder) -> Iterator[None]:
-    """Routes the model's attention through the recorder, and then puts everything back."""
+def observed(model: Any, observer: Observer) -> Iterator[None]:
+    """Routes the model's attention through the observer, and then puts everything back."""
     if not isinstance(model, PreTrainedModel) or not model._can_set_attn_implementation():
         raise ValueError(
             f"{type(model).__name__} does not use the AttentionInterface of transformers, "
             "so its attention cannot be observed"
         )
     if model.config.is_encoder_decoder:
-        raise ValueError("only decoder-only models are profiled")
+        raise ValueError("only decoder-only models are supported")
     AttentionInterface.register(NAME, _attend)
     AttentionMaskInterface.register(NAME, lambda mask_function, **_: Mask(mask_function))
 
@@ -118,14 +134,14 @@ def observed(model: Any, recorder: Recorder) -> Iterator[None]:
     configs = {id(it.config): it.config for it in modules if isinstance(it, PreTrainedModel)}
     were = [(config, config._attn_implementation_internal) for config in configs.values()]
     training = [module for module in modules if module.training]
-    token = _recorder.set(recorder)
+    token = _observer.set(observer)
     try:
         model.eval()
         for config in configs.values():
             config._attn_implementation_internal = NAME
         yield
     finally:
-        _recorder.reset(token)
+        _observer.reset(token)
         for config, implementation in were:
             config._attn_implementation_internal = implementation
         for module in training:

@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypeAlias, final, overload
 __all__ = [
     "VERSION",
     "Claim",
+    "Codebook",
     "Codec",
     "Engine",
     "Layout",
@@ -18,7 +19,10 @@ __all__ = [
     "Recorder",
     "Region",
     "Transfer",
+    "calibrate",
+    "calibration_text",
     "check_writable",
+    "fingerprint",
     "gather",
     "main",
 ]
@@ -135,13 +139,30 @@ class Pages:
 
 @final
 class Codec:
-    """raw, lossless, fp8, int8, int4, or guided with the file of an attention profile."""
+    """raw, lossless, fp8, int8, int4, calibrated, or guided with the file of an attention profile.
+
+    `calibrated` uses the engine's codebook.
+    """
 
     def __new__(cls, name: str, *, profile: _Path | None = None) -> Codec: ...
     @property
     def name(self) -> str: ...
     @property
     def exact(self) -> bool: ...
+    @property
+    def weights(self) -> str | None:
+        """The fingerprint of the weights that were profiled, if the profile has one."""
+
+@final
+class Codebook:
+    """What `kvferry calibrate` has fitted to a model. Both engines need the same one."""
+
+    def __new__(cls, path: _Path) -> Codebook: ...
+    @property
+    def id(self) -> str: ...
+    @property
+    def weights(self) -> str:
+        """The fingerprint of the weights that it was fitted to."""
 
 @final
 class Engine:
@@ -166,6 +187,7 @@ class Engine:
         zero_copy: bool = True,
         max_requests: int | None = None,
         congestion_control: str | None = None,
+        codebook: Codebook | None = None,
     ) -> Engine:
         """`tls` is the certificate chain, its key and the peers' authority, as PEM."""
     @property
@@ -221,8 +243,12 @@ class Peer:
         codec: Codec | str | None = None,
         checksum: bool = False,
         timeout: float | None = None,
+        prompt_tokens: int | None = None,
     ) -> Transfer:
-        """Returns at once. Without a timeout, the pull has a minute."""
+        """Returns at once. Without a timeout, the pull has a minute.
+
+        `prompt_tokens` tells the calibrated codec where the prompt ends, if this pull ends sooner.
+        """
     def claim(self, ticket: str, *, readers: int = 1, wait_for_offer: bool = False) -> Claim: ...
     def close(self) -> None: ...
 
@@ -252,6 +278,7 @@ def gather(
     codec: Codec | str | None = None,
     checksum: bool = False,
     timeout: float | None = None,
+    prompt_tokens: int | None = None,
 ) -> Transfer:
     """Fills the pages from one or more senders, which may hold different heads or layers."""
 
@@ -313,4 +340,9 @@ class Recorder:
     def finish(self, circumstances: str, out: _Path | None, rows: _Path | None) -> str | None: ...
 
 def check_writable(path: _Path) -> None: ...
+def calibrate(
+    runner: Any, ids: Sequence[int], max_kl: float | None, tensor_parallel: int, out: _Path
+) -> list[float]: ...
+def calibration_text() -> tuple[str, int]: ...
+def fingerprint(files: Sequence[_Path]) -> str: ...
 def main(launcher: Sequence[str], args: Sequence[str]) -> int: ...

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _native
+from ._weights import fingerprint
 
 _MIB = 1 << 20
 _Path = str | os.PathLike[str]
@@ -31,7 +32,7 @@ def profile(
     """
     import torch
 
-    from ._attention import observed
+    from ._attention import Call, as_bytes, observed
 
     if ctx < 1 or queries < 1:
         raise ValueError("ctx and queries must be at least 1")
@@ -43,10 +44,21 @@ def profile(
     ids = _first_tokens(model, text, ctx, tokenizer)
     recorder = _native.Recorder(ids, queries)
 
+    def record(call: Call) -> tuple[Any, Any, int | None]:
+        (_, heads, tokens, head_dim), positions = call.query.shape, recorder.positions()
+        if call.key.shape[2] != tokens:
+            kind = type(call.module).__name__
+            raise ValueError(f"{kind} attends with keys of its own, which is not supported")
+        window = call.mask.window(positions, tokens, call.query.device)
+        shape = heads, call.key.shape[1], head_dim
+        inputs = as_bytes(call.key), as_bytes(call.query[:, :, positions])
+        recorder.add(call.module.layer_idx, shape, call.scale, call.soft_cap, window, *inputs)
+        return call.key, call.value, window
+
     device = model.get_input_embeddings().weight.device
     tokens = torch.tensor([ids], device=device)
     began = time.perf_counter()
-    with observed(model, recorder), torch.no_grad():
+    with observed(model, record), torch.no_grad():
         # The base model has no LM head, whose logits would dwarf everything else.
         model.base_model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
     seconds = time.perf_counter() - began
@@ -58,6 +70,7 @@ def profile(
         "machine": f"{torch.cuda.get_device_name(device)}, " if on_gpu else "",
         "corpus": "a text, first tokens" if isinstance(text, str) else "given token ids",
         "precision": precision,
+        "weights_fingerprint": fingerprint(model.name_or_path),
         "prefill_s": seconds,
         "peak_alloc_mib": torch.cuda.max_memory_allocated(device) / _MIB if on_gpu else resident,
         "peak_reserved_mib": torch.cuda.max_memory_reserved(device) / _MIB if on_gpu else resident,

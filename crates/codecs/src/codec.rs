@@ -28,10 +28,12 @@ pub enum Codec {
     Int4,
     /// No more bytes than `Int4`, spent where an attention profile says that they matter.
     Guided(Guide),
+    /// About a tenth of the bytes, through a [`Codebook`](crate::Codebook) that both engines hold.
+    Calibrated,
 }
 
 impl Codec {
-    /// The codecs that need no profile.
+    /// The codecs that need no profile and no codebook.
     pub const UNIFORM: [Self; 5] = [Self::Raw, Self::Lossless, Self::Fp8, Self::Int8, Self::Int4];
 
     /// Whether every bit arrives as it was.
@@ -49,6 +51,7 @@ impl Codec {
             Self::Int8 => Coding::Integers(BitTable::uniform(8)),
             Self::Int4 => Coding::Integers(BitTable::uniform(4)),
             Self::Guided(guide) => Coding::Integers(guide.allot(tokens)),
+            Self::Calibrated => Coding::Calibrated { prompt_tokens: tokens.end, written: u32::MAX },
         })
     }
 }
@@ -62,13 +65,16 @@ impl fmt::Display for Codec {
             Self::Int8 => "int8",
             Self::Int4 => "int4",
             Self::Guided(_) => "guided",
+            Self::Calibrated => "calibrated",
         })
     }
 }
 
 /// A name that is no codec's.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0:?} is no codec; use raw, lossless, fp8, int8 or int4, or guided with a profile")]
+#[error(
+    "{0:?} is no codec; use raw, lossless, fp8, int8 or int4, guided with a profile, or calibrated with a codebook"
+)]
 pub struct UnknownCodec(String);
 
 impl FromStr for Codec {
@@ -76,7 +82,11 @@ impl FromStr for Codec {
 
     fn from_str(name: &str) -> Result<Self, UnknownCodec> {
         let named = |codec: &Self| name.trim().eq_ignore_ascii_case(&codec.to_string());
-        Self::UNIFORM.into_iter().find(named).ok_or_else(|| UnknownCodec(name.into()))
+        Self::UNIFORM
+            .into_iter()
+            .chain([Self::Calibrated])
+            .find(named)
+            .ok_or_else(|| UnknownCodec(name.into()))
     }
 }
 
@@ -133,6 +143,24 @@ impl Content {
         }
     }
 
+    /// Whether its cells hold keys, and whether they hold values.
+    #[doc(hidden)]
+    pub fn halves(self) -> [bool; 2] {
+        match self.split().0 {
+            Self::Keys => [true, false],
+            Self::Values => [false, true],
+            Self::KeysAndValues | Self::KeyColumns => [true, true],
+            _ => [false, false],
+        }
+    }
+
+    /// The channels of one head's key or value, in a cell of this size.
+    #[doc(hidden)]
+    pub fn head_dim(self, cell_bytes: usize) -> usize {
+        let parts = if self.halves() == [true, true] { 2 } else { 1 };
+        cell_bytes / self.split().1.bytes() / parts
+    }
+
     /// What protocol version 1 calls it.
     #[doc(hidden)]
     pub fn in_version_1(self) -> Self {
@@ -151,6 +179,7 @@ pub enum Coding {
     Lossless,
     Fp8,
     Integers(BitTable),
+    Calibrated { prompt_tokens: u32, written: u32 },
 }
 
 impl Coding {

@@ -2,16 +2,18 @@
 //!
 //! A [`Codec`] is what a user picks, and a [`Coding`] is what it comes to for one request. A
 //! [`Piece`] is cut into blocks, each a few tokens of one head, and each block says how it was
-//! coded. `docs/codecs.md` has the formats.
+//! coded. `docs/codecs.md` has the formats. The [`calibrated`] codec instead takes whole layers.
 //!
 //! This crate is internal. `kvferry-transfer` re-exports what is promised to users.
 
 mod block;
+pub mod calibrated;
 mod codec;
 mod guide;
 mod piece;
 mod storage;
 
+pub use calibrated::{Codebook, CodebookError};
 pub use codec::{Codec, Coding, Content, UnknownCodec};
 pub use guide::{Guide, HeadDemand};
 pub use piece::{Damaged, Piece};

@@ -113,6 +113,7 @@ impl Piece {
             let scheme = match coding {
                 Coding::Lossless => Scheme::Lossless,
                 Coding::Fp8 => Scheme::Fp8,
+                Coding::Calibrated { .. } => unreachable!("it codes whole layers, not pieces"),
                 Coding::Integers(table) => match table.bits(self.layer, block.head, block.token) {
                     [bits, _] if block.is_keys => Scheme::ByChannel(bits),
                     [_, bits] => Scheme::ByToken(bits),

@@ -27,20 +27,44 @@ impl Element {
         }
     }
 
+    pub fn widen(self, raw: &[u8], out: &mut [f32]) {
+        let halves = out.iter_mut().zip(raw.as_chunks().0);
+        match self {
+            Self::Bf16 => halves.for_each(|(out, &it)| {
+                *out = f32::from_bits(u32::from(u16::from_le_bytes(it)) << 16)
+            }),
+            Self::F16 => halves.for_each(|(out, &it)| *out = f16::from_le_bytes(it).into()),
+            Self::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(raw),
+        }
+    }
+
+    pub fn narrow(self, values: &[f32], raw: &mut [u8]) {
+        let halves = raw.as_chunks_mut().0.iter_mut().zip(values);
+        match self {
+            Self::Bf16 => halves.for_each(|(out, &it)| *out = bf16::from_f32(it).to_le_bytes()),
+            Self::F16 => halves.for_each(|(out, &it)| *out = to_finite_f16(it).to_le_bytes()),
+            Self::F32 => raw.copy_from_slice(bytemuck::cast_slice(values)),
+        }
+    }
+
     pub fn fill_from_bf16(self, values: &[[u8; 2]], raw: &mut [u8]) {
         let wide = values.iter().map(|&it| bf16::from_le_bytes(it).to_f32());
         match self {
             Self::Bf16 => raw.copy_from_slice(values.as_flattened()),
             Self::F16 => raw.as_chunks_mut().0.iter_mut().zip(wide).for_each(|(out, value)| {
-                // Rounding must not turn the largest values into infinities.
-                let limit = if value.is_finite() { f16::MAX.to_f32() } else { f32::INFINITY };
-                *out = f16::from_f32(value.clamp(-limit, limit)).to_le_bytes();
+                *out = to_finite_f16(value).to_le_bytes();
             }),
             Self::F32 => raw.as_chunks_mut().0.iter_mut().zip(wide).for_each(|(out, value)| {
                 *out = value.to_le_bytes();
             }),
         }
     }
+}
+
+/// Rounding must not turn the largest values into infinities.
+fn to_finite_f16(value: f32) -> f16 {
+    let limit = if value.is_finite() { f16::MAX.to_f32() } else { f32::INFINITY };
+    f16::from_f32(value.clamp(-limit, limit))
 }
 
 /// One head's page: each channel of the keys for all tokens, and then each token's value.

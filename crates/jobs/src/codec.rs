@@ -5,7 +5,7 @@ use std::path::Path;
 use kvferry_results::{Content, Document, ReadError};
 use kvferry_transfer::{Codec, Guide, HeadDemand, UnknownCodec};
 
-/// Why a codec cannot be made.
+/// Why a codec cannot be made or used.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum CodecError {
@@ -13,27 +13,72 @@ pub enum CodecError {
     Unknown(#[from] UnknownCodec),
     #[error("the guided codec needs an attention profile, and no other codec takes one")]
     Pairing,
+    #[error("the calibrated codec needs a codebook, and no other codec takes one")]
+    CodebookPairing,
     #[error(transparent)]
     Read(#[from] ReadError),
     #[error("{0} is no attention profile with `by_head`; make one with `kvferry profile`")]
     NoHeads(String),
+    #[error(
+        "the {file} is for other weights ({theirs}) than this model's ({ours}); make one for this model"
+    )]
+    OtherWeights { file: &'static str, theirs: String, ours: String },
 }
 
-/// The codec of this name. `guided`, and only it, takes the file of an attention profile.
-pub fn codec_named(name: &str, profile: Option<&Path>) -> Result<Codec, CodecError> {
-    let path = match (name.trim().eq_ignore_ascii_case("guided"), profile) {
-        (false, None) => return Ok(name.parse()?),
-        (true, Some(path)) => path,
-        _ => return Err(CodecError::Pairing),
-    };
-    match Document::read(path)? {
-        Document { content: Content::Profile(profile), .. } if !profile.by_head.is_empty() => {
-            Ok(Codec::Guided(Guide::new(profile.by_head.iter().map(|head| HeadDemand {
-                layer: head.layer as u32,
-                kv_head: head.kvgroup as u32,
-                distant_mass: head.distant_mass,
-            }))))
+/// A codec, with what its profile says of the model.
+#[derive(Debug, Clone)]
+pub struct NamedCodec {
+    /// What the engine takes.
+    pub codec: Codec,
+    /// The fingerprint of the weights that were profiled. Older profiles have none.
+    pub weights: Option<String>,
+}
+
+/// Whether this name is that of the codec which takes a profile.
+pub fn takes_profile(name: &str) -> bool {
+    name.trim().eq_ignore_ascii_case("guided")
+}
+
+impl NamedCodec {
+    /// `guided`, and only it, takes the file of an attention profile.
+    pub fn new(name: &str, profile: Option<&Path>) -> Result<Self, CodecError> {
+        let path = match (takes_profile(name), profile) {
+            (false, None) => return Ok(Self { codec: name.parse()?, weights: None }),
+            (true, Some(path)) => path,
+            _ => return Err(CodecError::Pairing),
+        };
+        match Document::read(path)? {
+            Document { content: Content::Profile(profile), .. } if !profile.by_head.is_empty() => {
+                let guide = Guide::new(profile.by_head.iter().map(|head| HeadDemand {
+                    layer: head.layer as u32,
+                    kv_head: head.kvgroup as u32,
+                    distant_mass: head.distant_mass,
+                }));
+                Ok(Self { codec: Codec::Guided(guide), weights: profile.weights_fingerprint })
+            }
+            other => Err(CodecError::NoHeads(other.name)),
         }
-        other => Err(CodecError::NoHeads(other.name)),
     }
+
+    /// Refuses a profile of other weights than these. Returns a warning if it names none.
+    pub fn check_weights(&self, ours: &str) -> Result<Option<&'static str>, CodecError> {
+        let unnamed = "the profile does not name its weights, so it may be another model's; profile this one again";
+        match (&self.codec, &self.weights) {
+            (_, Some(theirs)) => check_weights("profile", theirs, ours).map(|()| None),
+            (Codec::Guided(_), None) => Ok(Some(unnamed)),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// Compares the fingerprint in a kind of file with the model's.
+pub fn check_weights(file: &'static str, theirs: &str, ours: &str) -> Result<(), CodecError> {
+    if theirs == ours {
+        return Ok(());
+    }
+    Err(CodecError::OtherWeights {
+        file,
+        theirs: theirs.escape_debug().to_string(),
+        ours: ours.into(),
+    })
 }

@@ -3,6 +3,7 @@
 //! This crate is internal to kvferry and promises no stable interface.
 
 pub mod bench;
+pub mod calibrate;
 mod child;
 pub mod codec;
 pub mod doctor;

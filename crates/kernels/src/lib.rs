@@ -29,4 +29,5 @@ pub use context::{Context, IsaError, Precision};
 pub use conv::CausalConv;
 pub use delta_net::{DeltaNet, DeltaShape};
 pub use linear::{Linear, SwiGlu, Weights};
+pub use parallel::on_this_thread;
 pub use scores::KeyPanels;

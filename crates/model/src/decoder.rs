@@ -1,10 +1,7 @@
 //! Continues from a prompt's cache, with all weights in memory.
 
-use half::slice::HalfFloatSliceExt;
-use kvferry_kernels::Linear;
-
-use crate::blocks::{Angles, Attention, DeltaNet, FeedForward, Loader, Norm, Scratch};
-use crate::{Error, LayerCache, LayerKind, Model, Options, Result};
+use crate::blocks::{Angles, Head, Layer, Loader, Mixer, Scratch};
+use crate::{Error, LayerCache, Model, Options, Result};
 
 /// A whole model, LM head included, and the state of one sequence.
 ///
@@ -15,55 +12,25 @@ pub struct Decoder<'a> {
     model: &'a Model,
     chunk: usize,
     layers: Vec<Layer>,
-    final_norm: Norm,
-    head: Linear,
+    /// Whether each layer's state belongs to the current sequence.
+    current: Vec<bool>,
+    head: Head,
     scratch: Scratch,
     /// Tokens in the sequence. `None` from a restore until the next forward pass checks it.
     position: Option<usize>,
 }
 
-struct Layer {
-    mixer: Mixer,
-    feed_forward: FeedForward,
-    /// Whether the mixer's state belongs to the current sequence.
-    current: bool,
-}
-
-enum Mixer {
-    Attention(Box<Attention>),
-    DeltaNet(Box<DeltaNet>),
-}
-
 impl<'a> Decoder<'a> {
     /// Reads and packs every weight. Until something is restored, the sequence is empty.
     pub fn load(model: &'a Model, options: &Options) -> Result<Self> {
-        let (config, checkpoint) = (&model.config, &model.checkpoint);
-        let tied = config.tied_embeddings && !checkpoint.contains("lm_head.weight");
-        let head = if tied { "embed_tokens" } else { "lm_head" };
-        checkpoint.expect(&format!("{head}.weight"), &[config.vocab_size, config.hidden_size])?;
-        checkpoint.expect("norm.weight", &[config.hidden_size])?;
-        if checkpoint.contains(&format!("{head}.bias")) {
-            return Err(Error::Unsupported(format!("`{head}.bias` is not supported")));
-        }
-
-        let loader = Loader::new(model, options);
         // First, while little else is in memory beside its unpacked copy.
-        let head = loader.without_nf4().linear(head)?;
-        let layer = |(index, kind): (usize, &LayerKind)| {
-            let weights = loader.layer(index);
-            let mixer = match *kind {
-                LayerKind::Attention { window } => {
-                    Mixer::Attention(Attention::load(&weights, window)?.into())
-                }
-                LayerKind::DeltaNet => Mixer::DeltaNet(DeltaNet::load(&weights)?.into()),
-            };
-            Ok(Layer { mixer, feed_forward: FeedForward::load(&loader, index)?, current: true })
-        };
+        let head = Head::load(model, options)?;
+        let (loader, count) = (Loader::new(model, options), model.config.layers.len());
         Ok(Self {
             model,
             chunk: options.chunk.max(1),
-            layers: config.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
-            final_norm: loader.norm("norm")?,
+            layers: (0..count).map(|index| Layer::load(&loader, index)).collect::<Result<_>>()?,
+            current: vec![true; count],
             head,
             scratch: Scratch::default(),
             position: Some(0),
@@ -72,37 +39,14 @@ impl<'a> Decoder<'a> {
 
     /// Replaces one layer's state by what [`Model::prefill_cache`] gave for it.
     pub fn restore(&mut self, layer: usize, cache: &LayerCache) -> Result<()> {
-        let (width, shape) = (self.model.config.kv_width(), self.model.config.delta_net);
-        match (self.layers.get_mut(layer).map(|layer| &mut layer.mixer), cache) {
-            (Some(Mixer::Attention(block)), LayerCache::Kv { keys, values })
-                if keys.len() == values.len() && keys.len().is_multiple_of(width) =>
-            {
-                block.store.clear();
-                let step = self.chunk.saturating_mul(width);
-                for (keys, values) in keys.chunks(step).zip(values.chunks(step)) {
-                    let [wide_keys, wide_values] =
-                        self.scratch.rows(keys.len() / width, [width; 2]);
-                    keys.convert_to_f32_slice(wide_keys);
-                    values.convert_to_f32_slice(wide_values);
-                    block.store.append(wide_keys, wide_values);
-                }
-            }
-            (Some(Mixer::DeltaNet(block)), LayerCache::Recurrent { state, convolution })
-                if [state.len(), convolution.len()] == shape.state_lengths() =>
-            {
-                block.recurrence.set_state(state);
-                block.convolution.set_history(convolution);
-            }
-            _ => {
-                return Err(Error::Input(format!(
-                    "the cache does not fit the model's layer {layer}"
-                )));
-            }
+        let (config, own) = (&self.model.config, self.layers.get_mut(layer));
+        if !own.is_some_and(|it| it.mixer.restore(cache, config, self.chunk, &mut self.scratch)) {
+            return Err(Error::Input(format!("the cache does not fit the model's layer {layer}")));
         }
         if self.position.take().is_some() {
-            self.layers.iter_mut().for_each(|layer| layer.current = false);
+            self.current.fill(false);
         }
-        self.layers[layer].current = true;
+        self.current[layer] = true;
         Ok(())
     }
 
@@ -119,15 +63,9 @@ impl<'a> Decoder<'a> {
             let end = position + hidden.len() / config.hidden_size;
             let angles = Angles::new(&config.rope, position..end);
             for layer in &mut self.layers {
-                match &mut layer.mixer {
-                    Mixer::Attention(block) => {
-                        _ = block.forward(hidden, &angles, &mut self.scratch)
-                    }
-                    Mixer::DeltaNet(block) => block.forward(hidden, &mut self.scratch),
-                }
+                layer.mixer.forward(hidden, &angles, &mut self.scratch);
                 layer.feed_forward.forward(hidden, &mut self.scratch);
             }
-            self.final_norm.in_place(hidden);
             self.head.forward(hidden, logits);
             position = end;
         }
@@ -138,7 +76,7 @@ impl<'a> Decoder<'a> {
     fn restored_length(&self) -> Result<usize> {
         let mut length = None;
         for (index, layer) in self.layers.iter().enumerate() {
-            if !layer.current {
+            if !self.current[index] {
                 return Err(Error::Input(format!("the cache of layer {index} was not restored")));
             }
             if let Mixer::Attention(block) = &layer.mixer

@@ -15,14 +15,18 @@ mod checkpoint;
 mod config;
 mod decoder;
 mod error;
+mod layerwise;
 mod model;
 mod prefill;
 mod source;
 mod text;
 
+pub use blocks::Head;
+pub use checkpoint::fingerprint;
 pub use config::{Config, KvShape, LayerKind};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
+pub use layerwise::{LoadedLayer, Projections, Sequence};
 pub use model::{Model, Options};
 pub use prefill::{AttentionInputs, LayerCache, Observer, Resume, Timing};
 pub use source::{Download, Source};

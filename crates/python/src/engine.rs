@@ -10,6 +10,7 @@ use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     blocking::{self, Handle, duration, interruptible_if_large},
+    codebook::Codebook,
     errors::{invalid, raise},
     layout::{CodecChoice, Layout, PageLists},
     memory::{Pool, cuda_stream},
@@ -56,7 +57,7 @@ impl Engine {
         layout, pools, *, listen = None, secret = None, allow_unauthenticated = false, tls = None,
         same_host = true, ucx = "auto", threads = None, connections = None, lease = None,
         connect_timeout = None, peer_timeout = None, zero_copy = true, max_requests = None,
-        congestion_control = None
+        congestion_control = None, codebook = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -77,6 +78,7 @@ impl Engine {
         zero_copy: bool,
         max_requests: Option<usize>,
         congestion_control: Option<String>,
+        codebook: Option<&Codebook>,
     ) -> PyResult<Self> {
         let mut config = Config::default();
         config.listen = listen.unwrap_or(config.listen);
@@ -102,6 +104,7 @@ impl Engine {
         config.zero_copy = zero_copy;
         config.max_requests = max_requests.unwrap_or(config.max_requests);
         config.congestion_control = congestion_control;
+        config.codebook = codebook.map(|it| it.0.clone());
 
         let pools = pools.iter().map(Pool::of).collect::<PyResult<Vec<_>>>()?;
         if let (Some(wanted), Some(Pool { shape: Some(found), .. })) =
@@ -252,7 +255,8 @@ impl Peer {
         self.inner.is_connected()
     }
 
-    #[pyo3(signature = (ticket, pages, *, codec = None, checksum = false, timeout = None))]
+    #[pyo3(signature = (ticket, pages, *, codec = None, checksum = false, timeout = None, prompt_tokens = None))]
+    #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn pull(
         &self,
         py: Python<'_>,
@@ -261,8 +265,9 @@ impl Peer {
         codec: Option<CodecChoice<'_>>,
         checksum: bool,
         timeout: Option<f64>,
+        prompt_tokens: Option<u32>,
     ) -> PyResult<Transfer> {
-        let pull = order(&pages, codec, checksum, timeout)?;
+        let pull = order(&pages, codec, checksum, timeout, prompt_tokens)?;
         self.pins.run(py)?;
         let transfer = py.detach(|| self.inner.pull(ticket.parse()?, pull)).map_err(raise)?;
         Ok(Transfer { inner: transfer.into(), pins: self.pins.clone() })

@@ -2,6 +2,7 @@
 
 use std::{ops::Range, path::PathBuf};
 
+use kvferry_jobs::codec::NamedCodec;
 use kvferry_transfer::{self as engine, Content, PageOrder, PagedCache};
 use pyo3::{
     prelude::*,
@@ -181,24 +182,29 @@ impl PageLists<'_> {
 }
 
 #[pyclass(frozen, module = "kvferry")]
-pub(crate) struct Codec(engine::Codec);
+pub(crate) struct Codec(NamedCodec);
 
 #[pymethods]
 impl Codec {
     #[new]
     #[pyo3(signature = (name, *, profile = None))]
     fn new(name: &str, profile: Option<PathBuf>) -> PyResult<Self> {
-        kvferry_jobs::codec::codec_named(name, profile.as_deref()).map(Self).map_err(invalid)
+        NamedCodec::new(name, profile.as_deref()).map(Self).map_err(invalid)
     }
 
     #[getter]
     fn name(&self) -> String {
-        self.0.to_string()
+        self.0.codec.to_string()
+    }
+
+    #[getter]
+    fn weights(&self) -> Option<&str> {
+        self.0.weights.as_deref()
     }
 
     #[getter]
     fn exact(&self) -> bool {
-        self.0.is_exact()
+        self.0.codec.is_exact()
     }
 }
 
@@ -213,8 +219,8 @@ pub(crate) enum CodecChoice<'py> {
 impl CodecChoice<'_> {
     pub fn resolve(&self) -> PyResult<engine::Codec> {
         match self {
-            Self::Made(codec) => Ok(codec.get().0.clone()),
-            Self::Named(name) => Codec::new(name, None).map(|codec| codec.0),
+            Self::Made(codec) => Ok(codec.get().0.codec.clone()),
+            Self::Named(name) => Codec::new(name, None).map(|codec| codec.0.codec),
         }
     }
 }

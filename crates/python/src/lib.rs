@@ -1,6 +1,8 @@
 //! The native half of the Python package. `python/kvferry/_native.pyi` documents it.
 
 mod blocking;
+mod calibrate;
+mod codebook;
 mod completions;
 mod engine;
 mod errors;
@@ -20,6 +22,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
+        calibrate::{calibrate, calibration_text},
+        codebook::{Codebook, fingerprint},
         completions::RawQueue,
         engine::{Engine, Notice, Peer},
         layout::{Codec, Layout, Pages, Region},

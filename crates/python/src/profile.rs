@@ -9,7 +9,7 @@ use pyo3::{exceptions::PyOSError, prelude::*};
 
 use crate::errors::invalid;
 
-fn unwritable(error: impl ToString) -> PyErr {
+pub(crate) fn unwritable(error: impl ToString) -> PyErr {
     PyOSError::new_err(error.to_string())
 }
 

@@ -20,9 +20,11 @@ pub(crate) fn order(
     codec: Option<CodecChoice<'_>>,
     checksum: bool,
     timeout: Option<f64>,
+    prompt_tokens: Option<u32>,
 ) -> PyResult<Pull> {
     let codec = codec.map(|codec| codec.resolve()).transpose()?.unwrap_or_default();
     let pull = Pull::new(pages.to_vec()).codec(codec).checksum(checksum);
+    let pull = prompt_tokens.into_iter().fold(pull, Pull::prompt_tokens);
     Ok(match timeout {
         Some(seconds) => pull.timeout(duration(seconds)?),
         None => pull,
@@ -90,7 +92,7 @@ impl Claim {
 }
 
 #[pyfunction]
-#[pyo3(signature = (claims, pages, *, codec = None, checksum = false, timeout = None))]
+#[pyo3(signature = (claims, pages, *, codec = None, checksum = false, timeout = None, prompt_tokens = None))]
 pub(crate) fn gather(
     py: Python<'_>,
     claims: Vec<Bound<'_, Claim>>,
@@ -98,8 +100,9 @@ pub(crate) fn gather(
     codec: Option<CodecChoice<'_>>,
     checksum: bool,
     timeout: Option<f64>,
+    prompt_tokens: Option<u32>,
 ) -> PyResult<Transfer> {
-    let pull = order(&pages, codec, checksum, timeout)?;
+    let pull = order(&pages, codec, checksum, timeout, prompt_tokens)?;
     let pins = claims.first().map(|claim| claim.get().pins.clone()).unwrap_or_default();
     pins.run(py)?;
     let claims =

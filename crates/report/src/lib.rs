@@ -1,6 +1,6 @@
 //! Tables, diagnoses and an offline page from result files.
 //!
-//! Each kind of result  and each comparison is an `Analysis`, which
+//! Each kind of result and each comparison is an `Analysis`, which
 //! describes itself in the terms of `view`. `render` turns views into text, HTML and CSV, and knows
 //! no kind. A new kind is a new `Analysis` and a new arm in `analyse`.
 //!
@@ -9,6 +9,7 @@
 mod compare;
 mod escape;
 mod handoff;
+mod handoff_set;
 mod plan;
 mod profile;
 mod render;
@@ -16,6 +17,7 @@ mod transfer;
 mod view;
 
 use kvferry_results::handoff::HandoffResult;
+use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::plan::PlanResult;
 use kvferry_results::profile::AttentionProfile;
 use kvferry_results::transfer::TransferResult;
@@ -26,6 +28,7 @@ pub use escape::printable;
 
 use compare::Comparison;
 use handoff::HandoffAnalysis;
+use handoff_set::HandoffSetAnalysis;
 use profile::ProfileAnalysis;
 use render::csv::Figures;
 use transfer::TransferAnalysis;
@@ -48,6 +51,7 @@ fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
     match content {
         Content::Profile(profile) => Box::new(ProfileAnalysis(profile)),
         Content::Handoff(result) => Box::new(HandoffAnalysis(result)),
+        Content::HandoffSet(set) => Box::new(HandoffSetAnalysis(set)),
         Content::Transfer(result) => Box::new(TransferAnalysis::new(result)),
     }
 }
@@ -156,6 +160,11 @@ pub fn transfer_text(result: &TransferResult) -> String {
 /// A handoff's sentences, for a terminal.
 pub fn handoff_text(result: &HandoffResult) -> String {
     render::text::section(&HandoffAnalysis(result).section())
+}
+
+/// The choice among several codecs, and their tables, for a terminal.
+pub fn handoff_set_text(set: &HandoffSet) -> String {
+    render::text::section(&HandoffSetAnalysis(set).section())
 }
 
 /// A plan's sentences and table, for a terminal.

@@ -3,6 +3,7 @@
 //! This crate is internal. The files are promised to users; these types are not.
 
 pub mod handoff;
+pub mod handoff_set;
 pub mod plan;
 pub mod profile;
 mod read;

@@ -60,7 +60,9 @@ pub use api::{
 pub use config::Tls;
 pub use config::{Config, Ucx};
 pub use error::{Cause, Error, Result};
-pub use kvferry_codecs::{Codec, Content, Guide, HeadDemand, UnknownCodec};
+pub use kvferry_codecs::{
+    Codebook, CodebookError, Codec, Content, Guide, HeadDemand, UnknownCodec,
+};
 pub use layout::{Layout, PageOrder, PagedCache, Pages, Region};
 pub use memory::{CudaStream, Pool};
 pub use protocol::Release;

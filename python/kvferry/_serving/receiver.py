@@ -116,6 +116,7 @@ class Receiver:
         incoming = self._loading[request_id] = self._claimed.pop(request_id)
         incoming.asked = time.time()
         settings, sources, stream = self._settings, incoming.sources, incoming.stream
+        prompt_tokens = max((blocks.tokens for blocks in parts.values()), default=0)
 
         def pull(part: int, claims: list[Claim]) -> _Pull:
             pages, began = self._pages(parts[part]), time.time()
@@ -125,6 +126,7 @@ class Receiver:
                 codec=self._codec,
                 checksum=settings.checksum,
                 timeout=settings.timeout_s,
+                prompt_tokens=prompt_tokens,
             )
             return _Pull(transfer, began)
 

@@ -1,15 +1,17 @@
 """A connector's settings."""
 
+import functools
 import ipaddress
 import os
 import socket
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from logging import Logger
 from pathlib import Path
 from typing import Any
 
-from .. import Codec, Engine, Layout, Pool
+from .. import Codebook, Codec, Engine, Layout, Pool
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 LOOPBACK = ("127.0.0.0/8", "::1")
@@ -31,6 +33,7 @@ class Settings:
     timeout_s: float = 60
     codec: str = "raw"
     profile: str = ""
+    codebook: str = ""
     checksum: bool = False
     same_host: bool = True
     ucx: str = "auto"
@@ -69,7 +72,10 @@ class Settings:
         return settings
 
     def _check_places(self) -> None:
-        self.make_codec()
+        if self.make_codec().name == "calibrated" and not self.codebook:
+            raise ValueError("kvferry's calibrated codec needs a codebook, on both servers")
+        if self.codebook:
+            Codebook(self.codebook)
         self.tls()
         self.may_dial("127.0.0.1")
         if self.timings_file:
@@ -127,7 +133,25 @@ class Settings:
             lease=self.lease_s,
             peer_timeout=self.peer_timeout_s,
             max_requests=MAX_REQUESTS,
+            codebook=self._codebook,
         )
+
+    @functools.cached_property
+    def _codebook(self) -> Codebook | None:
+        return Codebook(self.codebook) if self.codebook else None
+
+    def check_weights(self, ours: str | None, logger: Logger) -> None:
+        """Refuses a profile or a codebook of other weights than those with this fingerprint."""
+        for kind, made in ("profile", self.make_codec()), ("codebook", self._codebook):
+            if not (made and (path := getattr(self, kind))):
+                continue
+            if not (ours and made.weights):
+                logger.warning("kvferry cannot tell whether the %s %s is this model's", kind, path)
+            elif made.weights != ours:
+                raise ValueError(
+                    f"kvferry's {kind} {path} is for other weights ({made.weights}) than this "
+                    f"model's ({ours}); make one for this model"
+                )
 
     def make_codec(self) -> Codec:
         return Codec(self.codec, profile=self.profile or None)

@@ -2,11 +2,9 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.logger import init_logger
@@ -17,8 +15,8 @@ from .._serving.messages import Orders, Reports, Timing
 from .._serving.receiver import Receiver
 from .._serving.sender import Sender
 from .._serving.settings import Settings
-from .._serving.weights import fingerprint
 from .._serving.workers import Address, Place
+from .._weights import fingerprint
 from ._layout import CacheMap
 from ._metrics import Stats
 
@@ -35,7 +33,10 @@ class Worker:
         rank, degree = get_tensor_model_parallel_rank(), parallel.tensor_parallel_size
         place = Place(rank, degree, parallel.pipeline_parallel_size)
         self._map = CacheMap(vllm_config, kv_cache_config, caches, place)
-        layout = self._map.layout(*_model_names(vllm_config.model_config, settings))
+        model = vllm_config.model_config
+        weights = fingerprint(model.model, model.revision)
+        settings.check_weights(weights, logger)
+        layout = self._map.layout(*_model_names(model.model, weights, settings))
         layout.check_codec(codec)
         # Each microbatch passes through every layer, so one pass does not make a layer final.
         self._by_layer = not parallel.use_ubatching
@@ -120,13 +121,9 @@ class Worker:
         self._engine.close()
 
 
-def _model_names(model: Any, settings: Settings) -> tuple[str, str]:
+def _model_names(model: str, weights: str | None, settings: Settings) -> tuple[str, str]:
     """What a peer's model must be called, and what the first release calls this one."""
     if settings.model_id:
         return settings.model_id, settings.model_id
-    name, folder = os.path.basename(model.model.rstrip("/")), Path(model.model)
-    if not folder.is_dir() and not folder.is_absolute():
-        config = try_to_load_from_cache(model.model, "config.json", revision=model.revision)
-        folder = Path(config).parent if isinstance(config, str) else folder
-    weights = fingerprint(folder)
+    name = os.path.basename(model.rstrip("/"))
     return f"the weights {weights}" if weights else name, name

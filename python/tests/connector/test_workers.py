@@ -35,6 +35,7 @@ def config(degree, stages=1, cache_dtype="auto", model="/models/m"):
     )
     model = SimpleNamespace(
         model=str(model),
+        revision=None,
         get_total_num_kv_heads=lambda: KV_HEADS,
         get_total_num_hidden_layers=lambda: 4,
         hf_text_config=SimpleNamespace(linear_num_key_heads=KEY_HEADS),

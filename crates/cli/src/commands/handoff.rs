@@ -2,20 +2,25 @@
 
 use std::path::PathBuf;
 
-use kvferry_jobs::codec::{CodecError, codec_named};
+use kvferry_jobs::codec::{CodecError, NamedCodec, takes_profile};
 use kvferry_jobs::handoff::{self, Handoff};
+use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::write_json;
+use kvferry_transfer::Codec;
 
+use super::calibrate::nats;
 use super::profile::{PrecisionFlag, input_files, text_source, with_progress};
 use crate::failure::Failure;
 use crate::{destinations, output, second_process};
 
 const AFTER_HELP: &str = "\
-Example:
+Examples:
   kvferry handoff --model HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt --ctx 2048 \\
     --codec int4 --out int4.json
+  kvferry handoff --model HuggingFaceTB/SmolLM2-135M-Instruct --text book.txt code.txt --ctx 2048 \\
+    --codec int8,int4,calibrated --codebook smol.safetensors --out codecs.json
 
-`kvferry report raw.json int8.json int4.json --html codecs.html` sets several side by side.";
+`kvferry report codecs.json --html codecs.html` plots bytes against KL.";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = AFTER_HELP)]
@@ -32,15 +37,21 @@ struct JobArgs {
     /// A name on the Hugging Face hub, or a folder
     #[arg(long, value_name = "M")]
     model: String,
-    /// A text, or - for stdin. It needs 64 tokens beyond the prompt
-    #[arg(long, value_name = "FILE")]
-    text: PathBuf,
+    /// Texts, or - for stdin. Each needs 64 tokens beyond the prompt
+    #[arg(long, value_name = "FILE", num_args = 1.., required = true)]
+    text: Vec<PathBuf>,
     /// Tokens in the prompt
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     ctx: u32,
-    /// raw, lossless, fp8, int8, int4, or guided with --profile
-    #[arg(long, value_name = "NAME", default_value = "raw")]
-    codec: String,
+    /// raw, lossless, fp8, int8, int4, guided with --profile, or calibrated with --codebook
+    #[arg(long, value_name = "NAME,...", default_value = "raw", value_delimiter = ',')]
+    codec: Vec<String>,
+    /// The codebook of the calibrated codec, from `kvferry calibrate`
+    #[arg(long, value_name = "FILE.safetensors")]
+    codebook: Option<PathBuf>,
+    /// With several codecs or texts: the mean KL within which to name the smallest codec
+    #[arg(long, value_name = "NATS", default_value = "0.01", value_parser = nats)]
+    max_kl: f64,
     /// The attention profile that guides the guided codec
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
@@ -54,23 +65,46 @@ struct JobArgs {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let Some(args) = &args.job else { return Ok(handoff::serve_parent()?) };
-    let codec = codec_named(&args.codec, args.profile.as_deref()).map_err(|error| match error {
-        CodecError::Unknown(_) | CodecError::Pairing => Failure::usage(error),
-        other => other.into(),
-    })?;
     let job = Handoff {
         model: args.model.clone(),
-        text: text_source(&args.text),
+        texts: args.text.iter().map(|path| text_source(path)).collect(),
         ctx: args.ctx as usize,
-        codec,
+        codecs: codecs(args).map_err(|error| match error {
+            CodecError::Read(_) | CodecError::NoHeads(_) => error.into(),
+            _ => Failure::usage(error),
+        })?,
+        codebook: args.codebook.clone(),
         precision: args.precision.into(),
     };
-    let mut inputs = input_files(&job.model, std::slice::from_ref(&job.text));
-    inputs.extend(args.profile.clone());
+    let mut inputs = input_files(&job.model, &job.texts);
+    inputs.extend([&args.profile, &args.codebook].into_iter().flatten().cloned());
     destinations::check(&[&args.out], &inputs)?;
     let prefill = second_process::command("handoff")?;
-    let result = with_progress("Handing off", |listener| job.run(prefill, listener))?;
-    let printed = output::print(kvferry_report::handoff_text(&result));
-    write_json(&args.out, &result)?;
+    let runs = with_progress("Handing off", |listener| job.run(prefill, listener))?;
+    let (printed, written) = if let [only] = &runs[..] {
+        (output::print(kvferry_report::handoff_text(only)), write_json(&args.out, only))
+    } else {
+        let set = HandoffSet::new(runs, args.max_kl);
+        (output::print(kvferry_report::handoff_set_text(&set)), write_json(&args.out, &set))
+    };
+    written?;
     printed
+}
+
+/// Each that is named, once.
+fn codecs(args: &JobArgs) -> Result<Vec<NamedCodec>, CodecError> {
+    let mut codecs = Vec::<NamedCodec>::new();
+    for name in &args.codec {
+        let named = NamedCodec::new(name, args.profile.as_deref().filter(|_| takes_profile(name)))?;
+        if codecs.iter().all(|it| it.codec != named.codec) {
+            codecs.push(named);
+        }
+    }
+    if args.profile.is_some() && !args.codec.iter().any(|name| takes_profile(name)) {
+        return Err(CodecError::Pairing);
+    }
+    if args.codebook.is_some() != codecs.iter().any(|it| it.codec == Codec::Calibrated) {
+        return Err(CodecError::CodebookPairing);
+    }
+    Ok(codecs)
 }

@@ -1,6 +1,7 @@
 //! The subcommands: one file each, with its flags and its `run`.
 
 mod bench;
+mod calibrate;
 mod completions;
 mod doctor;
 mod handoff;
@@ -23,6 +24,8 @@ pub(crate) enum Command {
     Bench(Box<bench::Args>),
     /// Prefill in one process and decode in another: what a codec saves and what it costs
     Handoff(handoff::Args),
+    /// Fit the calibrated codec to a model, and write its codebook
+    Calibrate(calibrate::Args),
     /// Predict a cache's size and its transfer time by codec, from a model's config
     Plan(plan::Args),
     /// Show the NICs, RDMA devices, GPUs and limits, and which transports would be chosen
@@ -40,6 +43,7 @@ impl Command {
             Self::Profile(args) => profile::run(&args),
             Self::Bench(args) => bench::run(&args),
             Self::Handoff(args) => handoff::run(&args),
+            Self::Calibrate(args) => calibrate::run(&args),
             Self::Plan(args) => plan::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Report(args) => report::run(&args),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::ArgGroup;
 use kvferry_jobs::plan::{Link, Plan};
+use kvferry_transfer::Codebook;
 
 use crate::failure::Failure;
 use crate::output;
@@ -40,6 +41,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 4)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=64))]
     cores: u32,
+    /// Adds the calibrated codec, with the ratio that `kvferry calibrate` measured
+    #[arg(long, value_name = "FILE.safetensors")]
+    codebook: Option<PathBuf>,
     /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
@@ -52,7 +56,8 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         None => Link::rated(args.link.expect("one of the two is required")),
     };
     let (model, tokens) = (args.model.clone(), tokens.into());
-    let plan = Plan { model, tokens, link, rate, prefill_tflops, cores }.run()?;
+    let codebook = args.codebook.as_ref().map(Codebook::open).transpose()?;
+    let plan = Plan { model, tokens, link, rate, prefill_tflops, cores, codebook }.run()?;
     output::print(if args.json {
         kvferry_report::json_text(&plan)
     } else {

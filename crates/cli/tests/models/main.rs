@@ -1,5 +1,6 @@
 //! The commands that read a model, run as a user runs them.
 
+mod calibrate;
 mod fixture;
 mod handoff;
 mod measure;

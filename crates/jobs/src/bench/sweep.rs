@@ -130,9 +130,14 @@ impl Sweep {
     }
 
     pub(super) fn codec(&self) -> Result<Codec> {
-        self.codec
-            .parse()
-            .map_err(|unknown: kvferry_transfer::UnknownCodec| Error::Invalid(unknown.to_string()))
+        match self.codec.parse() {
+            Ok(Codec::Calibrated) => Err(Error::Invalid(
+                "a sweep's pages are made up, and the calibrated codec shrinks only a model's own; \
+                 time it with `kvferry handoff`, or through vLLM with --prefill and --decode"
+                    .into(),
+            )),
+            named => named.map_err(|unknown| Error::Invalid(unknown.to_string())),
+        }
     }
 
     /// The tokens of each request, in order.

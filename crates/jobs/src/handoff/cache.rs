@@ -1,7 +1,7 @@
 //! A model's cache of one prompt, laid out in a pool.
 
 use kvferry_model::{Config, LayerCache, LayerKind};
-use kvferry_transfer::{Content, Engine, Layout, Pages, Pool, Region, Result, Ucx};
+use kvferry_transfer::{Codebook, Content, Engine, Layout, Pages, Pool, Region, Result, Ucx};
 
 const PAGE_TOKENS: usize = 16;
 const BF16_BYTES: usize = 2;
@@ -51,12 +51,18 @@ impl Cache {
     }
 
     /// The engine uses TCP, on which every codec acts.
-    pub fn new(config: &Config, tokens: usize, secret: &str) -> Result<Self> {
+    pub fn new(
+        config: &Config,
+        tokens: usize,
+        secret: &str,
+        codebook: Option<Codebook>,
+    ) -> Result<Self> {
         let layout = Self::layout(config, tokens)?;
         let pool = Pool::private(layout.pool_bytes(0))?;
         let mut settings = kvferry_transfer::Config::default();
         (settings.same_host, settings.ucx, settings.secret) =
             (false, Ucx::Never, Some(secret.into()));
+        settings.codebook = codebook;
         let engine = Engine::new(settings, layout, [pool.clone()])?;
         Ok(Self { engine, pool, config: config.clone(), tokens })
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use kvferry_model::{Config, Decoder};
 use kvferry_results::handoff::LayerTimes;
-use kvferry_transfer::{Claim, ClaimOptions, Codec, Peer, Pull, Receipt, Ticket};
+use kvferry_transfer::{Claim, ClaimOptions, Codebook, Codec, Peer, Pull, Receipt, Ticket};
 
 use super::cache::Cache;
 use super::prefill::{Prompt, Setup};
@@ -22,32 +22,41 @@ pub(super) struct Receiver {
 pub(super) struct Stream {
     pub began: Instant,
     pub layers: Vec<LayerTimes>,
-    /// Keeps the offer for a second pull.
-    claim: Option<Claim>,
+    /// They keep the offer for further pulls.
+    claims: Vec<Claim>,
 }
 
 impl Receiver {
-    pub fn start(handoff: &Handoff, config: &Config, prefill: Command) -> Result<Self> {
+    pub fn start(
+        handoff: &Handoff,
+        config: &Config,
+        codebook: Option<Codebook>,
+        prefill: Command,
+    ) -> Result<Self> {
         let (secret, mut child) = (Ticket::random().to_string(), Child::start(prefill)?);
-        let cache = Cache::new(config, handoff.ctx, &secret)?;
+        let cache = Cache::new(config, handoff.ctx, &secret, codebook)?;
         let f32 = forward_options(handoff.precision)?.context.element_bytes() == size_of::<f32>();
-        child.send(&Setup { model: handoff.model.clone(), ctx: handoff.ctx, f32, secret })?;
+        let (model, codebook) = (handoff.model.clone(), handoff.codebook.clone().map(Into::into));
+        child.send(&Setup { model, ctx: handoff.ctx, f32, secret, codebook })?;
         let peer = cache.engine.connect(&child.receive::<String>()?)?;
         Ok(Self { cache, peer, child })
     }
 
-    /// Leaves the decoder ready to go on from `prompt`.
+    /// Leaves the decoder ready to go on from `prompt`. Exactly `further_pulls` must follow.
     pub fn stream(
         &mut self,
         prompt: &[u32],
         codec: &Codec,
+        further_pulls: usize,
         decoder: &mut Decoder<'_>,
         progress: &dyn Fn(usize),
     ) -> Result<Stream> {
-        let (ticket, mut twice) = (Ticket::random(), ClaimOptions::default());
-        (twice.readers, twice.wait_for_offer) = (2, true);
-        let claim = Some(self.peer.claim_with(ticket, &twice)?);
-        let transfer = self.peer.claim_with(ticket, &twice)?.pull(self.pull(codec))?;
+        let (ticket, mut shared) = (Ticket::random(), ClaimOptions::default());
+        (shared.readers, shared.wait_for_offer) = (1 + further_pulls as u32, true);
+        let claim = || self.peer.claim_with(ticket, &shared);
+        let claims =
+            (0..further_pulls).map(|_| claim()).collect::<kvferry_transfer::Result<_>>()?;
+        let transfer = claim()?.pull(self.pull(codec))?;
 
         let (began, wall) = (Instant::now(), SystemTime::now());
         self.child.send(&Prompt { ticket: ticket.into(), tokens: prompt.into() })?;
@@ -67,12 +76,12 @@ impl Receiver {
             let ready_s = ready.duration_since(wall).unwrap_or_default().as_secs_f64();
             LayerTimes { layer, ready_s, landed_s }
         });
-        Ok(Stream { began, layers: layers.collect(), claim })
+        Ok(Stream { began, layers: layers.collect(), claims })
     }
 
     /// Moves the same cache once more, now that all of it is ready.
     pub fn pull_again(&self, stream: &mut Stream, codec: &Codec) -> Result<Receipt> {
-        let claim = stream.claim.take().expect("a stream is pulled again once");
+        let claim = stream.claims.pop().expect("each further pull has a claim");
         Ok(claim.pull(self.pull(codec))?.wait()?)
     }
 

@@ -5,21 +5,24 @@ mod decode;
 mod fidelity;
 mod prefill;
 mod retrieval;
+mod text;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::Command;
 
 use kvferry_kernels::{Context, Precision};
 use kvferry_model::{Decoder, Model, Source};
-use kvferry_results::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
-use kvferry_transfer::Codec;
+use kvferry_results::handoff::HandoffResult;
+use kvferry_transfer::{Codebook, CodebookError};
 pub use prefill::serve_parent;
 
 use self::cache::Cache;
 use self::decode::Receiver;
-use self::retrieval::Needles;
+use self::text::Text;
+use crate::codec::{CodecError, NamedCodec, check_weights};
 use crate::host::{self, MIB};
-use crate::profile::{Event, Listener, ProfileError, ProfileOptions, TextSource, first_tokens};
+use crate::profile::{Event, Listener, ProfileError, ProfileOptions, TextSource};
 
 /// The tokens after the prompt on which fidelity is measured.
 const FORCED_TOKENS: usize = 64;
@@ -35,6 +38,10 @@ pub enum HandoffError {
     Model(#[from] kvferry_model::Error),
     #[error(transparent)]
     Engine(#[from] kvferry_transfer::Error),
+    #[error(transparent)]
+    Codec(#[from] CodecError),
+    #[error(transparent)]
+    Codebook(#[from] CodebookError),
     #[error(
         "{text} has {tokens} tokens, too short for --ctx {ctx} and the {FORCED_TOKENS} that are \
          decoded after it; use a longer text or a lower --ctx"
@@ -63,12 +70,14 @@ type Result<T> = std::result::Result<T, HandoffError>;
 pub struct Handoff {
     /// A hub name or a folder.
     pub model: String,
-    /// The prompt, and what follows it.
-    pub text: TextSource,
+    /// Each has a prompt, and what follows it.
+    pub texts: Vec<TextSource>,
     /// Tokens in the prompt; at least 1.
     pub ctx: usize,
-    /// What the cache goes through.
-    pub codec: Codec,
+    /// What each cache goes through; at least one. The first is streamed during the prefill.
+    pub codecs: Vec<NamedCodec>,
+    /// For the calibrated codec.
+    pub codebook: Option<PathBuf>,
     /// The arithmetic of both processes.
     pub precision: Precision,
 }
@@ -79,27 +88,20 @@ fn forward_options(precision: Precision) -> Result<kvferry_model::Options> {
 }
 
 impl Handoff {
-    /// Runs it. `prefill` starts a process that calls [`serve_parent`].
-    pub fn run(&self, prefill: Command, listener: Listener<'_>) -> Result<HandoffResult> {
-        let Self { ctx, ref codec, .. } = *self;
+    /// Gives a result for each text and codec. `prefill` starts a process that calls
+    /// [`serve_parent`].
+    pub fn run(&self, prefill: Command, listener: Listener<'_>) -> Result<Vec<HandoffResult>> {
         let (source, options) = (Source::resolve(&self.model)?, forward_options(self.precision)?);
-        let (config, tokenizer) = (source.config()?, source.tokenizer()?);
+        let (config, tokenizer, ctx) = (source.config()?, source.tokenizer()?, self.ctx);
         let (wanted, limit) = (ctx.saturating_add(FORCED_TOKENS), config.max_positions());
         if wanted > limit {
             return Err(HandoffError::BeyondModel { ctx, limit });
         }
-        let tokens = first_tokens(&self.text, &tokenizer, wanted)?;
-        if tokens.len() < wanted {
-            return Err(HandoffError::ShortText {
-                text: self.text.name(),
-                tokens: tokens.len(),
-                ctx,
-            });
-        }
-        let (prompt, forced) = tokens.split_at(ctx);
-        let needles = Needles::hide(prompt, &tokenizer, limit - ctx)?;
+        let texts = self.texts.iter().map(|text| Text::read(text, &tokenizer, ctx, limit));
+        let texts = texts.collect::<Result<Vec<_>>>()?;
         let layout = Cache::layout(&config, ctx)?;
-        layout.check_codec(codec)?;
+        self.codecs.iter().try_for_each(|it| layout.check_codec(&it.codec))?;
+        let codebook = self.codebook.as_ref().map(Codebook::open).transpose()?;
         let logits = 3 * size_of::<f32>() * FORCED_TOKENS * config.vocab_size;
         let needed = (config.decoder_memory(wanted, &options))
             .saturating_add(config.prefill_memory(ctx, &options))
@@ -109,63 +111,26 @@ impl Handoff {
         }
 
         let model = Model::open(&source, &mut |download| listener(Event::Download(download)))?;
-        let mut decoder = Decoder::load(&model, &options)?;
-        let mut receiver = Receiver::start(self, &config, prefill)?;
-        // Three prefills take nearly all the time.
-        let progress = |pass: usize| {
-            let layers = config.layers.len() as f64;
-            move |layer: usize| {
-                listener(Event::Progress((pass as f64 + layer as f64 / layers) / 3.0))
+        let weights = kvferry_model::fingerprint(model.files())?;
+        match codebook.as_ref().map(Codebook::weights) {
+            Some("") => listener(Event::Note(
+                "the codebook does not name its weights, so it may be another model's",
+            )),
+            theirs => {
+                theirs.map_or(Ok(()), |theirs| check_weights("codebook", theirs, &weights))?
             }
-        };
-
-        let mut stream = receiver.stream(prompt, codec, &mut decoder, &progress(0))?;
-        let mut ours = decoder.forward(&forced[..1])?;
-        let ttft_s = stream.began.elapsed().as_secs_f64();
-        ours.extend(decoder.forward(&forced[1..])?);
-        let alone = receiver.pull_again(&mut stream, codec)?;
-
-        model.prefill_cache(prompt, &options, |layer, cache| {
-            progress(1)(layer);
-            decoder.restore(layer, &cache)
-        })?;
-        let exact = [decoder.forward(&forced[..1])?, decoder.forward(&forced[1..])?].concat();
-        let fidelity = fidelity::compare(&exact, &ours, config.vocab_size)?;
-
-        let mut retrieval = None;
-        if let Some(needles) = needles {
-            let mut stream = receiver.stream(&needles.prompt, codec, &mut decoder, &progress(2))?;
-            let coded = needles.ask(&mut decoder)?;
-            receiver.pull_again(&mut stream, &Codec::Raw)?;
-            receiver.restore_all(&mut decoder)?;
-            retrieval = Some(needles.score(&needles.ask(&mut decoder)?, &coded));
         }
-
-        let transfer_alone_s = (alone.queue + alone.wire + alone.completion).as_secs_f64();
-        let last = stream.layers.last().expect("a model has layers");
-        let exposed_transfer_s = (last.landed_s - last.ready_s).max(0.0);
-        Ok(HandoffResult {
-            format_version: HANDOFF_FORMAT_VERSION,
-            model: self.model.clone(),
-            machine: host::describe(),
-            text: self.text.name(),
-            ctx: ctx as u64,
-            precision: options.context.arithmetic_name().into(),
-            codec: codec.to_string(),
-            raw_bytes: alone.bytes,
-            bytes: alone.wire_bytes,
-            ttft_s,
-            prefill_s: last.ready_s,
-            exposed_transfer_s,
-            transfer_alone_s,
-            hidden_share: (1.0 - exposed_transfer_s / transfer_alone_s).max(0.0),
-            forced_tokens: FORCED_TOKENS as u64,
-            mean_kl: fidelity.mean_kl,
-            max_kl: fidelity.max_kl,
-            top1_agreement: fidelity.top1_agreement,
-            logits_identical: fidelity.identical,
-            retrieval,
-            layers: stream.layers,
-        })
+        for codec in &self.codecs {
+            codec.check_weights(&weights)?.into_iter().for_each(|note| listener(Event::Note(note)));
+        }
+        let mut decoder = Decoder::load(&model, &options)?;
+        let mut receiver = Receiver::start(self, &config, codebook, prefill)?;
+        let mut results = Vec::new();
+        for (done, text) in texts.iter().enumerate() {
+            let progress =
+                |share| listener(Event::Progress((done as f64 + share) / texts.len() as f64));
+            results.extend(text.hand_off(self, &model, &mut decoder, &mut receiver, &progress)?);
+        }
+        Ok(results)
     }
 }

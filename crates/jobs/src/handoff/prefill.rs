@@ -1,10 +1,11 @@
 //! The prefill process, and what the two processes say to each other.
 
+use std::ffi::OsString;
 use std::time::SystemTime;
 
 use kvferry_kernels::Precision;
 use kvferry_model::{Model, Source};
-use kvferry_transfer::{OfferOptions, Ticket};
+use kvferry_transfer::{Codebook, OfferOptions, Ticket};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
@@ -18,6 +19,7 @@ pub(super) struct Setup {
     pub ctx: usize,
     pub f32: bool,
     pub secret: String,
+    pub codebook: Option<OsString>,
 }
 
 /// Answered with the time at which each layer's cache was final in the pool.
@@ -33,7 +35,8 @@ pub fn serve_parent() -> Result<()> {
     let setup: Setup = parent.receive()?;
     let options = forward_options(if setup.f32 { Precision::F32 } else { Precision::Bf16 })?;
     let model = Model::open(&Source::resolve(&setup.model)?, &mut |_| ())?;
-    let cache = Cache::new(model.config(), setup.ctx, &setup.secret)?;
+    let codebook = setup.codebook.map(Codebook::open).transpose()?;
+    let cache = Cache::new(model.config(), setup.ctx, &setup.secret, codebook)?;
     parent.send(&cache.engine.local_addr())?;
     let mut streaming = OfferOptions::default();
     streaming.layer_by_layer = true;

@@ -2,13 +2,17 @@
 
 use std::time::Instant;
 
-use kvferry_codecs::{Codec, Content, Piece};
+use kvferry_codecs::calibrated::{Block, Chain, Rows};
+use kvferry_codecs::{Codebook, Codec, Content, Piece};
+use kvferry_kernels::on_this_thread;
 
 use crate::bench::fill_with_pattern;
 
 /// Beyond a core's own caches, and still quick.
 const SAMPLE_BYTES: usize = 8 << 20;
 const ROUNDS: usize = 3;
+const BLOCK_TOKENS: u32 = 256;
+const TIMED_LAYERS: usize = 8;
 
 pub(super) struct Cost {
     pub ratio: f64,
@@ -43,4 +47,29 @@ pub(super) fn measure(codec: &Codec, content: Content, cell_bytes: usize) -> Opt
     }
     let bytes = raw.len() as f64;
     Some(Cost { ratio: bytes / written as f64, bytes_per_s: bytes / seconds })
+}
+
+/// The ratio is the one that calibration measured. The speed is timed on the first layers.
+pub(super) fn measure_calibrated(codebook: &Codebook) -> Cost {
+    let facts = codebook.facts();
+    let (tokens, heads) = (BLOCK_TOKENS..2 * BLOCK_TOKENS, 0..facts.kv_heads as u32);
+    let rows = Rows::zeros(tokens.len() * heads.len() * facts.head_dim);
+    let block =
+        Block { tokens, heads, prompt_tokens: u32::MAX, written: u32::MAX, step: facts.step };
+    let (mut sender, mut receiver, mut seconds) =
+        (Chain::default(), Chain::default(), f64::INFINITY);
+    for (index, layer) in facts.layers.iter().enumerate().take(TIMED_LAYERS) {
+        let coder = codebook.layer(layer.index).expect("a codebook has the layers that it lists");
+        let (began, mut coded) = (Instant::now(), Vec::new());
+        on_this_thread(|| sender.encode(coder, &block, &rows, &mut coded));
+        let encoding = began.elapsed();
+        on_this_thread(|| receiver.decode(coder, &block, &coded)).expect("it was just encoded");
+        // A layer that follows none makes one product less, and stands in only if all are such.
+        if layer.after.is_some()
+            || (seconds.is_infinite() && index + 1 == facts.layers.len().min(TIMED_LAYERS))
+        {
+            seconds = seconds.min(encoding.max(began.elapsed() - encoding).as_secs_f64());
+        }
+    }
+    Cost { ratio: facts.ratio, bytes_per_s: (4 * rows.keys.len()) as f64 / seconds }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use kvferry_model::Source;
 use kvferry_results::plan::{CodecPlan, PlanResult};
 use kvferry_results::{Content, Document, ReadError};
-use kvferry_transfer::Codec;
+use kvferry_transfer::{Codebook, Codec};
 
 use self::model::Shape;
 
@@ -31,6 +31,8 @@ pub enum PlanError {
          `kvferry bench` writes them"
     )]
     NoLink(String),
+    #[error("the codebook is for {0:?}, whose cache has another shape; calibrate this model")]
+    OtherCodebook(String),
 }
 
 /// What a request costs on a link.
@@ -73,6 +75,8 @@ pub struct Plan {
     pub prefill_tflops: f64,
     /// The cores that code on each side.
     pub cores: u32,
+    /// Adds the calibrated codec.
+    pub codebook: Option<Codebook>,
 }
 
 impl Plan {
@@ -84,8 +88,15 @@ impl Plan {
         let recompute_s = shape.prefill_flops(self.tokens) / (self.prefill_tflops * 1e12);
         let nominal_gbit = |bytes_per_s: f64| bytes_per_s * 8.0 / 1e9 / GOODPUT;
 
-        let codecs = Codec::UNIFORM.iter().filter_map(|codec| {
-            let cost = codecs::measure(codec, shape.content, shape.cell_bytes)?;
+        if let Some(other) = self.codebook.as_ref().filter(|it| !shape.is_described_by(it.facts()))
+        {
+            return Err(PlanError::OtherCodebook(other.facts().model.clone()));
+        }
+        let codecs = Codec::UNIFORM.into_iter().chain([Codec::Calibrated]).filter_map(|codec| {
+            let cost = match codec {
+                Codec::Calibrated => codecs::measure_calibrated(self.codebook.as_ref()?),
+                _ => codecs::measure(&codec, shape.content, shape.cell_bytes)?,
+            };
             let bytes = cache_bytes / cost.ratio + state_bytes;
             let coding_s = cache_bytes / (cost.bytes_per_s * f64::from(self.cores));
             let transfer_s = fixed_s + coding_s.max(bytes / bytes_per_s);

@@ -3,6 +3,7 @@
 //! Sizes are `f64`: they are exact far beyond any real model, and a damaged config overflows nothing.
 
 use kvferry_codecs::Content;
+use kvferry_codecs::calibrated::Facts;
 use serde_json::{Map, Value};
 
 const BF16: f64 = 2.0;
@@ -84,6 +85,14 @@ impl Fields {
 }
 
 impl Shape {
+    /// Whether it has the layers and heads that a codebook was fitted to.
+    pub fn is_described_by(&self, facts: &Facts) -> bool {
+        let layers = (0..).zip(&self.layers).filter(|it| *it.1 != Layer::Recurrent).map(|it| it.0);
+        layers.eq(facts.layers.iter().map(|layer| layer.index))
+            && self.kv_heads == facts.kv_heads as f64
+            && self.content.head_dim(self.cell_bytes) == facts.head_dim
+    }
+
     pub fn read(mut json: Map<String, Value>) -> Result<Self> {
         if let Some(Value::Object(text)) = json.remove("text_config") {
             json = text;

@@ -18,6 +18,8 @@ pub struct Circumstances {
     pub machine: String,
     pub corpus: String,
     pub precision: String,
+    /// If the weights' files are known.
+    pub weights_fingerprint: Option<String>,
     pub prefill_s: f64,
     pub peak_alloc_mib: f64,
     pub peak_reserved_mib: f64,
@@ -94,6 +96,7 @@ impl Recorder {
             machine: run.machine,
             corpus: run.corpus,
             precision: Some(run.precision),
+            weights_fingerprint: run.weights_fingerprint,
             prefill_s: run.prefill_s,
             peak_alloc_mib: run.peak_alloc_mib,
             peak_reserved_mib: run.peak_reserved_mib,

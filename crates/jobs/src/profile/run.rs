@@ -25,6 +25,7 @@ impl ProfileJob {
         pool.install(|| run.finish(&model))?;
 
         let mut summary = self.describe(&run.done);
+        summary.weights_fingerprint = Some(kvferry_model::fingerprint(model.files())?);
         aggregate::summarise(&mut summary, &self.prompts, &run.done.texts);
         run.done.update_peaks();
         // Each peak stands in for the other where a system, or a host program, cannot give it.

@@ -48,7 +48,7 @@ pub(super) fn run(packed: &Packed, x: &[f32], out: &mut [f32], outputs: usize, o
     }
     let token_groups = tokens.div_ceil(TASK_TOKENS);
     let task_tokens = tokens.div_ceil(token_groups).next_multiple_of(ROWS);
-    let strip_groups = (TASKS_PER_THREAD * rayon::current_num_threads()).div_ceil(token_groups);
+    let strip_groups = (TASKS_PER_THREAD * crate::parallel::threads()).div_ceil(token_groups);
     let task_strips = outputs.div_ceil(output.strip_width()).div_ceil(strip_groups);
 
     let mut bands = parallel::column_bands(out, outputs, task_strips * output.strip_width());

@@ -5,12 +5,16 @@ mod angles;
 mod attention;
 mod delta_net;
 mod feed_forward;
+mod head;
+mod layer;
 mod loader;
 
 pub(crate) use angles::Angles;
 pub(crate) use attention::Attention;
 pub(crate) use delta_net::DeltaNet;
 pub(crate) use feed_forward::FeedForward;
+pub use head::Head;
+pub(crate) use layer::{Layer, Mixer};
 pub(crate) use loader::Loader;
 
 use kvferry_kernels::Context;

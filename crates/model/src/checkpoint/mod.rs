@@ -1,8 +1,11 @@
 //! A model's weights on disk, checked against its config before any is read.
 
+mod fingerprint;
 mod layout;
 mod nf4;
 mod shard;
+
+pub use fingerprint::fingerprint;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -109,6 +109,13 @@ impl Stored {
         Ok(bytes)
     }
 
+    pub(super) fn bytes_from_middle(&self, most: usize) -> Result<Vec<u8>> {
+        let middle = self.byte_len() / 2;
+        let mut bytes = vec![0; most.min(self.byte_len() - middle)];
+        self.shard.read(self.offset + middle as u64, &mut bytes)?;
+        Ok(bytes)
+    }
+
     pub(super) fn floats(&self) -> Result<Vec<f32>> {
         let mut values = vec![0.0; self.elements()];
         self.read_floats(0, &mut values)?;

@@ -151,6 +151,11 @@ impl Config {
         self.rope.max_positions
     }
 
+    /// RoPE's radians a position. Pair `i` is channels `i` and `i + len` of a head.
+    pub fn rope_frequencies(&self) -> &[f32] {
+        &self.rope.frequencies
+    }
+
     /// Indices of the layers that have a KV cache. Never empty.
     pub fn kv_layers(&self) -> Vec<usize> {
         (0..self.layers.len()).filter(|&layer| self.layers[layer] != LayerKind::DeltaNet).collect()

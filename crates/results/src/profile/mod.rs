@@ -79,6 +79,9 @@ pub struct AttentionProfile {
     /// How the weights were held: `native` or `nf4`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights: Option<String>,
+    /// Tells these weights from another model's, wherever they are stored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights_fingerprint: Option<String>,
     /// Worker threads.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub threads: Option<usize>,

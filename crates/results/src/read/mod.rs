@@ -16,6 +16,7 @@ use serde::de::IgnoredAny;
 pub use encoding::{EncodingError, decode_text};
 
 use crate::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
+use crate::handoff_set::HandoffSet;
 use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
 use json::Json;
@@ -43,6 +44,8 @@ pub enum Content {
     Transfer(TransferResult),
     /// A handoff.
     Handoff(Box<HandoffResult>),
+    /// Handoffs of several codecs or texts.
+    HandoffSet(HandoffSet),
 }
 
 /// A file could not be read as a result.
@@ -105,6 +108,7 @@ struct Telltales {
     format_version: Option<u64>,
     overall: Option<IgnoredAny>,
     top1_agreement: Option<IgnoredAny>,
+    runs: Option<IgnoredAny>,
     rows: Option<IgnoredAny>,
     summary: Option<IgnoredAny>,
     input_tokens_est: Option<IgnoredAny>,
@@ -145,6 +149,17 @@ fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, 
     } else if keys.rows.is_some() {
         known_version(TRANSFER_FORMAT_VERSION)?;
         transfer::from_file(json.whole()?, warnings).map(Content::Transfer)
+    } else if keys.runs.is_some() {
+        known_version(HANDOFF_FORMAT_VERSION)?;
+        let HandoffSet { runs, max_kl, .. } = json.whole_with_loose_counts()?;
+        match runs
+            .iter()
+            .find_map(HandoffResult::fault)
+            .or(runs.is_empty().then_some("it has no runs"))
+        {
+            Some(fault) => Err(format!("{fault}; run the handoff again, or correct the file")),
+            None => Ok(Content::HandoffSet(HandoffSet::new(runs, max_kl))),
+        }
     } else if keys.input_tokens_est.is_some() || keys.total_bytes.is_some() {
         known_version(TRANSFER_FORMAT_VERSION)?;
         transfer::from_rows(json.each()?, warnings).map(Content::Transfer)

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use kvferry_results::handoff::HandoffResult;
+use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::profile::AttentionProfile;
 use kvferry_results::transfer::TransferResult;
 use schemars::schema_for;
@@ -13,6 +14,7 @@ fn the_published_schemas_are_current() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/formats");
     for (name, schema) in [
         ("handoff.schema.json", schema_for!(HandoffResult)),
+        ("handoff-set.schema.json", schema_for!(HandoffSet)),
         ("profile.schema.json", schema_for!(AttentionProfile)),
         ("transfer.schema.json", schema_for!(TransferResult)),
     ] {

@@ -47,6 +47,7 @@ impl Engine {
         config.validate()?;
         let pools: Vec<_> = pools.into_iter().collect();
         layout.check_fits(&pools.iter().map(|pool| pool.size() as u64).collect::<Vec<_>>())?;
+        config.codebook.iter().try_for_each(|codebook| layout.check_codebook(codebook))?;
         let devices = || pools.iter().map(|pool| pool.device().map(|device| device.id));
         require!(
             devices().min() == devices().max(),

@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use kvferry_codecs::Coding;
+
 use crate::{
     Codec, Layout, Pages, Result,
     config::MAX_DURATION,
@@ -18,6 +20,7 @@ pub struct Pull {
     pages: Vec<Pages>,
     checksum: bool,
     codec: Codec,
+    prompt_tokens: Option<u32>,
     timeout: Duration,
 }
 
@@ -28,6 +31,7 @@ impl Pull {
             pages: pages.into_iter().collect(),
             checksum: false,
             codec: Codec::Raw,
+            prompt_tokens: None,
             timeout: Duration::from_secs(60),
         }
     }
@@ -45,6 +49,13 @@ impl Pull {
         self
     }
 
+    /// Says how long the whole prompt is, if this pull does not reach its end. The calibrated codec
+    /// spends more bytes on a prompt's last tokens.
+    pub fn prompt_tokens(mut self, tokens: u32) -> Self {
+        self.prompt_tokens = Some(tokens);
+        self
+    }
+
     /// Fails the pull with [`Error::DeadlineExceeded`] if it takes longer. At most a year.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.min(MAX_DURATION);
@@ -58,7 +69,7 @@ impl Pull {
         sources: &[&PeerFacts],
         began: Time,
     ) -> Result<Vec<PullOrder>> {
-        let Self { pages, checksum, codec, timeout } = self;
+        let Self { pages, checksum, codec, prompt_tokens, timeout } = self;
         let pages = Arc::new(PageMap::new(layout, pages)?);
         pages.check_distinct(layout)?;
         let routes: Vec<_> = sources.iter().map(|peer| &*peer.inbound).collect();
@@ -66,7 +77,14 @@ impl Pull {
         let selections = share_out(layout, &routes, &spans)?;
         // The longest list is the attention layers', whatever other groups there are.
         let longest = spans.into_iter().map(|span| span.tokens).max_by_key(|tokens| tokens.len());
-        let coding = codec.coding(longest.unwrap_or_default());
+        let mut coding = codec.coding(longest.unwrap_or_default());
+        if let Some(Coding::Calibrated { prompt_tokens: end, written }) = &mut coding {
+            (*end, *written) = (prompt_tokens.unwrap_or(pages.written.min(*end)), pages.written);
+            require!(
+                sources.iter().all(|peer| peer.shares_codebook),
+                "the calibrated codec needs the same codebook in both engines' settings"
+            );
+        }
         layout.check_codec(&codec)?;
         for PeerFacts { transport, has_lanes, .. } in sources {
             require!(

@@ -8,7 +8,7 @@ use std::{fmt, time::Duration};
 #[cfg(feature = "tls")]
 pub use tls::Tls;
 
-use crate::{Result, error::require};
+use crate::{Codebook, Result, error::require};
 
 /// The most bulk connections to one peer, and the most worker threads.
 pub(crate) const MAX_LANES: usize = 64;
@@ -71,6 +71,9 @@ pub struct Config {
     /// The most open offers, the most open claims, and the most claims by one peer.
     /// Beyond it calls fail with [`Error::Busy`](crate::Error::Busy). By default 4,096.
     pub max_requests: usize,
+    /// For [`Codec::Calibrated`](crate::Codec::Calibrated), which both peers need it for. It must fit
+    /// the layout, and a peer with another one is refused.
+    pub codebook: Option<Codebook>,
 }
 
 impl Default for Config {
@@ -92,6 +95,7 @@ impl Default for Config {
             connect_timeout: Duration::from_secs(5),
             peer_timeout: Duration::from_secs(10),
             max_requests: 4096,
+            codebook: None,
         }
     }
 }

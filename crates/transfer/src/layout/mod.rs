@@ -1,5 +1,6 @@
 //! Where a cache lies in memory, and the arithmetic that turns page lists into byte ranges.
 
+mod codebook;
 mod paged;
 mod pages;
 mod plan;

@@ -43,9 +43,10 @@ impl Pages {
         self
     }
 
-    /// In an offer of pages that must move whole: the request has only this many tokens.
+    /// For pages that must move whole: the request has only this many tokens.
     ///
-    /// A lossy codec then disregards what the last page's other slots hold.
+    /// A lossy codec then disregards what the last page's other slots hold. The calibrated codec
+    /// takes this from the pull, and the others from the offer.
     pub fn written(mut self, tokens: u32) -> Self {
         self.written = tokens;
         self

@@ -3,15 +3,23 @@
 //! A piece is what one source page of one region contributes. Both peers derive the same
 //! numbering from the route and the spans, so a range of piece numbers is all that a slice needs
 //! to say. Within a piece, bytes travel in the source's order.
+//!
+//! Under the calibrated codec a piece is instead a block: some pages of a layer's keys and values.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+    sync::Arc,
+};
 
-use kvferry_codecs::Piece;
+use kvferry_codecs::{Coding, Content, Piece};
 
-use super::{Geometry, PageMap, Route, Span};
+use super::{Geometry, PageMap, Route, Span, codebook::MAX_PAGE_TOKENS};
 
 /// Bounds the byte ranges listed for one slice when cells are tiny.
 const MIN_CELL_WEIGHT: u64 = 64;
+/// Enough that a block reads its matrices once for many tokens.
+const MIN_BLOCK_TOKENS: u32 = 256;
 
 /// Bytes of one pool.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -42,6 +50,7 @@ pub(crate) struct Plan {
     spans: Vec<(Span, u64)>,
     pub pieces: u64,
     pub bytes: u64,
+    pub has_blocks: bool,
 }
 
 /// The pieces of one region.
@@ -51,33 +60,53 @@ struct Step {
     heads: Range<u32>,
     spans: Range<usize>,
     pieces: Range<u64>,
+    piece_tokens: u32,
+    /// In a block, the pair that holds the other half of the layer's keys and values.
+    other_half: Option<usize>,
 }
 
 #[derive(Default)]
 struct GroupTotals {
     spans: Range<usize>,
     pieces: u64,
+    piece_tokens: u32,
     tokens: u64,
 }
 
 impl Plan {
     /// `None` if the spans or the selection do not suit the route.
-    pub fn new(route: Arc<Route>, spans: &[Span], selection: &[Range<u32>]) -> Option<Self> {
+    pub fn new(
+        route: Arc<Route>,
+        spans: &[Span],
+        selection: &[Range<u32>],
+        coding: Option<&Coding>,
+    ) -> Option<Self> {
         if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
             return None;
         }
-        let mut plan = Self { route, steps: Vec::new(), spans: Vec::new(), pieces: 0, bytes: 0 };
+        let has_blocks = matches!(coding, Some(Coding::Calibrated { .. }));
+        let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
+        let coded_groups = route.source.regions.iter().filter(|it| is_coded(it)).map(|it| it.group);
+        let coded_groups = BTreeSet::from_iter(coded_groups);
+        let (steps, pieces, bytes) = (Vec::new(), 0, 0);
+        let mut plan = Self { route, steps, spans: Vec::new(), pieces, bytes, has_blocks };
         let mut groups = BTreeMap::<u32, GroupTotals>::new();
         for span in spans {
             let Some(group) = plan.route.source.group(span.group) else { continue };
             let index = plan.spans.len();
-            let empty = GroupTotals { spans: index..index, ..Default::default() };
+            let piece_tokens = match coded_groups.contains(&span.group) {
+                true if group.page_tokens > MAX_PAGE_TOKENS => return None,
+                true => MIN_BLOCK_TOKENS.next_multiple_of(group.page_tokens),
+                false => group.page_tokens,
+            };
+            let empty = GroupTotals { spans: index..index, piece_tokens, ..Default::default() };
             let totals = groups.entry(span.group).or_insert(empty);
             plan.spans.push((span.clone(), totals.pieces));
             totals.spans.end += 1;
-            totals.pieces += span.page_positions(group.page_tokens).len() as u64;
+            totals.pieces += span.page_positions(piece_tokens).len() as u64;
             totals.tokens += span.tokens.len() as u64;
         }
+        let mut lone_half: Option<usize> = None;
         for (index, pair) in plan.route.pairs.iter().enumerate() {
             let heads = selection.get(index).unwrap_or(&pair.heads).clone();
             let region = &plan.route.source.regions[pair.source];
@@ -89,11 +118,32 @@ impl Plan {
             }
             let bytes = totals.tokens.checked_mul(heads.len() as u64 * region.cell_bytes)?;
             plan.bytes = plan.bytes.checked_add(bytes)?;
+            if is_coded(region)
+                && let Some(step) = lone_half.take()
+            {
+                let first =
+                    &plan.route.source.regions[plan.route.pairs[plan.steps[step].pair].source];
+                let alike = (first.layer, first.group, &plan.steps[step].heads)
+                    == (region.layer, region.group, &heads);
+                plan.steps[step].other_half = Some(alike.then_some(index)?);
+                continue;
+            }
+            if is_coded(region) && region.content.halves() != [true; 2] {
+                lone_half = Some(plan.steps.len());
+            }
             let pieces = plan.pieces..plan.pieces + totals.pieces;
             plan.pieces = pieces.end;
-            plan.steps.push(Step { pair: index, heads, spans: totals.spans.clone(), pieces });
+            let (spans, piece_tokens) = (totals.spans.clone(), totals.piece_tokens);
+            plan.steps.push(Step {
+                pair: index,
+                heads,
+                spans,
+                pieces,
+                piece_tokens,
+                other_half: None,
+            });
         }
-        Some(plan)
+        lone_half.is_none().then_some(plan)
     }
 
     pub fn span_count(&self) -> usize {
@@ -108,8 +158,8 @@ impl Plan {
         used.into_iter().flat_map(|(from, to)| &self.spans[from..to]).all(|s| pages.covers(&s.0))
     }
 
-    fn region(&self, step: &Step, side: Side) -> &Geometry {
-        let pair = &self.route.pairs[step.pair];
+    fn region(&self, pair: usize, side: Side) -> &Geometry {
+        let pair = &self.route.pairs[pair];
         match side {
             Side::Source => &self.route.source.regions[pair.source],
             Side::Target => &self.route.target.regions[pair.target],
@@ -122,20 +172,21 @@ impl Plan {
 
     /// The number of pieces in the layers below `layer`.
     pub fn pieces_below(&self, layer: u32) -> u64 {
-        let below = self.steps.partition_point(|s| self.region(s, Side::Source).layer < layer);
+        let below = self.steps.partition_point(|s| self.region(s.pair, Side::Source).layer < layer);
         self.steps.get(below).map_or(self.pieces, |step| step.pieces.start)
     }
 
     /// The layer of a piece, or `u32::MAX` past the last one.
     pub fn layer_of(&self, piece: u64) -> u32 {
-        self.steps_from(piece).first().map_or(u32::MAX, |s| self.region(s, Side::Source).layer)
+        self.steps_from(piece).first().map_or(u32::MAX, |s| self.region(s.pair, Side::Source).layer)
     }
 
     /// The end of the slice that starts at `first` and has about `bytes`, but at least one piece.
+    /// A block is a slice by itself.
     pub fn slice_end(&self, first: u64, mut bytes: u64) -> u64 {
         let mut end = first;
-        for step in self.steps_from(first) {
-            let region = self.region(step, Side::Source);
+        for step in self.steps_from(first).iter().filter(|_| !self.has_blocks) {
+            let region = self.region(step.pair, Side::Source);
             let cells = u64::from(region.page_tokens) * step.heads.len() as u64;
             let weight = cells * region.cell_bytes.max(MIN_CELL_WEIGHT);
             let taken = (bytes / weight).min(step.pieces.end - end);
@@ -157,19 +208,50 @@ impl Plan {
         out: &mut Vec<Segment>,
     ) {
         out.clear();
-        self.visit(pieces).for_each(|(step, tokens)| {
-            let heads_first = self.region(step, Side::Source).heads_first();
-            let mut walk = Walk { region: self.region(step, side), pages, out };
-            walk.piece(tokens, step.heads.clone(), heads_first);
-        });
+        let mut add = |pair, heads: &Range<u32>, tokens| {
+            let heads_first = self.region(pair, Side::Source).heads_first();
+            Walk { region: self.region(pair, side), pages, out }.piece(
+                tokens,
+                heads.clone(),
+                heads_first,
+            );
+        };
+        if self.has_blocks {
+            self.visit_pages(pieces).for_each(|(pair, heads, tokens)| add(pair, heads, tokens));
+        } else {
+            self.visit(pieces).for_each(|(step, tokens)| add(step.pair, &step.heads, tokens));
+        }
     }
 
-    /// These pieces as a codec sees them.
+    /// These pieces as a codec sees them, page by page.
     pub fn shapes(&self, pieces: Range<u64>) -> impl Iterator<Item = Piece> {
-        self.visit(pieces).map(|(step, tokens)| {
-            let region @ &Geometry { content, layer, .. } = self.region(step, Side::Source);
+        self.visit_pages(pieces).map(|(pair, heads, tokens)| {
+            let region @ &Geometry { content, layer, .. } = self.region(pair, Side::Source);
             let (cell_bytes, heads_first) = (region.cell_bytes as usize, region.heads_first());
-            Piece { content, layer, heads: step.heads.clone(), tokens, cell_bytes, heads_first }
+            Piece { content, layer, heads: heads.clone(), tokens, cell_bytes, heads_first }
+        })
+    }
+
+    /// The layer, heads and tokens of a piece, if it is a block.
+    pub fn block(&self, piece: u64) -> Option<(u32, Range<u32>, Range<u32>)> {
+        let (step, tokens) = self.visit(piece..piece + 1).next().filter(|_| self.has_blocks)?;
+        let region = self.region(step.pair, Side::Source);
+        (region.content != Content::Exact).then(|| (region.layer, step.heads.clone(), tokens))
+    }
+
+    /// The pair, heads and tokens of each source page in these pieces.
+    fn visit_pages(
+        &self,
+        pieces: Range<u64>,
+    ) -> impl Iterator<Item = (usize, &Range<u32>, Range<u32>)> {
+        self.visit(pieces).flat_map(move |(step, Range { start, end })| {
+            let size = self.region(step.pair, Side::Source).page_tokens;
+            [step.pair].into_iter().chain(step.other_half).flat_map(move |pair| {
+                let firsts = (start / size..end.div_ceil(size)).map(move |page| page * size);
+                firsts.map(move |first| {
+                    (pair, &step.heads, first.max(start)..first.saturating_add(size).min(end))
+                })
+            })
         })
     }
 
@@ -177,7 +259,7 @@ impl Plan {
     fn visit(&self, Range { start, end }: Range<u64>) -> impl Iterator<Item = (&Step, Range<u32>)> {
         let steps = self.steps_from(start).iter().take_while(move |step| step.pieces.start < end);
         steps.flat_map(move |step| {
-            let size = self.region(step, Side::Source).page_tokens;
+            let size = step.piece_tokens;
             let spans = &self.spans[step.spans.clone()];
             (start.max(step.pieces.start)..end.min(step.pieces.end)).map(move |piece| {
                 let index = piece - step.pieces.start;

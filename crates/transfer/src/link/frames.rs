@@ -61,20 +61,32 @@ const LAYER_CHECKS: &str = "layer-checks";
 const PINGS: &str = "pings";
 const FAILOVER: &str = "failover";
 const XXH3: &str = "xxh3";
+/// The codebook's id follows.
+const CODEBOOK: &str = "codebook ";
 
-pub(super) fn encode_capabilities(features: Features) -> Tail {
-    let Features { layer_checks, pings, failover, xxh3 } = features;
+pub(super) fn encode_capabilities(features: Features, codebook: Option<&str>) -> Tail {
+    let Features { layer_checks, pings, failover, xxh3, .. } = features;
     let all = [(LAYER_CHECKS, layer_checks), (PINGS, pings), (FAILOVER, failover), (XXH3, xxh3)];
-    let names: Vec<_> = all.into_iter().filter(|it| it.1).map(|it| it.0).collect();
+    let names = all.into_iter().filter(|it| it.1).map(|it| it.0.to_owned());
+    let names = Vec::from_iter(names.chain(codebook.map(|id| format!("{CODEBOOK}{id}"))));
     Tail(borsh::to_vec(&names).expect("writing to a vector cannot fail"))
 }
 
 /// What both sides have. Unknown names, and any bytes after the list, belong to later releases.
-pub(super) fn common_capabilities(ours: Features, theirs: &Tail) -> io::Result<Features> {
+pub(super) fn common_capabilities(
+    ours: Features,
+    codebook: Option<&str>,
+    theirs: &Tail,
+) -> io::Result<Features> {
     let names = Vec::<String>::deserialize(&mut &theirs.0[..])?;
     let has = |name| names.iter().any(|it| it == name);
     let pings = ours.pings && has(PINGS);
+    let codebooks = codebook.zip(names.iter().find_map(|name| name.strip_prefix(CODEBOOK)));
+    if let Some((ours, theirs)) = codebooks.filter(|ids| ids.0 != ids.1) {
+        return Err(io::Error::other(crate::Error::mismatch("codebook", ours, theirs)));
+    }
     Ok(Features {
+        codebook: codebooks.is_some(),
         layer_checks: ours.layer_checks && has(LAYER_CHECKS),
         pings,
         failover: ours.failover && pings && has(FAILOVER),
@@ -108,6 +120,6 @@ mod tests {
         let theirs = Tail(borsh::to_vec(&(vec!["teleport", PINGS, FAILOVER], 7u32)).unwrap());
         let ours = Features { layer_checks: true, pings: true, ..Features::default() };
         let common = Features { pings: true, ..Features::default() };
-        assert_eq!(common_capabilities(ours, &theirs).unwrap(), common);
+        assert_eq!(common_capabilities(ours, None, &theirs).unwrap(), common);
     }
 }

@@ -89,7 +89,12 @@ pub(super) struct Handshake<'a, N> {
 
 impl<'a, N: Negotiator> Handshake<'a, N> {
     fn features(&self) -> Features {
-        Features { layer_checks: true, pings: true, failover: self.failover, xxh3: true }
+        let (failover, codebook) = (self.failover, self.codebook_id().is_some());
+        Features { layer_checks: true, pings: true, failover, xxh3: true, codebook }
+    }
+
+    fn codebook_id(&self) -> Option<&str> {
+        self.us.config.codebook.as_ref().map(|codebook| codebook.id())
     }
 
     fn layout(&self) -> Arc<Layout> {
@@ -116,7 +121,9 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
                 let adverts = self.transports.advertise(Version::One, self.path_for_version_1());
                 (String::new(), Tail(adverts.bytes))
             }
-            Version::Two => (clock_identity.clone(), encode_capabilities(self.features())),
+            Version::Two => {
+                (clock_identity.clone(), encode_capabilities(self.features(), self.codebook_id()))
+            }
         };
         Hello {
             id: *id,
@@ -159,7 +166,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         }
         let features = match self.version {
             Version::One => Features::default(),
-            Version::Two => common_capabilities(self.features(), &theirs.rest)?,
+            Version::Two => common_capabilities(self.features(), self.codebook_id(), &theirs.rest)?,
         };
 
         let kernels = [&us.clock_identity, &theirs.clock_identity].map(|it| it.lines().next());

@@ -41,7 +41,13 @@ pub fn feed(input: &[u8]) {
             peer_lease: 1 << 30,
             reads: we_read.then_some(ReadBy::Workers),
             directory: None,
-            features: Features { layer_checks: true, pings: true, failover: true, xxh3: true },
+            features: Features {
+                layer_checks: true,
+                pings: true,
+                failover: true,
+                xxh3: true,
+                codebook: true,
+            },
             peer_reads: we_read,
             one_way: Some(1),
         };

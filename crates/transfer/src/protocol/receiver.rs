@@ -1,6 +1,9 @@
 //! The receiver's half: claims, pulls and their deadlines.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use kvferry_codecs::Coding;
 
@@ -111,7 +114,8 @@ impl Machine {
         let Some(request) = self.requests.get_mut(&id).filter(|r| r.pull.is_none()) else { return };
         let (link, ticket, spans) = (request.link, request.ticket, pages.spans());
         let terms = &self.links[&link].terms;
-        let Some(plan) = Plan::new(terms.inbound.clone(), &spans, &selection) else {
+        let Some(plan) = Plan::new(terms.inbound.clone(), &spans, &selection, coding.as_ref())
+        else {
             return self.fail(id, Error::Invalid("the request is larger than any memory".into()));
         };
         let one_sided = terms.reads.is_some() && coding.is_none();
@@ -126,6 +130,7 @@ impl Machine {
                 remote_pages: None,
                 checksum: terms.features.hash(checksum),
                 coding: coding.clone(),
+                codec_state: OnceLock::new(),
             }),
             one_sided,
             cutter: None,
@@ -205,7 +210,8 @@ impl Machine {
             Some(ReadBy::Reader) => Queue::Reader(link),
             _ => self.choose_queue(plan.bytes, Queue::Local),
         };
-        let work = Work { job, plan, pages, remote_pages: Some(remote), checksum, coding: None };
+        let (remote_pages, codec_state) = (Some(remote), OnceLock::new());
+        let work = Work { job, plan, pages, remote_pages, checksum, coding: None, codec_state };
         self.pull_on(link, id)?.cutter = Some(Cutter::new(work, queue));
         self.on_ready(link, id, layers);
         Some(())

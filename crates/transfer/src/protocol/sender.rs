@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
     ops::Range,
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use kvferry_codecs::Coding;
@@ -202,11 +202,12 @@ impl Machine {
         let Some(claim) = state.claims.get_mut(&id) else { return Ok(()) };
         let ours = &state.terms.outbound.source;
         let codable = coding.as_ref().is_none_or(|it| !one_sided && ours.objection(it).is_none());
-        if !codable {
+        let needs_codebook = matches!(coding, Some(Coding::Calibrated { .. }));
+        if !codable || (needs_codebook && !state.terms.features.codebook) {
             self.refuse(link, id, Refusal::Uncodable, Release::Cancelled);
             return Ok(());
         }
-        let plan = Plan::new(state.terms.outbound.clone(), &spans, &selection)
+        let plan = Plan::new(state.terms.outbound.clone(), &spans, &selection, coding.as_ref())
             .filter(|_| claim.pull.is_none() && (state.terms.peer_reads || !one_sided))
             .ok_or(Violation("a pull that does not suit the link"))?;
         claim.pull = Some(Pull {
@@ -265,7 +266,8 @@ impl Machine {
             });
             let job = JobId { link, id, sending: true };
             let checksum = self.links[&link].terms.features.hash(checksum);
-            let work = Work { job, plan, pages, remote_pages: None, checksum, coding };
+            let (remote_pages, codec_state) = (None, OnceLock::new());
+            let work = Work { job, plan, pages, remote_pages, checksum, coding, codec_state };
             if let Some(pull) = self.pull_mut(link, id) {
                 pull.cutter = Some(Cutter::new(work, queue));
             }

@@ -1,6 +1,10 @@
 //! The unit of work that the protocol hands to transports.
 
-use std::{ops::Range, sync::Arc};
+use std::{
+    any::Any,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use kvferry_codecs::Coding;
 
@@ -38,6 +42,8 @@ pub(crate) struct Work {
     pub remote_pages: Option<PageMap>,
     pub checksum: Option<Hash>,
     pub coding: Option<Coding>,
+    /// Whatever the transport's codec remembers from slice to slice.
+    pub codec_state: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 #[derive(Debug, Clone)]

@@ -35,6 +35,8 @@ pub(crate) struct Features {
     pub failover: bool,
     /// Checksums use [`Hash::Xxh3`].
     pub xxh3: bool,
+    /// Both hold the same codebook.
+    pub codebook: bool,
 }
 
 /// What a checksum is made with.

@@ -50,6 +50,7 @@ pub(crate) struct PeerFacts {
     pub transport: Transport,
     /// Whether the peer can send over TCP, whatever the transport.
     pub has_lanes: bool,
+    pub shares_codebook: bool,
     /// Whether a caller that waits for a pull can speed it up by copying.
     pub caller_can_copy: bool,
     pub clock_origin: u64,
@@ -108,6 +109,7 @@ impl EngineRuntime {
                 address,
                 transport,
                 has_lanes: !lanes.is_empty(),
+                shares_codebook: features.codebook,
                 caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
                     && self.identity.device().is_none(),
                 clock_origin: link.peer_clock_origin,

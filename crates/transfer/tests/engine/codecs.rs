@@ -5,14 +5,14 @@ use kvferry_transfer::*;
 use crate::{relay::Relay, support::*};
 
 /// Turns every bf16 of the pool into a value of 1/8 to 2, of either sign.
-fn tame(rank: &Rank) -> Vec<u8> {
+pub fn tame(rank: &Rank) -> Vec<u8> {
     let mut bytes = rank.snapshot();
     bytes.iter_mut().skip(1).step_by(2).for_each(|high| *high = *high & 0x81 | 0x3e);
     rank.pool.write(0, &bytes).unwrap();
     bytes
 }
 
-fn values(bytes: &[u8]) -> impl Iterator<Item = f32> {
+pub fn values(bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes
         .as_chunks()
         .0

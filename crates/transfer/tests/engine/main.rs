@@ -1,5 +1,6 @@
 //! The engine through its public API, over real sockets and on every transport.
 
+mod calibrated;
 mod codecs;
 mod completions;
 #[allow(unsafe_code)]

@@ -126,6 +126,7 @@ impl World {
         let (reads, one_host, failover): ([bool; 2], bool, bool) = self.rng.random();
         let newer = self.rng.random_ratio(2, 3);
         let features = Features {
+            codebook: false,
             layer_checks: newer,
             pings: newer,
             failover: newer && failover,

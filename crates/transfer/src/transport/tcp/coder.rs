@@ -26,7 +26,7 @@ pub(super) fn most_coded_bytes(Slice { work, pieces }: &Slice) -> usize {
     work.plan.shapes(pieces.clone()).map(|piece| piece.most_coded_bytes()).sum()
 }
 
-fn damaged(error: Damaged) -> io::Error {
+pub(super) fn damaged(error: Damaged) -> io::Error {
     Cause::ProtocolViolation.io_error(format_args!(": {error}"))
 }
 

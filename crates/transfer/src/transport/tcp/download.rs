@@ -74,6 +74,12 @@ impl Download {
             && slices.len() < MOST_SLICES
             && let Some((header, slice, guard)) = take()
         {
+            // A block is read when its chain gets to it. It takes long, so a lane takes few ahead.
+            if slice.work.plan.block(slice.pieces.start).is_some() {
+                slices.push_back((header, slice, 0..0));
+                guards.push(guard);
+                break;
+            }
             slice.work.segments(slice.pieces.clone(), &mut own);
             segments.extend(&own);
             let place = bytes..bytes + Segment::total(&own);

@@ -8,6 +8,7 @@ use std::{
 };
 
 use super::{
+    calibrated::BlockSlice,
     coder::{self, most_coded_bytes},
     tools::Tools,
     upload::Upload,
@@ -94,7 +95,9 @@ impl Inbound {
         match (self.slice.take(), self.coded.take(), &mut self.upload) {
             (Some(slice), Some(coded), upload) => {
                 let digest = coded_digest(&slice, &coded);
-                if let Some(upload) = upload {
+                if let Some(block) = BlockSlice::of(&slice, &tools.driver) {
+                    block?.decode(&coded, &tools.driver)?;
+                } else if let Some(upload) = upload {
                     coder::decode(&slice, &coded, upload.room()?)?;
                     upload.push(slice, Some(digest));
                 } else {
@@ -117,11 +120,15 @@ impl Inbound {
             .step(|machine, now| machine.accept_slice(self.link, self.lane, &header, now))
             .map_err(io::Error::other)?;
         let Some(slice @ Slice { work, pieces }) = &self.slice else { return Ok(()) };
-        if let Some(upload) = &mut self.upload {
-            upload.reserve(slice.raw_bytes(), &tools.driver)?;
+        let block = BlockSlice::of(slice, &tools.driver).transpose()?;
+        match (&mut self.upload, &block) {
+            (Some(upload), None) => upload.reserve(slice.raw_bytes(), &tools.driver)?,
+            (Some(upload), Some(_)) => upload.flush(&tools.driver),
+            (None, _) => {}
         }
         if work.coding.is_some() {
-            if header.bytes <= most_coded_bytes(slice) as u64 {
+            let most = block.map_or_else(|| most_coded_bytes(slice), |it| it.most_coded_bytes());
+            if header.bytes <= most as u64 {
                 self.coded = Some(tools.coder.borrow(header.bytes as usize)?);
                 return Ok(());
             }

@@ -1,5 +1,6 @@
 //! The two-sided transport: the sender writes slices to data lanes, straight from its pages.
 
+mod calibrated;
 mod coder;
 mod download;
 mod inbound;

@@ -10,6 +10,7 @@ use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
 use super::{
+    calibrated::BlockSlice,
     coder::{self, most_coded_bytes},
     download::Download,
     pipes::Pipe,
@@ -107,13 +108,19 @@ impl Outbound {
                 let sending = Sending::new(header, &slice, place.len());
                 return Ok(Some(Sending { staged_end: place.end, ..sending }));
             };
+            if let Some(block) = BlockSlice::of(&slice, driver) {
+                return Ok(Some(Sending::coded(header, &slice, block?.encode(driver)?, driver)));
+            }
             let room = tools.coder.borrow(most_coded_bytes(&slice))?;
             let coded = coder::encode(&slice, coding, &mut download.buffer()?[place], room);
             return Ok(Some(Sending::coded(header, &slice, coded, driver)));
         }
         let Some((header, slice, guard)) = take() else { return Ok(None) };
         if let Some(coding) = &slice.work.coding {
-            let coded = tools.coder.encode(guard, &slice, coding)?;
+            let coded = match BlockSlice::of(&slice, driver) {
+                Some(block) => block?.encode(driver)?,
+                None => tools.coder.encode(guard, &slice, coding)?,
+            };
             return Ok(Some(Sending::coded(header, &slice, coded, driver)));
         }
         let bytes = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));

@@ -1,0 +1,23 @@
+//! The calibrated codec: a transform code that is fitted to one model.
+//!
+//! It takes RoPE off the keys, turns each token's keys and values into a basis in which an error
+//! costs the same in every direction, predicts them from the layer before, rounds what is left, and
+//! entropy-codes that. `docs/formats/codebook.md` has the arithmetic and the formats.
+
+mod chain;
+mod codebook;
+mod entropy;
+mod file;
+mod rotation;
+mod rows;
+#[cfg(feature = "samples")]
+pub mod samples;
+mod transform;
+
+pub use chain::{Block, Chain, SINK_TOKENS};
+pub use codebook::{Codebook, Facts, Layer, LayerFacts};
+pub use entropy::{decode_symbols, encode_symbols};
+pub use file::{CodebookError, FORMAT_VERSION, to_file};
+pub use rotation::Rotation;
+pub use rows::Rows;
+pub use transform::Matrices;
