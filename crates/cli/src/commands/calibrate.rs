@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// Texts like your prompts, or - for stdin [default: a built-in mix of prose, code and chat]
     #[arg(long, value_name = "FILE", num_args = 1..)]
     text: Vec<PathBuf>,
-    /// The most mean KL on passages that are held out [default: 70% of int4's]
+    /// The most mean KL on passages that are held out [default: half of int4's]
     #[arg(long, value_name = "NATS", value_parser = nats)]
     max_kl: Option<f64>,
     /// The highest tensor-parallel degree to serve. A higher one gives a lower ratio

@@ -9,8 +9,9 @@ use super::sensitivity::{Attention, Sensitivity};
 use super::trial::Outcome;
 use super::{CalibrateError, Calibration, Result, Shape, transforms};
 
-/// Without a limit of the user's, the KL may be this share of `int4`'s.
-const SHARE_OF_INT4: f64 = 0.7;
+/// Without a limit of the user's, the KL may be this share of `int4`'s. The rest is a margin for
+/// text that is less like the fitted passages than the held-out ones are.
+const SHARE_OF_INT4: f64 = 0.5;
 
 pub(super) struct Fitting<'a> {
     shape: Shape,

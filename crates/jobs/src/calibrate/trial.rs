@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::{CalibrateError, Result, Shape};
 
-pub(super) const STEPS: [f32; 7] = [0.25, 0.35, 0.5, 0.71, 1.0, 1.41, 2.0];
+pub(super) const STEPS: [f32; 9] = [0.0625, 0.125, 0.25, 0.35, 0.5, 0.71, 1.0, 1.41, 2.0];
 
 /// One passage at every step.
 #[derive(Default)]

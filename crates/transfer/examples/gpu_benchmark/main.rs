@@ -19,6 +19,8 @@ const PATHS: [(Path, &str, f64); 3] = [
     (Path::ToHost, "to the host", 0.85),
     (Path::FromHost, "from the host", 0.85),
 ];
+/// Beside a busy stream each of many calls may wait its turn, so a slow way gets fewer rounds.
+const MOST_SECONDS: f64 = 2.0;
 const WAYS: [Way; 4] = [Way::Plain, Way::CallPerPiece, Way::CopyStage, Way::WholePull];
 
 fn main() -> ExitCode {
@@ -68,9 +70,10 @@ fn measure(cache: Cache, sizes: &[usize], rounds: usize) -> String {
         slowed += &format!(" While the copy stage runs flat out {name}, {beside:.2?}.");
     }
     format!(
-        "Milliseconds and GB/s: the median of {rounds} interleaved rounds. A whole pull to the host \
+        "Milliseconds and GB/s: the median of up to {rounds} interleaved rounds. A whole pull to the host \
          goes on over TCP to the other process's pool on the GPU.\n\n{idle}\n\
-         ## Beside a busy compute stream\n\n{busy}\nA compute kernel takes {alone:.2?} alone.{slowed}"
+         ## Beside a busy compute stream\n\nIt runs in the receiver, so a sender over TCP also has to \
+         share the GPU with another process.\n\n{busy}\nA compute kernel takes {alone:.2?} alone.{slowed}"
     )
 }
 
@@ -90,12 +93,13 @@ fn table(
             // A pull over TCP crosses the bus both ways, and has its row under the first.
             let ways = &WAYS[..if path == Path::FromHost { 3 } else { 4 }];
             let mut times = vec![Vec::new(); ways.len()];
-            // The first round is not counted.
             for (number, way) in (0..ways.len()).cycle().take((1 + rounds) * ways.len()).enumerate()
             {
-                let request = Request::new(cache, tokens, fragmented, number + number / ways.len());
-                let time = rig.time(path, ways[way], &request);
-                times[way].extend((number >= ways.len()).then_some(time.as_secs_f64()));
+                if times[way].iter().sum::<f64>() < MOST_SECONDS {
+                    let request =
+                        Request::new(cache, tokens, fragmented, number + number / ways.len());
+                    times[way].push(rig.time(path, ways[way], &request).as_secs_f64());
+                }
             }
             let medians = Vec::from_iter(times.into_iter().map(median));
             let rate = |seconds: f64| (tokens * TOKEN_BYTES) as f64 / seconds / 1e9;
@@ -115,7 +119,11 @@ fn table(
     text
 }
 
+/// The first round warms up, and counts only if it is the only one.
 fn median(mut values: Vec<f64>) -> f64 {
+    if values.len() > 1 {
+        values.remove(0);
+    }
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
