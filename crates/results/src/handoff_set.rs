@@ -46,7 +46,8 @@ pub struct CodecSummary {
 
 impl HandoffSet {
     /// Sums the runs up.
-    pub fn new(runs: Vec<HandoffResult>, max_kl: f64) -> Self {
+    pub fn new(mut runs: Vec<HandoffResult>, max_kl: f64) -> Self {
+        runs.iter_mut().for_each(|run| run.codec = run.codec.trim().to_lowercase());
         let mut groups = indexmap::IndexMap::<_, Vec<_>>::new();
         runs.iter().for_each(|run| groups.entry(&run.codec).or_default().push(run));
         let by_codec = Vec::from_iter(groups.values().map(|runs| CodecSummary::of(runs)));

@@ -65,6 +65,7 @@ fn one_handoff_of_several_codecs_and_texts_names_the_smallest_within_the_budget(
     assert_eq!(set["smallest_within_max_kl"], "calibrated");
 
     let mut strict = set.clone();
+    strict["runs"][1]["codec"] = " INT8".into();
     strict["max_kl"] = int8["mean_kl"].clone();
     folder.write("strict.json", strict.to_string());
     let report = printed(&folder, "report strict.json --html page.html --csv figures.csv");

@@ -7,6 +7,7 @@ use kvferry_transfer::*;
 
 use crate::{
     codecs::{tame, values},
+    failover::Nic,
     relay::Relay,
     support::*,
 };
@@ -90,6 +91,26 @@ fn blocks_that_overtake_their_layer_before_wait_for_it() {
         std::thread::sleep(std::time::Duration::from_millis(300));
         relay.hold_lanes(false);
         ended(&transfer).unwrap()
+    });
+}
+
+#[test]
+fn blocks_that_are_lost_with_an_address_are_sent_again() {
+    let [sender, receiver] = [0; 2].map(|_| rank(paged(300)));
+    let (all, nics) = (Vec::from_iter(0..300), [0; 2].map(|_| Nic::new(sender.address())));
+    let peer =
+        receiver.engine.connect(&format!("{},{}", nics[0].address, nics[1].address)).unwrap();
+    sender.fill(1, &all);
+    tame(&sender);
+    eventually("the address fails under a coded pull", || {
+        assert_lands_close(&receiver, |codec| {
+            let limit = (codec == Codec::Calibrated).then(|| nics[1].bytes.load(SeqCst) + 100_000);
+            *nics[1].fails_at.lock().unwrap() = limit;
+            let offer = sender.engine.offer(Ticket::random(), [Pages::new(all.clone())]).unwrap();
+            ended(&peer.pull(offer.ticket(), pull(&all).codec(codec).checksum(true)).unwrap())
+                .unwrap()
+        });
+        nics[1].down.load(SeqCst)
     });
 }
 

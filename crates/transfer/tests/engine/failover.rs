@@ -15,17 +15,17 @@ use kvferry_transfer::*;
 use crate::support::*;
 
 #[derive(Default)]
-struct Nic {
-    address: String,
-    down: AtomicBool,
-    bytes: AtomicUsize,
+pub struct Nic {
+    pub address: String,
+    pub down: AtomicBool,
+    pub bytes: AtomicUsize,
     /// It goes down once `bytes` passes this, and loses what it holds just then.
-    fails_at: Mutex<Option<usize>>,
+    pub fails_at: Mutex<Option<usize>>,
     sockets: Mutex<Vec<TcpStream>>,
 }
 
 impl Nic {
-    fn new(target: String) -> Arc<Self> {
+    pub fn new(target: String) -> Arc<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let nic = Arc::new(Self { address, ..Default::default() });

@@ -14,7 +14,7 @@ fn ucx_conforms_on_its_tcp_lanes() {
 
 #[test]
 #[ignore = "needs UCX"]
-fn ucx_conforms_on_its_shared_memory_lanes() {
+fn ucx_conforms_on_its_sm_lanes() {
     rerun("ucx", &[("UCX_TLS", "sm")]);
 }
 
