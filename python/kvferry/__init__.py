@@ -36,6 +36,7 @@ from ._native import (
     gather,
 )
 from ._profile import profile
+from ._transforms import TorchTransforms
 
 __version__ = _native.VERSION
 __all__ = [
@@ -62,6 +63,7 @@ __all__ = [
     "Receipt",
     "Refused",
     "Region",
+    "TorchTransforms",
     "Transfer",
     "TransferError",
     "Unauthorized",

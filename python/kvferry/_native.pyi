@@ -2,6 +2,8 @@ from collections.abc import Coroutine, Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final, overload
 
+from ._transforms import TorchTransforms
+
 __all__ = [
     "VERSION",
     "Claim",
@@ -188,6 +190,7 @@ class Engine:
         max_requests: int | None = None,
         congestion_control: str | None = None,
         codebook: Codebook | None = None,
+        transforms: type[TorchTransforms] | None = None,
     ) -> Engine:
         """`tls` is the certificate chain, its key and the peers' authority, as PEM."""
     @property

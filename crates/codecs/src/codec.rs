@@ -11,6 +11,9 @@ use crate::{
     storage::Element,
 };
 
+/// Enough that a block of the calibrated codec reads its matrices once for many tokens.
+const BLOCK_TOKENS: u16 = 256;
+
 /// How pages travel. The default is exact.
 #[derive(Debug, Clone, Default, PartialEq)]
 #[non_exhaustive]
@@ -51,7 +54,11 @@ impl Codec {
             Self::Int8 => Coding::Integers(BitTable::uniform(8)),
             Self::Int4 => Coding::Integers(BitTable::uniform(4)),
             Self::Guided(guide) => Coding::Integers(guide.allot(tokens)),
-            Self::Calibrated => Coding::Calibrated { prompt_tokens: tokens.end, written: u32::MAX },
+            Self::Calibrated => Coding::Calibrated {
+                prompt_tokens: tokens.end,
+                written: u32::MAX,
+                block_tokens: BLOCK_TOKENS,
+            },
         })
     }
 }
@@ -161,6 +168,22 @@ impl Content {
         cell_bytes / self.split().1.bytes() / parts
     }
 
+    /// The type of its numbers, as torch calls it, and their size.
+    #[doc(hidden)]
+    pub fn element(self) -> (&'static str, u64) {
+        match self.split().1 {
+            Element::Bf16 => ("bfloat16", 2),
+            Element::F16 => ("float16", 2),
+            Element::F32 => ("float32", 4),
+        }
+    }
+
+    /// Whether its pages hold their keys by channel.
+    #[doc(hidden)]
+    pub fn has_key_columns(self) -> bool {
+        self.split().0 == Self::KeyColumns
+    }
+
     /// What protocol version 1 calls it.
     #[doc(hidden)]
     pub fn in_version_1(self) -> Self {
@@ -179,7 +202,7 @@ pub enum Coding {
     Lossless,
     Fp8,
     Integers(BitTable),
-    Calibrated { prompt_tokens: u32, written: u32 },
+    Calibrated { prompt_tokens: u32, written: u32, block_tokens: u16 },
 }
 
 impl Coding {

@@ -8,13 +8,13 @@ use pyo3::prelude::*;
 use crate::errors::invalid;
 
 #[pyclass(frozen, module = "kvferry")]
-pub(crate) struct Codebook(pub engine::Codebook);
+pub(crate) struct Codebook(pub engine::Codebook, pub PathBuf);
 
 #[pymethods]
 impl Codebook {
     #[new]
     fn new(py: Python<'_>, path: PathBuf) -> PyResult<Self> {
-        py.detach(|| engine::Codebook::open(path)).map(Self).map_err(invalid)
+        py.detach(|| engine::Codebook::open(&path)).map(|it| Self(it, path)).map_err(invalid)
     }
 
     #[getter]

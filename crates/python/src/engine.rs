@@ -16,6 +16,7 @@ use crate::{
     memory::{Pool, cuda_stream},
     pins::{Pin, PinCheck},
     requests::{Claim, Offer, Transfer, order},
+    transforms::{PythonTransforms, Shared},
 };
 
 #[derive(FromPyObject)]
@@ -57,7 +58,7 @@ impl Engine {
         layout, pools, *, listen = None, secret = None, allow_unauthenticated = false, tls = None,
         same_host = true, ucx = "auto", threads = None, connections = None, lease = None,
         connect_timeout = None, peer_timeout = None, zero_copy = true, max_requests = None,
-        congestion_control = None, codebook = None
+        congestion_control = None, codebook = None, transforms = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn new(
@@ -79,6 +80,7 @@ impl Engine {
         max_requests: Option<usize>,
         congestion_control: Option<String>,
         codebook: Option<&Codebook>,
+        transforms: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
         let mut config = Config::default();
         config.listen = listen.unwrap_or(config.listen);
@@ -105,6 +107,12 @@ impl Engine {
         config.max_requests = max_requests.unwrap_or(config.max_requests);
         config.congestion_control = congestion_control;
         config.codebook = codebook.map(|it| it.0.clone());
+        if let Some(transforms) = transforms {
+            let codebook = codebook.ok_or_else(|| invalid("transforms need a codebook"))?;
+            let running = transforms.call1((codebook.1.clone(), codebook.0.id(), &pools))?;
+            config.transforms =
+                Some(Arc::new(Shared(PythonTransforms::new(running.unbind()).into())));
+        }
 
         let pools = pools.iter().map(Pool::of).collect::<PyResult<Vec<_>>>()?;
         if let (Some(wanted), Some(Pool { shape: Some(found), .. })) =

@@ -13,6 +13,7 @@ mod pins;
 mod profile;
 mod requests;
 mod shape;
+mod transforms;
 
 #[pyo3::pymodule]
 mod _native {

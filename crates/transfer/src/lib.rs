@@ -69,6 +69,9 @@ pub use protocol::Release;
 pub use ticket::Ticket;
 pub use transport::Transport;
 
+#[doc(hidden)]
+pub use config::transforms;
+
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub use protocol::fuzzing;

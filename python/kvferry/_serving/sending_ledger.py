@@ -9,7 +9,7 @@ from .blocks import BlockTable, Group, blocks_of
 from .messages import OfferOrder, Orders
 from .requests import Request
 from .settings import Settings
-from .streams import Member, Paging, Part, Stream, family_key
+from .streams import LONG_PART_TOKENS, PART_TOKENS, Member, Paging, Part, Stream, family_key
 from .vouchers import SingleOffer, Voucher
 from .workers import Workers
 
@@ -36,11 +36,16 @@ class _Family:
 
 class SendingLedger:
     def __init__(
-        self, settings: Settings, groups: Mapping[int, Group], block_tokens: tuple[int, ...]
+        self,
+        settings: Settings,
+        groups: Mapping[int, Group],
+        block_tokens: tuple[int, ...],
+        on_gpu: bool = False,
     ) -> None:
         self._settings, self._groups = settings, groups
         early = [index for index, group in groups.items() if group.append_only and settings.stream]
-        self._paging = Paging(block_tokens, tuple(early))
+        part_tokens = LONG_PART_TOKENS if settings.transforms_in_torch(on_gpu) else PART_TOKENS
+        self._paging = Paging(block_tokens, tuple(early), part_tokens)
         self._requests: dict[str, _Sending] = {}
         self._families: OrderedDict[str, _Family] = OrderedDict()
 

@@ -11,7 +11,7 @@ from logging import Logger
 from pathlib import Path
 from typing import Any
 
-from .. import Codebook, Codec, Engine, Layout, Pool
+from .. import Codebook, Codec, Engine, Layout, Pool, TorchTransforms
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 LOOPBACK = ("127.0.0.0/8", "::1")
@@ -34,6 +34,7 @@ class Settings:
     codec: str = "raw"
     profile: str = ""
     codebook: str = ""
+    transforms: str = "auto"
     checksum: bool = False
     same_host: bool = True
     ucx: str = "auto"
@@ -63,6 +64,8 @@ class Settings:
             raise ValueError("kvferry's port must be 0 to 65535, and its threads 0 to 64")
         if settings.ucx not in ("auto", "never", "always"):
             raise ValueError("kvferry's ucx must be auto, never or always")
+        if settings.transforms not in ("auto", "torch", "native"):
+            raise ValueError("kvferry's transforms must be auto, torch or native")
         if settings.ucx == "always" and (settings.make_codec().name != "raw" or settings.tls_cert):
             raise ValueError("kvferry cannot use a codec or TLS on ucx; set ucx to auto")
         try:
@@ -115,7 +118,12 @@ class Settings:
         chain, key, authority = (Path(path).read_bytes() for path in paths)
         return chain, key, authority
 
+    def transforms_in_torch(self, on_gpu: bool) -> bool:
+        wanted = on_gpu if self.transforms == "auto" else self.transforms == "torch"
+        return wanted and bool(self.codebook)
+
     def start_engine(self, layout: Layout, pools: list[Pool | Any], listen: str) -> Engine:
+        on_gpu = getattr(pools[0], "is_cuda", False)
         # Codecs act only over TCP.
         direct = self.make_codec().name == "raw"
         ucx: Any = self.ucx if direct else "never"
@@ -134,6 +142,7 @@ class Settings:
             peer_timeout=self.peer_timeout_s,
             max_requests=MAX_REQUESTS,
             codebook=self._codebook,
+            transforms=TorchTransforms if self.transforms_in_torch(on_gpu) else None,
         )
 
     @functools.cached_property

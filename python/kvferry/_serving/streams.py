@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 # A part leaves when its last token is computed, so short ones leave sooner. Each costs an offer.
 PART_TOKENS = 128
+# Where each layer of each part costs some dozens of calls into torch.
+LONG_PART_TOKENS = 2048
 MOST_PARTS = 64
 
 # The prefill server has the request; it has begun to compute it; it has computed all of it.
@@ -57,13 +59,14 @@ class Paging:
     block_tokens: tuple[int, ...]
     # The groups that are streamed. The others free or rewrite blocks while prefill runs.
     early_groups: tuple[int, ...] = ()
+    part_tokens: int = PART_TOKENS
 
     def parts(self, tokens: int, groups: Iterable[int]) -> list[Part]:
         """Early parts end between blocks, since some back ends' pages move only whole."""
         parts = []
         if self.early_groups:
             block = max(self.block_tokens[group] for group in self.early_groups)
-            size = -(-max(PART_TOKENS, -(-tokens // MOST_PARTS)) // block) * block
+            size = -(-max(self.part_tokens, -(-tokens // MOST_PARTS)) // block) * block
             starts = range(0, tokens, size)
             parts = [Part(at, min(at + size, tokens), self.early_groups, True) for at in starts]
         late = tuple(group for group in groups if group not in self.early_groups)

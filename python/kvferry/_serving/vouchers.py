@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .settings import Settings
-from .streams import Paging, family_key
+from .streams import PART_TOKENS, Paging, family_key
 from .workers import Workers, hex_128, whole, workers_from_json, workers_to_json
 
 VERSION = 1
@@ -42,6 +42,7 @@ class Voucher:
             "workers": workers_to_json(self.workers),
             "block_tokens": list(self.paging.block_tokens),
             "early_groups": list(self.paging.early_groups),
+            "part_tokens": self.paging.part_tokens,
         }
         own = server | {"family": self.family, "sampled": self.sampled}
         params = {
@@ -74,7 +75,8 @@ class Voucher:
         if "family" not in own:
             return cls(workers, single)
         sizes = _numbers(own.get("block_tokens"), _COUNTS)
-        paging = Paging(sizes, _numbers(own.get("early_groups"), range(len(sizes))))
+        early = _numbers(own.get("early_groups"), range(len(sizes)))
+        paging = Paging(sizes, early, whole(own.get("part_tokens", PART_TOKENS), _COUNTS))
         return cls(workers, single, hex_128(own["family"]), paging, own.get("sampled") is True)
 
 

@@ -32,7 +32,8 @@ class Scheduler:
         self._groups, lookahead = groups, vllm_config.num_prefill_lookahead_tokens
         self._always_held_back = max(int(kv_cache_config.has_mamba_layers), lookahead - 1)
         sizes = tuple(groups[at].block_tokens if at in groups else 1 for at in range(len(every)))
-        self._sending = SendingLedger(settings, groups, sizes)
+        on_gpu = vllm_config.device_config.device_type == "cuda"
+        self._sending = SendingLedger(settings, groups, sizes, on_gpu)
         self._loading = LoadingLedger(settings, groups, logger)
         # The requests in `_sending`, each with its count of preemptions.
         self._prefilling: dict[str, tuple[Any, int]] = {}

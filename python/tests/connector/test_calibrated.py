@@ -21,11 +21,13 @@ def calibrated(saved, tmp_path_factory):
     return model, {"stream": True, "codec": "calibrated", "codebook": str(codebook)}
 
 
-def test_answers_stay_close_across_degrees_chunks_and_prefix_hits(calibrated, tmp_path):
-    model, connector = calibrated[0], {"kv_connector_extra_config": calibrated[1]}
+@pytest.mark.parametrize("sides", [("native", "torch"), ("torch", "native")], ids="-to-".join)
+def test_answers_stay_close_across_degrees_chunks_and_prefix_hits(sides, calibrated, tmp_path):
+    model, settings = calibrated
+    first, second = ({"kv_connector_extra_config": settings | {"transforms": it}} for it in sides)
     pair = (
-        vllm(model, tmp_path / "prefill.log", f"{FLAGS} --tensor-parallel-size 2", connector),
-        vllm(model, tmp_path / "decode.log", FLAGS, connector),
+        vllm(model, tmp_path / "prefill.log", f"{FLAGS} --tensor-parallel-size 2", first),
+        vllm(model, tmp_path / "decode.log", FLAGS, second),
     )
     with (
         running(*pair) as (prefill, decode),

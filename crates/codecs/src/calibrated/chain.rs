@@ -2,54 +2,8 @@
 
 use std::{collections::HashMap, ops::Range};
 
-use super::{
-    Layer, Rotation, Rows, decode_symbols, encode_symbols,
-    entropy::{BAND, take},
-};
+use super::{Block, Layer, Quantised, Rotation, Rows};
 use crate::Damaged;
-
-/// The first tokens draw much of all attention and are unlike any others, so they travel exactly.
-pub const SINK_TOKENS: u32 = 4;
-/// The prompt's last tokens are read most, and get finer steps.
-const RECENT_TOKENS: u32 = 64;
-const LATEST_TOKENS: u32 = 16;
-const STEP_SIZES: usize = 5;
-
-/// What one call codes.
-#[derive(Debug, Clone)]
-pub struct Block {
-    /// Their positions in the request; fewer than 65,536.
-    pub tokens: Range<u32>,
-    /// The model's numbers of the KV heads: whole groups.
-    pub heads: Range<u32>,
-    /// The length of the whole prompt.
-    pub prompt_tokens: u32,
-    /// Slots from this position on hold nothing, and arrive with other content.
-    pub written: u32,
-    /// See [`Facts::step`](super::Facts::step).
-    pub step: f32,
-}
-
-impl Block {
-    /// The most that [`Chain::encode`] writes.
-    pub fn most_coded_bytes(&self, head_dim: usize) -> usize {
-        // A token takes 4 bytes a value if it is exact, and a symbol in an escape under 5.
-        let (heads, width) = (self.heads.len(), 2 * head_dim);
-        4 + heads * (2 + self.tokens.len() * (3 + 6 * width) + STEP_SIZES * (width / BAND + 24))
-    }
-
-    /// Each token's step: 0 if it travels exactly, and infinite if it is not written.
-    pub fn steps(&self) -> Vec<f32> {
-        let step = |position| match self.prompt_tokens.saturating_sub(position) {
-            _ if position >= self.written => f32::INFINITY,
-            _ if position < SINK_TOKENS => 0.0,
-            ..=LATEST_TOKENS => self.step / 8.0,
-            from_end if from_end <= RECENT_TOKENS => self.step / 4.0,
-            _ => self.step,
-        };
-        self.tokens.clone().map(step).collect()
-    }
-}
 
 /// A layer, its tokens and its heads.
 type Place = (u32, Range<u32>, Range<u32>);
@@ -65,61 +19,57 @@ pub struct Chain {
 impl Chain {
     /// Appends the code of `rows`.
     pub fn encode(&mut self, layer: &Layer, block: &Block, rows: &Rows, out: &mut Vec<u8>) {
-        let (start, steps, groups) = (out.len(), block.steps(), layer.groups_of(&block.heads));
-        let mut plain = rows.clone();
-        let rotation = self.rotation(layer, block);
-        rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
-        let mut guesses = self.guesses(layer, block);
-        for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
-            let (width, half) = (transform.width(), transform.width() / 2);
-            let joined = plain.group(group, groups.len(), half);
-            let (symbols, exact) = transform.quantise(&joined, guess, &steps);
-            transform.correct(guess, &symbols, &steps);
-            runs(&steps, width).for_each(|run| encode_symbols(&symbols[run], width, out));
-            out.extend((exact.len() as u16).to_le_bytes());
-            for token in exact {
-                out.extend((token as u16).to_le_bytes());
-                let at = (token * groups.len() + group) * half;
-                write_exactly([&rows.keys[at..][..half], &rows.values[at..][..half]].concat(), out);
-            }
-        }
-        self.known.insert(key(layer.facts.index, block), guesses);
-        out.extend(crc_fast::crc32_iscsi(&out[start..]).to_le_bytes());
+        self.quantise(layer, block, rows).encode(layer, block, out);
     }
 
     /// The reverse of [`Self::encode`], given all that it wrote. An error ends the chain.
     pub fn decode(&mut self, layer: &Layer, block: &Block, coded: &[u8]) -> Result<Rows, Damaged> {
-        let (mut coded, sum) = coded.split_last_chunk().ok_or(Damaged)?;
-        if crc_fast::crc32_iscsi(coded) != u32::from_le_bytes(*sum) {
-            return Err(Damaged);
-        }
-        let (steps, groups) = (block.steps(), layer.groups_of(&block.heads));
-        let (width, half) = (groups[0].width(), groups[0].width() / 2);
-        let (mut rows, mut exact) = (Rows::zeros(steps.len() * groups.len() * half), Vec::new());
+        Quantised::decode(layer, block, coded).map(|it| self.reconstruct(layer, block, &it))
+    }
+
+    /// The sender's transforms.
+    pub fn quantise(&mut self, layer: &Layer, block: &Block, rows: &Rows) -> Quantised {
+        let (steps, groups, half) =
+            (block.steps(), layer.groups_of(&block.heads), layer.width() / 2);
+        let (mut plain, mut out) = (rows.clone(), Quantised::default());
+        let rotation = self.rotation(layer, block);
+        rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
         let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
-            let mut symbols = vec![0; guess.len()];
-            runs(&steps, width)
-                .try_for_each(|run| decode_symbols(&mut coded, width, &mut symbols[run]))?;
+            let joined = plain.group(group, groups.len(), half);
+            let (symbols, exact) = transform.quantise(&joined, guess, &steps);
             transform.correct(guess, &symbols, &steps);
+            out.symbols.extend(symbols);
+            out.exact.extend(exact.into_iter().map(|token| {
+                let at = (token * groups.len() + group) * half;
+                let values = [&rows.keys[at..][..half], &rows.values[at..][..half]].concat();
+                (group * steps.len() + token, values)
+            }));
+        }
+        self.known.insert(key(layer.facts.index, block), guesses);
+        out
+    }
+
+    /// The receiver's transforms.
+    pub fn reconstruct(&mut self, layer: &Layer, block: &Block, quantised: &Quantised) -> Rows {
+        let (steps, groups, half) =
+            (block.steps(), layer.groups_of(&block.heads), layer.width() / 2);
+        let mut rows = Rows::zeros(steps.len() * groups.len() * half);
+        let mut guesses = self.guesses(layer, block);
+        for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
+            let symbols = &quantised.symbols[group * guess.len()..];
+            transform.correct(guess, symbols, &steps);
             rows.set_group(group, groups.len(), half, &transform.synthesise(guess));
-            for _ in 0..u16::from_le_bytes(take(&mut coded)?) {
-                let token = usize::from(u16::from_le_bytes(take(&mut coded)?));
-                steps.get(token).ok_or(Damaged)?;
-                exact.push((
-                    (token * groups.len() + group) * half,
-                    read_exactly(&mut coded, width)?,
-                ));
-            }
         }
         let rotation = self.rotation(layer, block);
         rotation.restore(layer.context, &mut rows.keys, block.heads.len(), layer.head_dim);
-        for (at, joined) in exact {
+        for (row, joined) in &quantised.exact {
+            let at = (row % steps.len() * groups.len() + row / steps.len()) * half;
             rows.keys[at..][..half].copy_from_slice(&joined[..half]);
             rows.values[at..][..half].copy_from_slice(&joined[half..]);
         }
         self.known.insert(key(layer.facts.index, block), guesses);
-        coded.is_empty().then_some(rows).ok_or(Damaged)
+        rows
     }
 
     /// Each group's coefficients in a layer that was coded, and that none has followed yet.
@@ -148,29 +98,4 @@ impl Chain {
 
 fn key(layer: u32, block: &Block) -> Place {
     (layer, block.tokens.clone(), block.heads.clone())
-}
-
-/// The symbols of each run of tokens that share a step, and are rounded at all.
-fn runs(steps: &[f32], width: usize) -> impl Iterator<Item = Range<usize>> {
-    let places = steps.chunk_by(|a, b| a == b).scan(0, move |end, run| {
-        Some((run[0], std::mem::replace(end, *end + run.len() * width)..*end))
-    });
-    places.filter(|run| run.0.is_normal()).map(|run| run.1)
-}
-
-/// A byte says whether 2 or 4 bytes a value follow: the high ones of each `f32`.
-fn write_exactly(values: Vec<f32>, out: &mut Vec<u8>) {
-    let size = if values.iter().all(|value| value.to_bits() as u16 == 0) { 2 } else { 4 };
-    out.push(size as u8);
-    values.iter().for_each(|value| out.extend(&value.to_le_bytes()[4 - size..]));
-}
-
-fn read_exactly(coded: &mut &[u8], count: usize) -> Result<Vec<f32>, Damaged> {
-    let [size] = take(coded)?;
-    let value = |_| match size {
-        2 => take(coded).map(|[low, high]| f32::from_le_bytes([0, 0, low, high])),
-        4 => take(coded).map(f32::from_le_bytes),
-        _ => Err(Damaged),
-    };
-    (0..count).map(value).collect()
 }

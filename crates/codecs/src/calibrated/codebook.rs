@@ -67,9 +67,14 @@ impl Layer {
         Self { facts, context, head_dim, groups }
     }
 
+    /// The channels of one group's keys and values.
+    pub fn width(&self) -> usize {
+        self.groups[0].width()
+    }
+
     /// The transforms of these heads, which are whole groups.
     pub(super) fn groups_of(&self, heads: &Range<u32>) -> &[Transform] {
-        let size = self.groups[0].width() / 2 / self.head_dim;
+        let size = self.width() / 2 / self.head_dim;
         &self.groups[heads.start as usize / size..heads.end as usize / size]
     }
 }

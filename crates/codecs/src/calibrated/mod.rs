@@ -4,6 +4,7 @@
 //! costs the same in every direction, predicts them from the layer before, rounds what is left, and
 //! entropy-codes that. `docs/formats/codebook.md` has the arithmetic and the formats.
 
+mod block;
 mod chain;
 mod codebook;
 mod entropy;
@@ -14,7 +15,8 @@ mod rows;
 pub mod samples;
 mod transform;
 
-pub use chain::{Block, Chain, SINK_TOKENS};
+pub use block::{Block, Quantised, SINK_TOKENS};
+pub use chain::Chain;
 pub use codebook::{Codebook, Facts, Layer, LayerFacts};
 pub use entropy::{decode_symbols, encode_symbols};
 pub use file::{CodebookError, FORMAT_VERSION, to_file};

@@ -51,7 +51,7 @@ impl Claim {
         let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.peer.runtime, runtime));
         require!(one_engine, "the claims of a gather must belong to one engine");
         let sources: Vec<_> = claims.iter().map(|claim| &*claim.peer.facts).collect();
-        let orders = pull.orders(&runtime.identity.layout, &sources, began)?;
+        let orders = pull.orders(&runtime.identity, &sources, began)?;
         runtime.pull(claims.iter().map(|claim| &*claim.status).zip(orders).collect())?;
         Ok(Transfer::new(claims, began))
     }

@@ -48,6 +48,13 @@ impl Engine {
         let pools: Vec<_> = pools.into_iter().collect();
         layout.check_fits(&pools.iter().map(|pool| pool.size() as u64).collect::<Vec<_>>())?;
         config.codebook.iter().try_for_each(|codebook| layout.check_codebook(codebook))?;
+        if let Some(transforms) = &config.transforms {
+            for (layer, heads) in layout.indexable_layers()? {
+                transforms
+                    .prepare(layer, heads)
+                    .map_err(crate::Error::system("load the codebook"))?;
+            }
+        }
         let devices = || pools.iter().map(|pool| pool.device().map(|device| device.id));
         require!(
             devices().min() == devices().max(),

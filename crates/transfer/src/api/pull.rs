@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 use kvferry_codecs::Coding;
 
 use crate::{
-    Codec, Layout, Pages, Result,
-    config::MAX_DURATION,
+    Codec, Pages, Result,
+    config::{MAX_DURATION, transforms},
     error::require,
     layout::{PageMap, share_out},
+    link::Identity,
     os::clock::{self, Time},
     protocol::PullOrder,
     runtime::PeerFacts,
@@ -65,7 +66,7 @@ impl Pull {
     /// Checks the pull, and gives each source its order.
     pub(super) fn orders(
         self,
-        layout: &Layout,
+        Identity { layout, config, .. }: &Identity,
         sources: &[&PeerFacts],
         began: Time,
     ) -> Result<Vec<PullOrder>> {
@@ -78,8 +79,12 @@ impl Pull {
         // The longest list is the attention layers', whatever other groups there are.
         let longest = spans.into_iter().map(|span| span.tokens).max_by_key(|tokens| tokens.len());
         let mut coding = codec.coding(longest.unwrap_or_default());
-        if let Some(Coding::Calibrated { prompt_tokens: end, written }) = &mut coding {
+        if let Some(Coding::Calibrated { prompt_tokens: end, written, block_tokens }) = &mut coding
+        {
             (*end, *written) = (prompt_tokens.unwrap_or(pages.written.min(*end)), pages.written);
+            if config.transforms.is_some() {
+                *block_tokens = transforms::BLOCK_TOKENS;
+            }
             require!(
                 sources.iter().all(|peer| peer.shares_codebook),
                 "the calibrated codec needs the same codebook in both engines' settings"

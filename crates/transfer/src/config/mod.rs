@@ -2,8 +2,9 @@
 
 #[cfg(feature = "tls")]
 mod tls;
+pub mod transforms;
 
-use std::{fmt, time::Duration};
+use std::{fmt, panic::RefUnwindSafe, sync::Arc, time::Duration};
 
 #[cfg(feature = "tls")]
 pub use tls::Tls;
@@ -74,6 +75,8 @@ pub struct Config {
     /// For [`Codec::Calibrated`](crate::Codec::Calibrated), which both peers need it for. It must fit
     /// the layout, and a peer with another one is refused.
     pub codebook: Option<Codebook>,
+    #[doc(hidden)]
+    pub transforms: Option<Arc<dyn transforms::Transforms + RefUnwindSafe>>,
 }
 
 impl Default for Config {
@@ -96,6 +99,7 @@ impl Default for Config {
             peer_timeout: Duration::from_secs(10),
             max_requests: 4096,
             codebook: None,
+            transforms: None,
         }
     }
 }
@@ -113,6 +117,10 @@ impl Config {
         require!(
             !(self.uses_tls() && self.ucx == Ucx::Always),
             "TLS does not cover UCX; choose one"
+        );
+        require!(
+            self.codebook.is_some() || self.transforms.is_none(),
+            "transforms need a codebook"
         );
         require!(self.max_requests > 0, "max_requests must be at least 1");
         require!(self.secret.as_ref().is_none_or(|s| !s.is_empty()), "the shared secret is empty");

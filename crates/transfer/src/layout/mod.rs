@@ -1,5 +1,6 @@
 //! Where a cache lies in memory, and the arithmetic that turns page lists into byte ranges.
 
+mod cells;
 mod codebook;
 mod paged;
 mod pages;
@@ -7,6 +8,7 @@ mod plan;
 mod region;
 mod route;
 
+pub use cells::Cells;
 pub use paged::{PageOrder, PagedCache};
 pub use pages::Pages;
 pub(crate) use pages::{PageMap, PageRun, Span};

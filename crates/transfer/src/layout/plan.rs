@@ -14,12 +14,13 @@ use std::{
 
 use kvferry_codecs::{Coding, Content, Piece};
 
-use super::{Geometry, PageMap, Route, Span, codebook::MAX_PAGE_TOKENS};
+use super::{
+    Geometry, PageMap, Route, Span,
+    codebook::{MAX_BLOCK_TOKENS, MAX_PAGE_TOKENS},
+};
 
 /// Bounds the byte ranges listed for one slice when cells are tiny.
 const MIN_CELL_WEIGHT: u64 = 64;
-/// Enough that a block reads its matrices once for many tokens.
-const MIN_BLOCK_TOKENS: u32 = 256;
 
 /// Bytes of one pool.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -84,7 +85,14 @@ impl Plan {
         if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
             return None;
         }
-        let has_blocks = matches!(coding, Some(Coding::Calibrated { .. }));
+        let block_tokens = match coding {
+            Some(&Coding::Calibrated { block_tokens: tokens @ 1..=MAX_BLOCK_TOKENS, .. }) => {
+                tokens.into()
+            }
+            Some(Coding::Calibrated { .. }) => return None,
+            _ => 0u32,
+        };
+        let has_blocks = block_tokens > 0;
         let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
         let coded_groups = route.source.regions.iter().filter(|it| is_coded(it)).map(|it| it.group);
         let coded_groups = BTreeSet::from_iter(coded_groups);
@@ -96,7 +104,7 @@ impl Plan {
             let index = plan.spans.len();
             let piece_tokens = match coded_groups.contains(&span.group) {
                 true if group.page_tokens > MAX_PAGE_TOKENS => return None,
-                true => MIN_BLOCK_TOKENS.next_multiple_of(group.page_tokens),
+                true => block_tokens.next_multiple_of(group.page_tokens),
                 false => group.page_tokens,
             };
             let empty = GroupTotals { spans: index..index, piece_tokens, ..Default::default() };
@@ -237,6 +245,12 @@ impl Plan {
         let (step, tokens) = self.visit(piece..piece + 1).next().filter(|_| self.has_blocks)?;
         let region = self.region(step.pair, Side::Source);
         (region.content != Content::Exact).then(|| (region.layer, step.heads.clone(), tokens))
+    }
+
+    /// The regions that hold a block on one side: one, or one each for its keys and values.
+    pub fn block_regions(&self, piece: u64, side: Side) -> impl Iterator<Item = &Geometry> {
+        let step = &self.steps_from(piece)[0];
+        [step.pair].into_iter().chain(step.other_half).map(move |pair| self.region(pair, side))
     }
 
     /// The pair, heads and tokens of each source page in these pieces.

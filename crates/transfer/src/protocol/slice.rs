@@ -62,8 +62,11 @@ impl Slice {
 impl Work {
     /// Replaces `out` with where these pieces lie in this engine's pools.
     pub fn segments(&self, pieces: Range<u64>, out: &mut Vec<Segment>) {
-        let side = if self.job.sending { Side::Source } else { Side::Target };
-        self.plan.segments(side, &self.pages, pieces, out);
+        self.plan.segments(self.side(), &self.pages, pieces, out);
+    }
+
+    pub fn side(&self) -> Side {
+        if self.job.sending { Side::Source } else { Side::Target }
     }
 
     /// Replaces `out` with where these pieces of a one-sided read lie in the sender's pools.

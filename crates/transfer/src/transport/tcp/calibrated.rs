@@ -2,45 +2,55 @@
 //!
 //! A block depends on the same tokens in the layer before, but lanes take and deliver slices in any
 //! order. So each range of tokens has a chain, which codes its blocks in turn for whichever thread
-//! comes by. Different chains run at once.
+//! comes by. Different chains run at once, and so does the entropy coder on any blocks.
 
 use std::{
     collections::{HashMap, VecDeque},
     io,
     ops::Range,
+    sync::Arc,
 };
 
 use kvferry_codecs::{
     Codebook, Coding, Damaged,
-    calibrated::{Block, Chain, Layer, Rows},
+    calibrated::{Block, Chain, Layer, Quantised, Rows},
 };
 use kvferry_kernels::on_this_thread;
 
 use super::coder::damaged;
 use crate::{
+    Error,
+    config::transforms::{Cells, ExternalChain},
     layout::Segment,
     memory::scatter::{gather, scatter},
     os,
-    protocol::{Slice, Work},
+    protocol::{Digest, Slice, Work},
     sync::Mutex,
-    transport::{Driver, digest::coded_digest},
+    transport::{Driver, PageGuard, digest::coded_digest},
 };
 
 type Chains = HashMap<Range<u32>, Mutex<Progress>>;
 
 #[derive(Default)]
 struct Progress {
-    chain: Chain,
-    /// The pieces that are yet to go through it.
+    native: Chain,
+    /// It takes the place of the native chain.
+    external: Option<Box<dyn ExternalChain>>,
+    /// The pieces that are yet to go through the chain.
     todo: VecDeque<u64>,
-    /// The sender keeps each code, in case a lane loses it. The receiver keeps those that are early.
+    /// On the sender: blocks that wait for the entropy coder.
+    quantised: HashMap<u64, Arc<Quantised>>,
+    /// On the sender: each block's code, in case a lane loses it.
     codes: HashMap<u64, Vec<u8>>,
+    /// On the receiver: blocks that came before their turn.
+    early: HashMap<u64, (Quantised, Digest)>,
 }
 
 /// A slice that is a block, with what codes it.
 pub(super) struct BlockSlice<'a> {
     slice: Slice,
     codebook: &'a Codebook,
+    index: u32,
     layer: &'a Layer,
     block: Block,
 }
@@ -48,7 +58,7 @@ pub(super) struct BlockSlice<'a> {
 impl<'a> BlockSlice<'a> {
     /// `None` if the slice is no block. An error if a peer asked for one that the codebook lacks.
     pub fn of(slice: &Slice, driver: &'a Driver) -> Option<io::Result<Self>> {
-        let Some(Coding::Calibrated { prompt_tokens, written }) = slice.work.coding else {
+        let Some(Coding::Calibrated { prompt_tokens, written, .. }) = slice.work.coding else {
             return None;
         };
         let (layer, heads, tokens) = slice.work.plan.block(slice.pieces.start)?;
@@ -57,7 +67,13 @@ impl<'a> BlockSlice<'a> {
             let (step, size) = (codebook.facts().step, codebook.facts().group_heads as u32);
             (heads.start.is_multiple_of(size) && heads.end.is_multiple_of(size)).then_some(())?;
             let block = Block { tokens, heads, prompt_tokens, written, step };
-            Some(Self { slice: slice.clone(), codebook, layer: codebook.layer(layer)?, block })
+            Some(Self {
+                slice: slice.clone(),
+                index: layer,
+                codebook,
+                layer: codebook.layer(layer)?,
+                block,
+            })
         };
         Some(find().ok_or_else(|| damaged(Damaged)))
     }
@@ -68,43 +84,97 @@ impl<'a> BlockSlice<'a> {
 
     /// Its code, which is empty if its offer has ended.
     pub fn encode(&self, driver: &Driver) -> io::Result<Vec<u8>> {
-        let Progress { chain, todo, codes } = &mut *self.progress().lock();
-        while !codes.contains_key(&self.slice.pieces.start) {
-            let Some(guard) = driver.enter(self.slice.work.job) else { return Ok(Vec::new()) };
-            let next = self.sibling(todo[0], driver)?;
-            let (segments, mut raw) = next.room()?;
-            gather(guard.pools(), &segments, &mut raw)?;
-            drop(guard);
-            let (facts, block) = (self.codebook.facts(), &next.block);
-            let mut rows = Rows::zeros(block.tokens.len() * block.heads.len() * facts.head_dim);
-            next.for_each_page(&mut raw, |page, bytes| rows.read(block.tokens.start, page, bytes));
-            let code = codes.entry(todo[0]).or_default();
-            on_this_thread(|| chain.encode(next.layer, block, &rows, code));
-            todo.pop_front();
+        let (own, mut progress) = (self.slice.pieces.start, self.progress(driver).lock());
+        if let Some(code) = progress.codes.get(&own) {
+            return Ok(code.clone());
         }
-        Ok(codes[&self.slice.pieces.start].clone())
+        while !progress.quantised.contains_key(&own) {
+            let Some(guard) = driver.enter(self.slice.work.job) else { return Ok(Vec::new()) };
+            let next = progress.todo[0];
+            let quantised = self.sibling(next, driver)?.quantise(&mut progress, guard)?;
+            progress.quantised.insert(next, quantised.into());
+            progress.todo.pop_front();
+        }
+        let (quantised, mut code) = (progress.quantised[&own].clone(), Vec::new());
+        drop(progress);
+        quantised.encode(self.layer, &self.block, &mut code);
+        let mut progress = self.progress(driver).lock();
+        progress.quantised.remove(&own);
+        progress.codes.insert(own, code.clone());
+        Ok(code)
     }
 
     /// Lands and reports this block and those that waited for it, or else leaves it waiting.
     pub fn decode(&self, code: &[u8], driver: &Driver) -> io::Result<()> {
-        let Progress { chain, todo, codes } = &mut *self.progress().lock();
         // The sender's refusal follows an empty one.
-        codes.extend((!code.is_empty()).then(|| (self.slice.pieces.start, code.into())));
-        while let Some((piece, code)) = todo.front().and_then(|piece| codes.remove_entry(piece)) {
-            todo.pop_front();
+        if code.is_empty() {
+            return Ok(());
+        }
+        let quantised = Quantised::decode(self.layer, &self.block, code).map_err(damaged)?;
+        let (digest, job) = (coded_digest(&self.slice, code), self.slice.work.job);
+        let progress = &mut *self.progress(driver).lock();
+        progress.early.insert(self.slice.pieces.start, (quantised, digest));
+        while let Some((piece, (quantised, digest))) =
+            progress.todo.front().and_then(|piece| progress.early.remove_entry(piece))
+        {
+            progress.todo.pop_front();
             let next = self.sibling(piece, driver)?;
-            let rows = on_this_thread(|| chain.decode(next.layer, &next.block, &code));
-            // Nothing can follow a block that is damaged.
-            let rows = rows.inspect_err(|_| todo.clear()).map_err(damaged)?;
-            let (segments, mut raw) = next.room()?;
-            next.for_each_page(&mut raw, |page, bytes| {
-                rows.write(next.block.tokens.start, page, bytes)
-            });
-            let Some(guard) = driver.enter(self.slice.work.job) else { break };
-            scatter(guard.pools(), &segments, &raw)?;
-            guard.finish_with(&next.slice, coded_digest(&next.slice, &code));
+            match next.reconstruct(progress, &quantised, driver) {
+                Ok(Some(guard)) => guard.finish_with(&next.slice, digest),
+                Ok(None) => progress.todo.clear(),
+                Err(cause) => {
+                    progress.todo.clear();
+                    let error = Error::system("decode a block")(cause);
+                    driver.step(|machine, _| machine.fail(job.id, error));
+                }
+            }
         }
         Ok(())
+    }
+
+    fn quantise(&self, progress: &mut Progress, guard: PageGuard) -> io::Result<Quantised> {
+        let (block, head_dim) = (&self.block, self.codebook.facts().head_dim);
+        if let Some(chain) = &mut progress.external {
+            return chain.quantise(self.index, block, self.cells());
+        }
+        let (segments, mut raw) = self.room()?;
+        gather(guard.pools(), &segments, &mut raw)?;
+        drop(guard);
+        let mut rows = Rows::zeros(block.tokens.len() * block.heads.len() * head_dim);
+        self.for_each_page(&mut raw, |page, bytes| rows.read(block.tokens.start, page, bytes));
+        let chain = &mut progress.native;
+        Ok(on_this_thread(|| chain.quantise(self.layer, block, &rows)))
+    }
+
+    /// Returns the guard under which it wrote the pages, or `None` if the pull has ended.
+    fn reconstruct(
+        &self,
+        Progress { native, external, .. }: &mut Progress,
+        quantised: &Quantised,
+        driver: &Driver,
+    ) -> io::Result<Option<PageGuard>> {
+        let (block, enter) = (&self.block, || driver.enter(self.slice.work.job));
+        if let Some(chain) = external {
+            let write = |guard| {
+                chain.reconstruct(self.index, block, self.cells(), quantised).map(|()| guard)
+            };
+            return enter().map(write).transpose();
+        }
+        let rows = on_this_thread(|| native.reconstruct(self.layer, block, quantised));
+        let (segments, mut raw) = self.room()?;
+        self.for_each_page(&mut raw, |page, bytes| rows.write(block.tokens.start, page, bytes));
+        let write = |guard: PageGuard| scatter(guard.pools(), &segments, &raw).map(|_| guard);
+        enter().map(write).transpose()
+    }
+
+    fn cells(&self) -> [Cells; 2] {
+        let (work, Block { tokens, heads, .. }) = (&*self.slice.work, &self.block);
+        [0, 1].map(|half| {
+            let mut regions = work.plan.block_regions(self.slice.pieces.start, work.side());
+            let cells =
+                regions.find_map(|it| it.cells(half, &work.pages, tokens.clone(), heads.start));
+            cells.expect("a layout with a codebook has each layer's keys and values")
+        })
     }
 
     fn sibling(&self, piece: u64, driver: &'a Driver) -> io::Result<Self> {
@@ -112,12 +182,16 @@ impl<'a> BlockSlice<'a> {
         Self::of(&slice, driver).expect("a chain lists only blocks")
     }
 
-    fn progress(&self) -> &Mutex<Progress> {
+    fn progress(&self, driver: &Driver) -> &Mutex<Progress> {
         let Work { codec_state, plan, .. } = &*self.slice.work;
         let chains = codec_state.get_or_init(|| {
             let mut chains = Chains::new();
             for (piece, block) in (0..plan.pieces).filter_map(|it| Some((it, plan.block(it)?))) {
                 chains.entry(block.2).or_default().lock().todo.push_back(piece);
+            }
+            let transforms = driver.0.identity().config.transforms.as_ref();
+            for progress in chains.values() {
+                progress.lock().external = transforms.map(|it| it.start_chain());
             }
             Box::new(chains)
         });
