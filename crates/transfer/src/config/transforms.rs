@@ -5,10 +5,21 @@ use std::{io, ops::Range};
 
 pub use kvferry_codecs::calibrated::{Block, Quantised};
 
-pub use crate::layout::Cells;
-
 /// A call to the transforms costs as much as some hundreds of tokens do.
 pub(crate) const BLOCK_TOKENS: u16 = 2048;
+
+/// The keys, or the values, of some tokens and heads. Offsets and strides are in bytes.
+#[derive(Debug, Clone)]
+#[allow(missing_docs)]
+pub struct Cells {
+    pub pool: u32,
+    /// The type of the numbers, as torch calls it.
+    pub dtype: &'static str,
+    /// Of each token's first head.
+    pub offsets: Vec<u64>,
+    pub head_stride: u64,
+    pub channel_stride: u64,
+}
 
 /// Any number of the engine's threads may use this at once.
 pub trait Transforms: Send + Sync {

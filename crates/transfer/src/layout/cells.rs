@@ -3,20 +3,7 @@
 use std::ops::Range;
 
 use super::{Geometry, Layout, PageMap};
-use crate::{Content, Result, error::require};
-
-/// The keys, or the values, of some tokens and heads. Offsets and strides are in bytes.
-#[derive(Debug, Clone)]
-#[allow(missing_docs)]
-pub struct Cells {
-    pub pool: u32,
-    /// The type of the numbers, as torch calls it.
-    pub dtype: &'static str,
-    /// Of each token's first head.
-    pub offsets: Vec<u64>,
-    pub head_stride: u64,
-    pub channel_stride: u64,
-}
+use crate::{Content, Result, config::transforms::Cells, error::require};
 
 impl Layout {
     /// Each coded layer with its heads, if all their numbers lie at multiples of their size.

@@ -8,7 +8,6 @@ mod plan;
 mod region;
 mod route;
 
-pub use cells::Cells;
 pub use paged::{PageOrder, PagedCache};
 pub use pages::Pages;
 pub(crate) use pages::{PageMap, PageRun, Span};
