@@ -11,3 +11,4 @@ pub mod handoff;
 pub mod host;
 pub mod plan;
 pub mod profile;
+pub mod traffic;

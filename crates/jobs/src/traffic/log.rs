@@ -1,0 +1,145 @@
+//! The prompt lengths in a request log: JSON, JSON Lines or CSV.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use kvferry_results::decode_text;
+use serde_json::{Deserializer, Value};
+
+use super::Lengths;
+
+const LARGEST_LOG: u64 = 256 << 20;
+/// What logs call a prompt's length, in lower case and with only the letters.
+const NAMES: [&str; 8] = [
+    "inputlength",
+    "inputtokensest",
+    "inputtokens",
+    "prompttokens",
+    "contexttokens",
+    "requesttokens",
+    "promptlen",
+    "inputlen",
+];
+const EXPECTED: &str =
+    "a request needs `input_length`, `input_tokens`, `prompt_tokens` or the like";
+
+/// A file could not be read as a request log.
+#[derive(Debug, thiserror::Error)]
+#[error("{name}: {problem}")]
+pub struct LogError {
+    name: String,
+    problem: String,
+}
+
+impl Lengths {
+    /// The lengths in a request log, or in kvferry's own timings.
+    pub fn read(path: &Path) -> Result<Self, LogError> {
+        let failed = |problem| LogError { name: path.display().to_string(), problem };
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(LARGEST_LOG + 1).read_to_end(&mut bytes))
+            .map_err(|cause| failed(format!("cannot read it: {cause}")))?;
+        if bytes.len() as u64 > LARGEST_LOG {
+            return Err(failed("it is larger than 256 MiB; give a part of it".into()));
+        }
+        parse(&decode_text(bytes).map_err(|it| failed(it.to_string()))?).map_err(failed)
+    }
+}
+
+fn parse(text: &str) -> Result<Lengths, String> {
+    let lengths = if text.trim_start().starts_with(['{', '[']) { json(text) } else { table(text) }?;
+    Lengths::weighted(lengths.into_iter().map(|tokens| (tokens, 1.0)))
+        .ok_or("it has no request with a prompt".into())
+}
+
+fn json(text: &str) -> Result<Vec<u32>, String> {
+    let mut lengths = Vec::new();
+    for value in Deserializer::from_str(text).into_iter::<Value>() {
+        let value = value.map_err(|cause| format!("it is not valid JSON: {cause}"))?;
+        let rows = value.get("rows").unwrap_or(&value).as_array();
+        for row in rows.map_or(std::slice::from_ref(&value), Vec::as_slice) {
+            let fields: Vec<_> = row.as_object().into_iter().flatten().collect();
+            let length = column(fields.iter().map(|(name, _)| name.as_str()))
+                .and_then(|at| count(fields[at].1.to_string().trim_matches('"')));
+            lengths.push(length.map_err(|it| format!("request {}: {it}", lengths.len() + 1))?);
+        }
+    }
+    Ok(lengths)
+}
+
+fn table(text: &str) -> Result<Vec<u32>, String> {
+    // Excel's hint of the separator stands above the header.
+    let lines = text.trim_start();
+    let lines = if lines.starts_with("sep=") { lines.get(5..).unwrap_or("") } else { lines };
+    let rows = |separator| {
+        let mut reader = csv::ReaderBuilder::new();
+        reader.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
+        let records = reader.from_reader(lines.as_bytes()).into_records().flatten();
+        records.filter(|row| row.iter().any(|cell| !cell.is_empty()))
+    };
+    let columns = |&separator: &u8| rows(separator).next().map_or(0, |header| header.len());
+    let mut rows = rows(b"|\t;,".iter().copied().max_by_key(columns).unwrap_or(b','));
+    let header = rows.next().ok_or("it is empty")?;
+    let at = column(header.iter()).map_err(|it| format!("the header: {it}"))?;
+    let length = |(number, row): (usize, csv::StringRecord)| {
+        let cell = row.get(at).filter(|_| row.iter().skip(header.len()).all(str::is_empty));
+        let cell = cell.ok_or(format!("it has {} cells for {} columns", row.len(), header.len()));
+        cell.and_then(count).map_err(|it| format!("request {number}: {it}"))
+    };
+    (1..).zip(rows).map(length).collect()
+}
+
+fn column<'a>(names: impl Iterator<Item = &'a str>) -> Result<usize, String> {
+    let is_length = |name: &str| {
+        NAMES.contains(&name.replace(|c: char| !c.is_alphabetic(), "").to_lowercase().as_str())
+    };
+    match names.enumerate().filter(|it| is_length(it.1)).collect::<Vec<_>>()[..] {
+        [] => Err(EXPECTED.into()),
+        [(at, _)] => Ok(at),
+        [(_, a), (_, b), ..] => Err(format!("{a:?} and {b:?} both give a length; remove one")),
+    }
+}
+
+/// `512.0` is a count. `1.000` may be a thousand.
+fn count(text: &str) -> Result<u32, String> {
+    let text = text.trim();
+    text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
+        format!("the length {text:.40?} is not a whole number of tokens, written in digits alone")
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_of_a_log_gives_the_same_mix() {
+        for text in [
+            "{\"timestamp\":0,\"input_length\":8,\"hash_ids\":[1]}\r\n\r\n{\"input_length\":20}",
+            r#"[{"prompt_tokens": "8"}, {"prompt_tokens": 20.0}, {"prompt_tokens": 0}]"#,
+            r#"{"rows": [{"input_tokens_est": 20}, {"input_tokens_est": 8}]}"#,
+            "TIMESTAMP,ContextTokens\r\n\"1, 2\",8\r\n\r\n,\r\n3, 20 \r\n",
+            "sep=;\nTime;Request tokens\n0,5;8\n1,5;20",
+            "\ninput_length\n8\n20\n",
+        ] {
+            assert_eq!(parse(text), "8,20".parse(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_log_that_is_unclear_is_refused_with_the_place() {
+        for (text, reason) in [
+            ("", "empty"),
+            ("input_length\n", "no request"),
+            ("a,b\n1,2", "header"),
+            ("input_length\n8\n1,024", "request 2"),
+            ("input_length;a\n1.000;2", "1.000"),
+            ("input_length,prompt_tokens\n1,2", "both"),
+            ("{\"input_length\":8}\n{\"input_length\":-1}", "request 2"),
+            ("{\"input_length\":8}\n{\"input_le", "line 2"),
+        ] {
+            assert!(parse(text).unwrap_err().contains(reason), "{text}");
+        }
+    }
+}
