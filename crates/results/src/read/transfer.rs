@@ -19,6 +19,9 @@ pub(super) struct StoredFile {
     machine: Option<String>,
     model: Option<String>,
     cache_shape: Option<CacheShape>,
+    // Older files may use this name for a value of any kind.
+    #[serde(default)]
+    load: Value,
     #[serde(default)]
     notes: Value,
     rows: Vec<CheckedRow>,
@@ -156,6 +159,7 @@ pub(super) fn from_file(
         machine: file.machine,
         model: file.model,
         cache_shape: file.cache_shape,
+        load: serde_json::from_value(file.load).ok(),
         notes: texts(file.notes),
         ..result
     })

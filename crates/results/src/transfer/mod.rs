@@ -27,6 +27,9 @@ pub struct TransferResult {
     /// The shape of the cache that was moved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_shape: Option<CacheShape>,
+    /// Present if requests arrived on a schedule, so that their times include waiting for others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub load: Option<Load>,
     /// Whatever else a reader should know about the run.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -45,6 +48,7 @@ impl TransferResult {
             machine: None,
             model: None,
             cache_shape: None,
+            load: None,
             notes: Vec::new(),
             summary: summarise(&rows),
             rows,
@@ -65,6 +69,21 @@ pub struct CacheShape {
     pub element_bytes: u64,
     /// Tokens in one page.
     pub page_tokens: u64,
+}
+
+/// Requests that arrived without waiting for each other.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Load {
+    /// How many senders shared them.
+    pub senders: u64,
+    /// The mean arrivals a second that were asked for.
+    pub rate: f64,
+    /// What the arrivals were drawn from.
+    pub seed: u64,
+    /// Requests that ended a second, from the first arrival to the last end.
+    pub served_rate: f64,
+    /// Whether they arrived faster than they were served. Their times then grow with their number.
+    pub overloaded: bool,
 }
 
 /// One request.
@@ -122,7 +141,7 @@ pub struct TransferRow {
     /// `rx_total_s` over `ttft_s`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer_share: Option<f64>,
-    /// From a connector: the address of the prefill server's first worker.
+    /// Which sender it came from. From a connector, the prefill server's first worker.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub peer: Option<String>,
     /// From a connector: the part of `rx_total_s` for which prefill was still running.
