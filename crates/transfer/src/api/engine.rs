@@ -20,7 +20,7 @@ use crate::{
 /// In a forked child the engine and its handles are inert, and dropping them does nothing. Calls
 /// that can fail give [`Error::Forked`], and an offer reads as withdrawn.
 pub struct Engine {
-    runtime: Arc<EngineRuntime>,
+    pub(super) runtime: Arc<EngineRuntime>,
     address: SocketAddr,
     threads: Vec<JoinHandle<()>>,
 }

@@ -7,6 +7,7 @@ mod connecting;
 mod engine;
 mod offer;
 mod peer;
+mod port;
 mod pull;
 mod transfer;
 
@@ -17,5 +18,6 @@ pub use connecting::Connecting;
 pub use engine::{Engine, Notice};
 pub use offer::{Offer, OfferOptions};
 pub use peer::Peer;
+pub use port::Port;
 pub use pull::Pull;
 pub use transfer::{Receipt, Transfer};

@@ -19,6 +19,8 @@ pub(crate) enum Answer<R> {
     Lane,
     Rejoin(Rejoining),
     Resume(Resuming),
+    /// A call, which has been told that the port is busy.
+    Call,
 }
 
 /// A lane that asks to join a link that is up.
@@ -87,6 +89,7 @@ pub(crate) fn answer<N: Negotiator>(
         Opening::Resume { token, attempt, received } => {
             Ok(Answer::Resume(Resuming { connection, token, attempt, received }))
         }
+        Opening::Call => connection.send(&None::<String>).map(|()| Answer::Call),
     }
 }
 

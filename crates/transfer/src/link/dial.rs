@@ -171,7 +171,7 @@ impl Redial {
 }
 
 /// Whether the network failed, rather than the address being malformed or its engine refusing us.
-fn is_unreachable(error: &io::Error) -> bool {
+pub(super) fn is_unreachable(error: &io::Error) -> bool {
     let refusal = error.get_ref().is_some_and(|inner| inner.is::<Error>());
     let wrong = matches!(
         Cause::of_message(&error.to_string()),
@@ -180,7 +180,7 @@ fn is_unreachable(error: &io::Error) -> bool {
     !(refusal || wrong || error.kind() == io::ErrorKind::InvalidInput)
 }
 
-fn connect_error(lane: &str, address: &str, error: io::Error) -> Error {
+pub(super) fn connect_error(lane: &str, address: &str, error: io::Error) -> Error {
     let (lane, address) = (lane.into(), address.into());
     error.downcast().unwrap_or_else(|cause| Error::Connect {
         lane,

@@ -10,7 +10,7 @@ use crate::{
     protocol::{Features, LaneId},
 };
 
-/// What a connection is for. The last two exist only on links with failover.
+/// What a connection is for. `Rejoin` and `Resume` exist only on links with failover.
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) enum Opening {
     Control {
@@ -34,6 +34,8 @@ pub(super) enum Opening {
         attempt: u32,
         received: u64,
     },
+    /// No part of a link: see [`Call`](super::Call).
+    Call,
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]

@@ -1,6 +1,7 @@
 //! Connections, and the handshake that turns several of them into a link.
 
 mod answer;
+mod call;
 mod congestion;
 mod control;
 mod dial;
@@ -16,6 +17,7 @@ mod timed;
 mod tls;
 
 pub(crate) use answer::{Answer, Rejoining, Resuming, answer};
+pub use call::Call;
 pub(crate) use control::Control;
 pub(crate) use dial::{Redial, dial};
 pub(crate) use greeting::Version;

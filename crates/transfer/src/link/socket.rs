@@ -12,7 +12,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
 use super::congestion;
-use crate::{Cause, Config, Error, Result, error::require, os::fork::Uninherited};
+use crate::{
+    Cause, Config, Error, Result,
+    error::require,
+    os::{self, fork::Uninherited},
+};
 
 /// Shared, since whoever watches a connection's health is not who reads it.
 pub(crate) type Socket = Arc<Uninherited<TcpStream>>;
@@ -62,6 +66,11 @@ impl Listener {
 
     pub fn accept(&self) -> io::Result<Socket> {
         Uninherited::open(|| self.0.accept().map(|(socket, _)| socket)).map(Arc::new)
+    }
+
+    pub fn accept_within(&self, timeout: Duration) -> io::Result<Option<Socket>> {
+        poll(&mut [PollFd::new(&*self.0, PollFlags::IN)], timeout.try_into().ok().as_ref())?;
+        os::unless_blocked(self.accept())
     }
 }
 

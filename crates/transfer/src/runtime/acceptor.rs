@@ -16,7 +16,7 @@ use crate::{
 
 pub(super) const LISTENER: Token = Token(usize::MAX - 1);
 /// Further connections wait in the kernel's backlog.
-const MAX_HANDSHAKES: usize = 1024;
+pub(crate) const MAX_HANDSHAKES: usize = 1024;
 /// The listener reports each connection once, so after a shortage only a timer gets back to it.
 const RETRY: Time = 50_000_000;
 
@@ -77,7 +77,7 @@ impl Acceptor {
     }
 }
 
-fn serve(runtime: &Arc<EngineRuntime>, socket: Socket) {
+pub(crate) fn serve(runtime: &Arc<EngineRuntime>, socket: Socket) {
     let Ok(peer) = socket.peer_addr() else { return }; // It has left already.
     let answer = answer(&runtime.identity, &runtime.transports, &runtime.handshakes, socket);
     let served = answer.and_then(|answer| match answer {
@@ -86,7 +86,7 @@ fn serve(runtime: &Arc<EngineRuntime>, socket: Socket) {
             let _ = runtime.install(link, true);
             Ok(())
         }
-        Answer::Lane => Ok(()),
+        Answer::Lane | Answer::Call => Ok(()),
         Answer::Rejoin(lane) => runtime.admit_lane(lane),
         Answer::Resume(control) => runtime.admit_control(control),
     });

@@ -19,6 +19,7 @@ mod state;
 mod status;
 mod worker;
 
+pub(crate) use acceptor::{MAX_HANDSHAKES, serve};
 pub(crate) use links::PeerFacts;
 pub(crate) use requests::ClaimTerms;
 pub(crate) use state::EngineRuntime;
