@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use kvferry_transfer::{Config, Engine, PagedCache, Pool};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -43,6 +44,7 @@ impl Place {
     fn result_of(&self, command: &mut Command) -> Value {
         let Output { status, stdout, stderr } = command.output().unwrap();
         assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+        assert!(!String::from_utf8_lossy(&stderr).contains("WARN"));
         assert!(String::from_utf8(stdout).unwrap().contains("GB/s"));
         serde_json::from_slice(&fs::read(self.0.path().join("out.json")).unwrap()).unwrap()
     }
@@ -211,6 +213,21 @@ fn a_listener_serves_one_client_after_another_whatever_they_do() {
         let result = place.result(&format!("{connect} --tokens 48 {flags}"));
         assert_eq!(figures(&result, "clock_offset_s").len(), 5);
     }
+}
+
+#[test]
+fn an_engine_and_a_listener_tell_each_other_apart() {
+    let layout = PagedCache::new(1, 1, 32, 1).layout("any", "bf16").unwrap();
+    let pool = Pool::private(layout.pool_bytes(0)).unwrap();
+    let engine = Engine::new(Config::default(), layout, [pool]).unwrap();
+    let place = Place::new();
+    let flags = format!("{SMALL} --tokens 16 --connect {}", engine.local_addr());
+    place.refuses(&flags, 1, "is no `kvferry bench --listen`");
+
+    // A client of the first release opens as an engine does.
+    let (_listener, connect) = place.listen("");
+    let refusal = engine.connect(connect.strip_prefix("--connect ").unwrap()).unwrap_err();
+    assert!(refusal.to_string().contains("run the same release on both hosts"), "{refusal}");
 }
 
 #[test]

@@ -22,7 +22,7 @@ pub struct Access {
 }
 
 impl Access {
-    /// For an engine that uses only TCP. A receiver accepts no peers, so it names no `listen`.
+    /// For a listener's port, or with no `listen` for a call to one.
     pub(super) fn config(&self, listen: Option<&str>) -> Config {
         let mut config = Config::default();
         if let Some(listen) = listen {
@@ -36,8 +36,8 @@ impl Access {
     }
 
     /// For an engine that is timed. What the sweep does not name keeps the engine's default.
-    pub(super) fn config_for(&self, sweep: &Sweep, listen: Option<&str>) -> Config {
-        let mut config = self.config(listen);
+    pub(super) fn config_for(&self, sweep: &Sweep) -> Config {
+        let mut config = self.config(None);
         config.same_host = sweep.transport != Transport::Tcp;
         if sweep.transport == Transport::Ucx {
             config.ucx = Ucx::Always;

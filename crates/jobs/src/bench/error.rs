@@ -31,6 +31,12 @@ pub enum Error {
     /// The address belongs to an engine that takes no sweep at present.
     #[error("{0} is busy with another client, or is no `kvferry bench --listen`; try again later")]
     Busy(String),
+    /// The listener's messages are not this release's.
+    #[error("{0} is no `kvferry bench --listen` of this release; run the same one on both hosts")]
+    OtherRelease(String),
+    /// The connection failed before the first request.
+    #[error("the set-up with the other side broke off: {0}")]
+    SetUp(#[source] io::Error),
     /// The sender will not serve this sweep.
     #[error("the sender refused the sweep: {0}")]
     Refused(String),

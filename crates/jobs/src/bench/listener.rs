@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvferry_transfer::{Capabilities, Engine, Notice, Pages, Peer, Release};
+use kvferry_transfer::{Call, Capabilities, Engine, OfferOptions, Pages, Peer, Port, Release};
 
 use super::access::PATIENCE;
 use super::cache::Cache;
-use super::desk::{self, Desk, MESSAGE_TIME, Reply};
 use super::error::{Error, Result};
+use super::order::{self, MESSAGE_TIME, PURPOSE, Reply};
 use super::rotation::{Rotation, Side, Stream};
 use super::shape::Geometry;
 use super::sweep::usable_bytes;
@@ -18,8 +18,7 @@ use crate::host;
 
 /// Serves sweeps, to one client after another.
 pub struct Listener {
-    desk: Desk,
-    address: SocketAddr,
+    port: Port,
     access: Access,
     max_pool_bytes: u64,
 }
@@ -38,62 +37,43 @@ struct Session {
     sweep: Sweep,
     geometry: Geometry,
     pages: u32,
-    cache: Cache,
+    engine: Engine,
 }
 
 impl Listener {
     /// Listens on `HOST:PORT`. No client gets a pool larger than `max_pool_bytes`.
     pub fn bind(address: &str, access: Access, max_pool_bytes: u64) -> Result<Self> {
-        let desk = Desk::open(access.config(Some(address))).map_err(|error| match error {
-            // The address is the only setting of a desk that is the caller's.
-            Error::Engine(kvferry_transfer::Error::Invalid(_)) if access.secret.is_none() => {
-                Error::Unguarded
-            }
-            other => other,
-        })?;
-        Ok(Self { address: desk.engine.local_addr(), desk, access, max_pool_bytes })
+        let port =
+            Port::open(access.config(Some(address)), PURPOSE).map_err(|error| match error {
+                // The address is the only setting of a port that is the caller's.
+                kvferry_transfer::Error::Invalid(_) if access.secret.is_none() => Error::Unguarded,
+                other => other.into(),
+            })?;
+        Ok(Self { port, access, max_pool_bytes })
     }
 
     /// The address, with the port that the system picked in place of 0.
     pub fn address(&self) -> SocketAddr {
-        self.address
+        self.port.address()
     }
 
-    /// Serves for ever, whatever clients do. It returns only if it loses its port.
-    pub fn serve(mut self, mut report: impl FnMut(Visit)) -> Result<()> {
-        let address = self.address.to_string();
+    /// Serves for ever, whatever clients do.
+    pub fn serve(self, mut report: impl FnMut(Visit)) -> ! {
         loop {
-            let Some(notice) = self.desk.engine.next_notice(Duration::from_secs(3600)) else {
-                continue;
-            };
-            let client = notice.peer.address();
-            let outcome = match self.admit(&notice) {
-                Ok(session) => {
-                    drop(self.desk);
-                    let outcome = session.serve(&self.access, &address);
-                    self.desk = Desk::open(self.access.config(Some(&address)))?;
-                    outcome
-                }
-                Err(error) => {
-                    notice.peer.close();
-                    Err(error)
-                }
-            };
-            report(Visit { client, outcome });
+            let call = self.port.next_call();
+            let client = call.address();
+            report(Visit { client, outcome: self.admit(call).and_then(Session::serve) });
         }
     }
 
-    fn admit(&self, notice: &Notice) -> Result<Session> {
-        let session = self.desk.read(notice).and_then(|sweep| self.prepare(sweep));
+    fn admit(&self, mut call: Call) -> Result<Session> {
+        let session = order::receive(&mut call, MESSAGE_TIME).and_then(|it| self.prepare(it));
         let reply = match &session {
             Ok(session) => Reply::Ready { pages: session.pages, machine: host::describe() },
             Err(error) => Reply::Refused(error.to_string()),
         };
-        let sent = self.desk.send(&notice.peer, &reply);
-        // A refused client is not waited for: that would drop the next one's notice.
-        let session = session?;
-        sent.and_then(|()| desk::next_notice(&self.desk.engine, &notice.peer, MESSAGE_TIME))?;
-        Ok(session)
+        let sent = order::send(&mut call, &reply);
+        session.and_then(|session| sent.map(|()| session))
     }
 
     fn prepare(&self, sweep: Sweep) -> Result<Session> {
@@ -104,13 +84,15 @@ impl Listener {
         let pages = sizes.sender_pages(usable_bytes().min(self.max_pool_bytes))?;
         let cache =
             Cache::filled(sizes.geometry, pages, sweep.transport == Transport::Shm, sweep.gpu)?;
-        Ok(Session { sweep, geometry: sizes.geometry, pages, cache })
+        let engine = cache.engine(self.access.config_for(&sweep))?;
+        self.port.lend(&engine);
+        Ok(Session { sweep, geometry: sizes.geometry, pages, engine })
     }
 }
 
 impl Session {
-    fn serve(self, access: &Access, address: &str) -> Result<()> {
-        let engine = &self.cache.engine(access.config_for(&self.sweep, Some(address)))?;
+    fn serve(self) -> Result<()> {
+        let engine = &self.engine;
         let client = &poll(MESSAGE_TIME, || engine.peers().pop())
             .ok_or(Error::OtherSide("ordered a sweep and did not come for it"))?;
         thread::scope(|scope| {
@@ -141,8 +123,10 @@ impl Session {
         for (index, tokens) in (0..).zip(requests) {
             let ids = rotation.take(self.geometry.pages_for(tokens));
             let pages = Pages::new(ids).tokens(0..tokens);
-            if desk::push(engine, client, stream.ticket(index), pages)?.wait() != Release::Delivered
-            {
+            let mut options = OfferOptions::default();
+            options.push_to = Some(client.clone());
+            let offer = engine.offer_with(stream.ticket(index), [pages], &options)?;
+            if offer.wait() != Release::Delivered {
                 return Err(Error::OtherSide("left before the end of its sweep"));
             }
         }
@@ -177,23 +161,20 @@ mod tests {
 
         let mut modest = Sweep::new(DEFAULT_SHAPE, Transport::Tcp);
         (modest.tokens, modest.pool_mib) = (vec![16], 4);
-        let with = |field: &str, value: u32| {
-            let mut sweep = serde_json::to_value(&modest).unwrap();
-            sweep[field] = value.into();
-            sweep
-        };
+        let (mut endless, mut greedy) = (modest.clone(), modest.clone());
+        (endless.repeat, greedy.pool_mib) = (u32::MAX, 9);
         for (message, reason) in [
-            (serde_json::json!("hello"), "unreadable"),
-            (with("repeat", u32::MAX), "1 to 1000000 requests"),
-            (with("pool_mib", 9), "only 8 MiB"),
+            (None, "unreadable"),
+            (Some(endless), "1 to 1000000 requests"),
+            (Some(greedy), "only 8 MiB"),
         ] {
-            let client = Desk::open(Access::default().config(None)).unwrap();
-            let peer = desk::connect(&client.engine, &address).unwrap();
-            client.send(&peer, &message).unwrap();
-            let notice = desk::next_notice(&client.engine, &peer, PATIENCE).unwrap();
-            let reply = client.read(&notice).unwrap();
+            let call = &mut order::dial(&Access::default(), &address).unwrap();
+            match message {
+                Some(sweep) => order::send(call, &sweep).unwrap(),
+                None => order::send(call, &"hello").unwrap(),
+            }
+            let reply = order::receive(call, PATIENCE).unwrap();
             assert!(matches!(&reply, Reply::Refused(why) if why.contains(reason)), "{reply:?}");
-            drop(client);
             assert!(ended.recv().unwrap().is_err());
         }
         let result = run(&modest, Sender::Listener(address), Access::default(), &|_| ()).unwrap();

@@ -1,14 +1,14 @@
 //! The transfer sweep: requests of several sizes between two processes, timed and checked.
 //!
 //! [`run`] is the receiver, and a [`Listener`] is the sender, on this host or another. They agree
-//! on the sweep at a desk (a tiny engine), which then gives its port to the engine that is timed.
+//! on the sweep over a call to the listener's port, which is then lent to the engine that is timed.
 
 mod access;
 mod cache;
 mod child;
-mod desk;
 mod error;
 mod listener;
+mod order;
 mod pattern;
 mod receiver;
 mod rotation;

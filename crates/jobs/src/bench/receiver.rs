@@ -8,8 +8,8 @@ use kvferry_transfer::Transport as Carrier;
 
 use super::cache::Cache;
 use super::child::start_sender;
-use super::desk::{self, Desk, Reply};
 use super::error::{Error, Result};
+use super::order::{self, Reply};
 use super::sweep::{Sizes, usable_bytes};
 use super::timing::Timing;
 use super::{Access, Sweep, Transport};
@@ -47,16 +47,15 @@ pub fn run(
         }
     };
 
-    let desk = Desk::open(access.config(None))?;
-    let listener = desk::connect(&desk.engine, &address)?;
+    let mut listener = order::dial(&access, &address)?;
     // Whether shared pools can be mapped shows later, and may be so across containers too.
     if sweep.transport == Transport::PrivateMemory && !host_is_ours(listener.address().ip()) {
         return Err(Error::NoSharedMemory);
     }
     // This pool comes first, so that a sender on the same host sees how much memory is left.
     let cache = Cache::empty(sizes.geometry, sizes.receiver_pages(), sweep.gpu)?;
-    desk.send(&listener, sweep)?;
-    let reply = desk.read(&desk::next_notice(&desk.engine, &listener, FILL_TIME)?)?;
+    order::send(&mut listener, sweep)?;
+    let reply = order::receive(&mut listener, FILL_TIME)?;
     let (sender_pages, sender_machine) = match reply {
         Reply::Ready { pages, machine } if (1..=sizes.receiver_pages()).contains(&pages) => {
             (pages, machine)
@@ -64,10 +63,9 @@ pub fn run(
         Reply::Ready { .. } => return Err(Error::OtherSide("made a pool that was not asked for")),
         Reply::Refused(reason) => return Err(Error::Refused(reason)),
     };
-    desk.leave(&listener)?;
 
-    let engine = &cache.engine(access.config_for(sweep, None))?;
-    let sender = &desk::connect(engine, &address)?;
+    let engine = &cache.engine(access.config_for(sweep))?;
+    let sender = &engine.connect(&address)?;
     if sweep.transport == Transport::Shm
         && !matches!(sender.transport(), Carrier::SharedMemory | Carrier::CudaIpc)
     {

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant, SystemTime};
 use kvferry_results::transfer::TransferRow;
 use kvferry_transfer::{Codec, Engine, Pages, Peer, Pull, Receipt, Ticket, Transfer};
 
+use super::Sweep;
 use super::access::PATIENCE;
 use super::cache::{Cache, Request};
-use super::error::Result;
+use super::error::{Error, Result};
 use super::rotation::{Rotation, Side, Stream};
 use super::sweep::Sizes;
-use super::{Sweep, desk};
 
 /// A request's deadline allows for a link as slow as this, in bytes a second.
 const SLOWEST_LINK: u64 = 1_000_000;
@@ -101,10 +101,22 @@ impl Timing<'_> {
         let ticket = cursor.stream.ticket(cursor.index);
         cursor.index += 1;
         while !self.announced.contains(&ticket) {
-            self.announced.push(desk::next_notice(self.engine, self.sender, PATIENCE)?.ticket);
+            self.announced.push(self.next_notice()?);
         }
         self.announced.retain(|&other| other != ticket);
         Ok((request, ticket, pull))
+    }
+
+    fn next_notice(&self) -> Result<Ticket> {
+        let began = Instant::now();
+        while began.elapsed() < PATIENCE {
+            match self.engine.next_notice(Duration::from_millis(100)) {
+                Some(notice) => return Ok(notice.ticket),
+                None if !self.sender.is_connected() => return Err(Error::OtherSide("has gone")),
+                None => {}
+            }
+        }
+        Err(Error::OtherSide("has stopped answering"))
     }
 
     /// Waits for the request beside the sweep, and checks it like any other.

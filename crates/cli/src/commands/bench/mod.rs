@@ -261,10 +261,10 @@ fn serve(args: &Args) -> Result<(), Failure> {
         other => other.into(),
     })?;
     output::print(format_args!("listening on {}\n", listener.address()))?;
-    Ok(listener.serve(|Visit { client, outcome }| match outcome {
+    listener.serve(|Visit { client, outcome }| match outcome {
         Ok(()) => output::tell(format_args!("{client}: served")),
         Err(error) => output::tell(format_args!("{client}: {error}")),
-    })?)
+    })
 }
 
 fn failure(error: bench::Error) -> Failure {
