@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. The files are promised to users; these types are not.
 
+pub mod diagnosis;
 pub mod handoff;
 pub mod handoff_set;
 pub mod plan;

@@ -1,8 +1,8 @@
 //! The plots of a transfer result.
 
-use super::diagnosis::{Diagnosis, Request, SizeFigures};
 use crate::view::units::{bytes, seconds, speed};
 use crate::view::{Axis, Chart, Mark, Plot, Trace, Unit};
+use kvferry_results::diagnosis::{Diagnosis, Request, SizeFigures};
 
 /// A plot draws at most this many sound requests and as many slow ones, so that any page opens.
 const MAX_DOTS: usize = 600;

@@ -2,10 +2,10 @@
 
 use kvferry_results::transfer::Spread;
 
-use super::diagnosis::{Diagnosis, Request, SizeFigures};
-use super::slow::SlowKind;
 use crate::view::Finding;
 use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, speed};
+use kvferry_results::diagnosis::SlowKind;
+use kvferry_results::diagnosis::{Diagnosis, Request, SizeFigures};
 
 /// Past this relative error the sentence says that the line is only a rough guide.
 const GOOD_FIT: f64 = 0.2;

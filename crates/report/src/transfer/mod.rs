@@ -1,12 +1,8 @@
 //! Explains a transfer result. `docs/report.md` states each rule.
 
 mod charts;
-mod diagnosis;
 mod findings;
-mod fit;
 mod loads;
-mod phases;
-mod slow;
 mod tables;
 
 use kvferry_results::transfer::{TransferResult, split_into_series};
@@ -15,7 +11,7 @@ use serde_json::{Value, json};
 use crate::Analysis;
 use crate::render::csv::Figures;
 use crate::view::{Finding, Headline, Section, units};
-use diagnosis::Diagnosis;
+use kvferry_results::diagnosis::Diagnosis;
 
 /// People are shown this many series of a file; scripts get them all.
 const MAX_SERIES_SHOWN: usize = 12;

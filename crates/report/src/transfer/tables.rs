@@ -1,9 +1,9 @@
 //! The tables of a transfer result.
 
-use super::diagnosis::{Diagnosis, SizeFigures};
-use super::slow::SlowKind;
 use crate::view::Table;
 use crate::view::units::{MISSING, bytes, count, fixed, percent, range};
+use kvferry_results::diagnosis::SlowKind;
+use kvferry_results::diagnosis::{Diagnosis, SizeFigures};
 
 /// The table of slow requests keeps this many, the slowest against their usual time.
 const MAX_SLOW_ROWS: usize = 20;

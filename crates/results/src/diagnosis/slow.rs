@@ -1,10 +1,10 @@
 //! Finds the requests that took longer than their like: cold starts and stalls.
 
-use kvferry_results::transfer::Spread;
+use crate::transfer::Spread;
 use serde::Serialize;
 
-use super::diagnosis::{Request, by_size};
 use super::fit::Fit;
+use super::{Request, by_size};
 
 /// A stall takes at least this many times the usual, and loses at least this many seconds.
 const STALL: (f64, f64) = (1.1, 1e-3);
@@ -18,14 +18,14 @@ const ALONE: f64 = 2.0;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum SlowKind {
+pub enum SlowKind {
     ColdStart,
     Stall,
 }
 
 /// A slow request, as scripts get it.
 #[derive(Serialize)]
-pub(super) struct SlowRow {
+pub struct SlowRow {
     /// Its index in the file's `rows`.
     pub row: usize,
     pub kind: SlowKind,

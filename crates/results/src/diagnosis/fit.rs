@@ -1,6 +1,6 @@
 //! Time as a fixed cost plus bytes over a bandwidth, and the sizes at which speed is level.
 
-use kvferry_results::transfer::Spread;
+use crate::transfer::Spread;
 use serde::Serialize;
 
 /// Speeds are level while the highest is at most this many times the lowest.
@@ -8,7 +8,7 @@ const LEVEL: f64 = 1.15;
 
 /// A straight line through the time of a whole request.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct Fit {
+pub struct Fit {
     pub fixed_s: f64,
     /// Gigabytes (1e9) a second.
     pub gb_per_s: f64,
@@ -35,7 +35,7 @@ impl Fit {
         Some(Self { worst_error: errors.fold(0.0, f64::max), ..line })
     }
 
-    pub(super) fn seconds(&self, bytes: f64) -> f64 {
+    pub fn seconds(&self, bytes: f64) -> f64 {
         self.fixed_s + bytes / self.gb_per_s / 1e9
     }
 }
@@ -51,7 +51,7 @@ fn weighted_median(mut values: Vec<(f64, f64)>) -> Option<f64> {
 
 /// The sizes over which speed on the wire stays level.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct Plateau {
+pub struct Plateau {
     /// The median over those sizes, in gigabytes (1e9) a second.
     pub gb_per_s: f64,
     pub from_bytes: f64,

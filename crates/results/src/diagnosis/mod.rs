@@ -1,17 +1,24 @@
-//! The figures of one series.
+//! What the rows of one series say about their link: its fit, its plateau and its slow requests.
+//! `docs/report.md` states each rule.
 
-use kvferry_results::transfer::{Series, SeriesKey, Spread, TransferRow};
+#![allow(missing_docs)]
+
+mod fit;
+mod phases;
+mod slow;
+
+use crate::transfer::{Series, SeriesKey, Spread, TransferRow};
 use serde::Serialize;
 
-use super::fit::{Fit, Plateau};
-use super::phases::{self, ClockOffset};
-use super::slow::{self, SlowKind, SlowRow};
+pub use fit::{Fit, Plateau};
+pub use phases::ClockOffset;
+pub use slow::{SlowKind, SlowRow};
 
 /// A series with more sizes than this, such as a log of real traffic, is pooled by octave.
 const MAX_SIZES: usize = 40;
 
 #[derive(Serialize)]
-pub(super) struct Diagnosis<'a> {
+pub struct Diagnosis<'a> {
     #[serde(flatten)]
     pub key: SeriesKey<'a>,
     pub fit: Option<Fit>,
@@ -27,7 +34,7 @@ pub(super) struct Diagnosis<'a> {
 }
 
 /// One timed row. A phase that the file does not reveal is NaN.
-pub(super) struct Request {
+pub struct Request {
     /// Its index in the file's `rows`.
     pub row: usize,
     /// Its index in [`Diagnosis::sizes`].
@@ -48,18 +55,18 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub(super) fn speed(&self) -> f64 {
+    pub fn speed(&self) -> f64 {
         self.bytes / self.wire_s / 1e9
     }
 
-    pub(super) fn overhead_s(&self) -> f64 {
+    pub fn overhead_s(&self) -> f64 {
         (self.total_s - self.wire_s).max(0.0)
     }
 }
 
 /// The requests of one size. Single figures are medians.
 #[derive(Serialize)]
-pub(super) struct SizeFigures {
+pub struct SizeFigures {
     pub input_tokens: u64,
     /// Differs from `input_tokens` where sizes are pooled.
     pub input_tokens_max: u64,
@@ -83,7 +90,7 @@ pub(super) struct SizeFigures {
 }
 
 impl<'a> Diagnosis<'a> {
-    pub(super) fn new(series: &Series<'a>) -> Self {
+    pub fn new(series: &Series<'a>) -> Self {
         let pooled = series.sizes.len() > MAX_SIZES;
         let octave = |tokens: u64| tokens.checked_ilog2();
         let groups: Vec<_> =
@@ -136,22 +143,22 @@ impl<'a> Diagnosis<'a> {
     }
 
     /// A name that is never empty.
-    pub(super) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         Some(self.key.label()).filter(|label| !label.is_empty()).unwrap_or("requests".into())
     }
 
     /// The plateau, or the speed at the largest size if there is none.
-    pub(super) fn top_speed(&self) -> f64 {
+    pub fn top_speed(&self) -> f64 {
         self.plateau.map_or(self.sizes[self.sizes.len() - 1].gb_per_s, |plateau| plateau.gb_per_s)
     }
 
-    pub(super) fn stalls(&self) -> impl Iterator<Item = &Request> + Clone {
+    pub fn stalls(&self) -> impl Iterator<Item = &Request> + Clone {
         self.requests.iter().filter(|request| request.slow == Some(SlowKind::Stall))
     }
 }
 
 /// The requests of each size, smallest first.
-pub(super) fn by_size(requests: &[Request]) -> Vec<Vec<&Request>> {
+fn by_size(requests: &[Request]) -> Vec<Vec<&Request>> {
     let sizes = requests.iter().map(|request| request.size + 1).max().unwrap_or(0);
     let mut groups = vec![Vec::new(); sizes];
     requests.iter().for_each(|request| groups[request.size].push(request));

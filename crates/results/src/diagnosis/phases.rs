@@ -4,7 +4,7 @@
 //! Queue time lies between zero and the row's overhead, which one clock measured, so each row
 //! confines the offset to an interval, and rows together confine it closely.
 
-use kvferry_results::transfer::{Spread, TransferRow};
+use crate::transfer::{Spread, TransferRow};
 use serde::Serialize;
 
 /// Wall-clock stamps and stopwatch readings are not taken at quite the same instant.
@@ -12,7 +12,7 @@ const STAMP_JITTER_S: f64 = 1e-4;
 
 /// The sender's clock less the receiver's, as inferred from rows that do not state it.
 #[derive(Clone, Copy, Serialize)]
-pub(super) struct ClockOffset {
+pub struct ClockOffset {
     /// The offset, or its lowest and highest value if the clocks drifted apart.
     pub min_s: f64,
     pub max_s: f64,
