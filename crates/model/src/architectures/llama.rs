@@ -3,13 +3,11 @@
 use crate::config::{Defaults, Fields};
 use crate::{Config, Result};
 
-const DEFAULTS: Defaults =
-    Defaults { kv_heads: None, head_dim: None, max_positions: 2048, partial_rotary: None };
+const DEFAULTS: Defaults = Defaults { max_positions: 2048, partial_rotary: None };
 
 pub(super) fn read(fields: &mut Fields) -> Result<Config> {
     let mut config = Config::read_common(fields, &DEFAULTS)?;
     config.read_attention_bias(fields)?;
     config.bias.mlp = fields.or("mlp_bias", false)?;
-    config.read_layer_types(fields, &[])?;
     Ok(config)
 }

@@ -2,12 +2,11 @@
 
 use serde_json::json;
 
-use super::qwen2::read_window;
+use super::qwen2::WINDOW_FIELDS;
 use crate::config::{Defaults, Experts, Fields};
-use crate::{Config, LayerKind, Result};
+use crate::{Config, Result};
 
-const DEFAULTS: Defaults =
-    Defaults { kv_heads: Some(4), head_dim: None, max_positions: 32_768, partial_rotary: None };
+const DEFAULTS: Defaults = Defaults { max_positions: 32_768, partial_rotary: None };
 
 /// Far above any real model; bounds what a damaged config can make us allocate.
 const MOST_EXPERTS: usize = 4096;
@@ -16,9 +15,7 @@ pub(super) fn read(fields: &mut Fields) -> Result<Config> {
     let mut config = Config::read_common(fields, &DEFAULTS)?;
     config.qk_norm = true;
     config.read_attention_bias(fields)?;
-    // Unlike Qwen3, a window covers every layer.
-    config.layers.fill(LayerKind::Attention { window: read_window(fields)? });
-    fields.ignore(&["max_window_layers"]);
+    fields.ignore(WINDOW_FIELDS);
     fields.only("use_qk_norm", &[json!(true)])?;
     fields.only("shared_expert_intermediate_size", &[json!(0)])?;
 

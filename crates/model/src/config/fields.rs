@@ -1,5 +1,8 @@
 //! Typed access to `config.json` that remembers which fields nobody asked for.
 
+use std::collections::HashSet;
+
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
@@ -55,27 +58,89 @@ const INERT_WORDS: &[&str] = &[
     "to_keep",
 ];
 
-/// The fields of one JSON object. Reading a field removes it.
+const CHANGES_ARITHMETIC: &str =
+    "changes the arithmetic in a way that is not supported for this architecture";
+
+/// The fields of one JSON object.
+#[derive(Clone, Default)]
 pub(crate) struct Fields {
     /// Put before field names in messages.
     prefix: String,
-    unread: Map<String, Value>,
+    values: Map<String, Value>,
+    /// What counts where a field is absent.
+    defaults: Map<String, Value>,
+    read: HashSet<String>,
 }
 
 impl Fields {
-    pub(crate) fn new(unread: Map<String, Value>) -> Self {
-        Self { prefix: String::new(), unread }
+    pub(crate) fn new(values: Map<String, Value>) -> Self {
+        Self { values, ..Self::default() }
+    }
+
+    /// The fields of an object that lies under `name`.
+    pub(crate) fn nested(&self, name: &str, values: Map<String, Value>) -> Self {
+        Self { prefix: format!("{}{name}.", self.prefix), ..Self::new(values) }
+    }
+
+    pub(crate) fn set_defaults(&mut self, defaults: &Map<String, Value>) {
+        self.defaults.clone_from(defaults);
+    }
+
+    pub(crate) fn has_default(&self, name: &str) -> bool {
+        self.defaults.contains_key(name)
+    }
+
+    /// Moves a field to its usual name. If that is taken by another value, it stays unread.
+    pub(crate) fn rename(&mut self, old: &str, new: &str) {
+        if let Some(value) = self.values.get(old).cloned()
+            && *self.values.entry(new).or_insert(value.clone()) == value
+        {
+            self.ignore(&[old]);
+        }
+    }
+
+    fn get(&self, name: &str) -> &Value {
+        self.values.get(name).or(self.defaults.get(name)).unwrap_or(&Value::Null)
     }
 
     pub(crate) fn contains(&self, name: &str) -> bool {
-        self.unread.contains_key(name)
+        !self.get(name).is_null()
     }
 
-    /// The field's value, or `None` if it is absent or null.
+    /// The field's value, or `None` if it is null, or absent without a default.
     pub(crate) fn optional<T: DeserializeOwned>(&mut self, name: &str) -> Result<Option<T>> {
-        let value = self.unread.remove(name).unwrap_or(Value::Null);
-        serde_json::from_value(value)
+        self.ignore(&[name]);
+        Option::deserialize(self.get(name))
             .map_err(|cause| self.invalid(name, &format!("has an {cause}")))
+    }
+
+    pub(crate) fn required<T: DeserializeOwned>(&mut self, name: &str) -> Result<T> {
+        self.optional(name)?.ok_or_else(|| self.invalid(name, "is missing"))
+    }
+
+    pub(crate) fn optional_for_each_layer<T: DeserializeOwned>(
+        &mut self,
+        name: &str,
+        count: usize,
+    ) -> Result<Option<Vec<T>>> {
+        self.optional(name)?.map(|list| self.one_for_each_layer(name, list, count)).transpose()
+    }
+
+    /// Checks a list's length, and drops the entries of layers that only draft further tokens.
+    pub(crate) fn one_for_each_layer<T>(
+        &mut self,
+        name: &str,
+        mut list: Vec<T>,
+        count: usize,
+    ) -> Result<Vec<T>> {
+        let drafting = self.or("num_nextn_predict_layers", 0)?;
+        if list.len().checked_sub(count).is_none_or(|extra| extra != 0 && extra != drafting) {
+            return Err(
+                self.invalid(name, &format!("has {} entries for {count} layers", list.len()))
+            );
+        }
+        list.truncate(count);
+        Ok(list)
     }
 
     pub(crate) fn or<T: DeserializeOwned>(&mut self, name: &str, default: T) -> Result<T> {
@@ -99,9 +164,13 @@ impl Fields {
         Ok(self.optional_size(name)?.unwrap_or(default))
     }
 
-    /// A size for which null means "none" and absence means `default`.
-    pub(crate) fn nullable_size(&mut self, name: &str, default: usize) -> Result<Option<usize>> {
-        if self.contains(name) { self.optional_size(name) } else { Ok(Some(default)) }
+    /// Sizes, to be multiplied without overflow.
+    pub(crate) fn reals<const N: usize>(&mut self, names: [&str; N]) -> Result<[f64; N]> {
+        let mut reals = [0.0; N];
+        for (real, name) in reals.iter_mut().zip(names) {
+            *real = self.size(name)? as f64;
+        }
+        Ok(reals)
     }
 
     pub(crate) fn optional_positive(&mut self, name: &str) -> Result<Option<f64>> {
@@ -117,8 +186,8 @@ impl Fields {
 
     /// The nested object, unless it is absent, null or empty.
     pub(crate) fn object(&mut self, name: &str) -> Result<Option<Self>> {
-        let unread = self.optional::<Map<String, Value>>(name)?.filter(|map| !map.is_empty());
-        Ok(unread.map(|unread| Self { prefix: format!("{}{name}.", self.prefix), unread }))
+        let values = self.optional::<Map<String, Value>>(name)?.filter(|map| !map.is_empty());
+        Ok(values.map(|values| self.nested(name, values)))
     }
 
     /// Refuses the field unless it is absent or has one of the `supported` values.
@@ -133,35 +202,49 @@ impl Fields {
         }
     }
 
-    /// Marks fields as having no effect on a text-only forward pass.
+    /// Marks fields as having no effect.
     pub(crate) fn ignore(&mut self, names: &[&str]) {
-        self.unread.retain(|name, _| !names.contains(&name.as_str()));
+        self.read.extend(names.iter().map(|&name| name.to_owned()));
+    }
+
+    pub(crate) fn ignore_if(&mut self, names: &[&str], harmless: impl Fn(&Value) -> bool) {
+        let names: Vec<_> = names.iter().copied().filter(|name| harmless(self.get(name))).collect();
+        self.ignore(&names);
     }
 
     /// Refuses an unread field that is switched on and whose name speaks of arithmetic.
     pub(crate) fn refuse_unread_arithmetic(&self) -> Result<()> {
         let holds = |name: &str, words: &[&str]| words.iter().any(|word| name.contains(word));
-        self.refuse_unread_where(|name| holds(name, ARITHMETIC_WORDS) && !holds(name, INERT_WORDS))
+        self.refuse_unread_where(CHANGES_ARITHMETIC, |name, _| {
+            holds(name, ARITHMETIC_WORDS) && !holds(name, INERT_WORDS)
+        })
     }
 
     /// Refuses any unread field that is switched on.
     pub(crate) fn refuse_unread(&self) -> Result<()> {
-        self.refuse_unread_where(|_| true)
+        self.refuse_unread_where(CHANGES_ARITHMETIC, |_, _| true)
     }
 
-    fn refuse_unread_where(&self, matters: impl Fn(&str) -> bool) -> Result<()> {
+    pub(crate) fn refuse_unread_where(
+        &self,
+        effect: &str,
+        matters: impl Fn(&str, &Value) -> bool,
+    ) -> Result<()> {
         let off = |value: &Value| match value {
             Value::Null | Value::Bool(false) => true,
             Value::Array(items) => items.is_empty(),
             _ => false,
         };
-        match self.unread.iter().find(|(name, value)| matters(name) && !off(value)) {
+        let mut unread = self.values.iter().filter(|&(name, value)| {
+            !self.read.contains(name) && !off(value) && self.defaults.get(name) != Some(value)
+        });
+        match unread.find(|(name, value)| matters(name, value)) {
             Some((name, value)) => Err(Error::Unsupported(format!(
-                "config.json sets `{}{}` to {value}, which changes the arithmetic in a way that \
-                 is not supported for this architecture; remove the field if the model does not \
-                 use it",
+                "config.json sets `{}{}` to {:.200}, which {effect}; remove the field if the model \
+                 does not use it",
                 self.prefix,
-                name.escape_debug()
+                name.escape_debug(),
+                value.to_string()
             ))),
             None => Ok(()),
         }

@@ -1,18 +1,18 @@
 //! What `config.json` says about a model, in terms that all architectures share.
 
+mod cache;
 mod cost;
 mod fields;
 mod rope;
 
 use serde_json::{Map, Value, json};
 
+pub(crate) use cache::delta_net_shape;
+pub use cache::{Cache, CacheDtype, CellContent, Part, Span};
 pub(crate) use fields::Fields;
 pub(crate) use rope::Rope;
 
-use crate::{Result, architectures};
-
-/// Far above any real model; bounds what a damaged config can make us allocate.
-const MOST_LAYERS: usize = 4096;
+use crate::{Error, Result, architectures};
 
 /// How a layer mixes tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,12 +129,8 @@ impl DeltaNetShape {
     }
 }
 
-/// What `transformers` assumes for an architecture where a config is silent.
+/// What `transformers` assumes for an architecture's RoPE where a config is silent.
 pub(crate) struct Defaults {
-    /// `None`: as many as query heads.
-    pub(crate) kv_heads: Option<usize>,
-    /// `None`: the hidden size over the heads.
-    pub(crate) head_dim: Option<usize>,
     pub(crate) max_positions: usize,
     /// `None`: the whole head rotates, and the config cannot change that.
     pub(crate) partial_rotary: Option<f64>,
@@ -196,31 +192,19 @@ impl Config {
         Ok(config)
     }
 
-    /// A plain decoder of full-attention layers, which an architecture then adjusts.
+    /// A plain decoder with the layers that its cache has, which an architecture then adjusts.
+    /// Any field about windows or recurrent layers stays unread, until the architecture owns it.
     pub(crate) fn read_common(fields: &mut Fields, defaults: &Defaults) -> Result<Self> {
-        let layers = fields.size("num_hidden_layers")?;
-        if layers > MOST_LAYERS {
-            return Err(fields.invalid("num_hidden_layers", &format!("is above {MOST_LAYERS}")));
-        }
+        let (layers, kv_heads, head_dim) =
+            runnable_layers(&Cache::read(&mut fields.clone(), CacheDtype::Bf16)?)?;
+        fields.ignore(&["num_hidden_layers", "layer_types", "num_key_value_heads", "head_dim"]);
         let (hidden_size, heads) =
             (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
-        let kv_heads =
-            fields.nullable_size("num_key_value_heads", defaults.kv_heads.unwrap_or(heads));
-        let kv_heads = kv_heads?.unwrap_or(heads);
-        if heads % kv_heads != 0 {
-            let problem = format!("is {kv_heads}, which does not divide the {heads} query heads");
-            return Err(fields.invalid("num_key_value_heads", &problem));
-        }
-        let head_dim =
-            fields.size_or("head_dim", defaults.head_dim.unwrap_or(hidden_size / heads))?;
-        if head_dim == 0 {
-            return Err(fields.invalid("num_attention_heads", "is above `hidden_size`"));
-        }
         let max_positions = fields.size_or("max_position_embeddings", defaults.max_positions)?;
         fields.only("hidden_act", &[json!("silu"), json!("swish")])?;
         fields.only("is_causal", &[json!(true)])?;
         Ok(Self {
-            layers: vec![LayerKind::Attention { window: None }; layers],
+            layers,
             hidden_size,
             heads,
             kv_heads,
@@ -238,29 +222,6 @@ impl Config {
             delta_net: DeltaNetShape::default(),
             tied_embeddings: fields.or("tie_word_embeddings", false)?,
         })
-    }
-
-    /// Applies `layer_types`, if it is there. `kinds` names what the architecture has besides
-    /// full attention.
-    pub(crate) fn read_layer_types(
-        &mut self,
-        fields: &mut Fields,
-        kinds: &[(&str, LayerKind)],
-    ) -> Result<()> {
-        let Some(names) = fields.optional::<Vec<String>>("layer_types")? else { return Ok(()) };
-        if names.len() != self.layers.len() {
-            let problem = format!("has {} entries for {} layers", names.len(), self.layers.len());
-            return Err(fields.invalid("layer_types", &problem));
-        }
-        let kinds = [&[("full_attention", LayerKind::Attention { window: None })], kinds].concat();
-        for (layer, name) in self.layers.iter_mut().zip(names) {
-            let Some(&(_, kind)) = kinds.iter().find(|(known, _)| *known == name) else {
-                let known: Vec<_> = kinds.iter().map(|(known, _)| *known).collect();
-                return Err(fields.unsupported("layer_types", &json!(name), &known.join(", ")));
-            };
-            *layer = kind;
-        }
-        Ok(())
     }
 
     /// Reads `attention_bias`, which covers all four projections of an attention block.
@@ -285,12 +246,38 @@ impl Config {
 
 /// The text model's reader and fields, and the fields around them in a multimodal model's config.
 fn text_model(json: Map<String, Value>) -> Result<(architectures::Reader, Fields, Option<Fields>)> {
-    let mut outer = Fields::new(json);
-    let read = architectures::reader(&mut outer)?;
-    Ok(match outer.object("text_config")? {
-        Some(text) => (read, text, Some(outer)),
-        None => (read, outer, None),
-    })
+    let mut all = Fields::new(json);
+    let read = architectures::reader(&mut all)?;
+    cache::text_model(all).map(|(text, outer)| (read, text, outer))
+}
+
+/// Each layer's kind, and the KV heads and head size that all attention layers must share.
+fn runnable_layers(cache: &Cache) -> Result<(Vec<LayerKind>, usize, usize)> {
+    let refused = |what: &str| {
+        Error::Unsupported(format!(
+            "config.json describes {what}, which the forward pass does not support"
+        ))
+    };
+    let first = cache.parts.iter().find(|part| part.span != Span::Fixed);
+    let first = first
+        .ok_or_else(|| refused("`layer_types` with no attention layer, and so no KV cache"))?;
+    let mut layers = vec![None; cache.layer_count];
+    for part in &cache.parts {
+        let alike =
+            part.content == CellContent::KeysAndValues && part.arithmetic == first.arithmetic;
+        let kind = match part.span {
+            Span::All if alike => LayerKind::Attention { window: None },
+            Span::Window(size) if alike => LayerKind::Attention { window: Some(size as usize) },
+            Span::Fixed if part.name == cache::DELTA_NET => LayerKind::DeltaNet,
+            span => {
+                return Err(refused(&format!("{} of {} ({span:?})", part.name, part.arithmetic)));
+            }
+        };
+        part.layers.iter().for_each(|&layer| layers[layer] = Some(kind));
+    }
+    let layers: Option<_> = layers.into_iter().collect();
+    let layers = layers.ok_or_else(|| refused("layers without a cache of their own"))?;
+    Ok((layers, first.heads as usize, first.cell_bytes as usize / 4))
 }
 
 fn is_prequantised(fields: &mut Fields) -> Result<bool> {

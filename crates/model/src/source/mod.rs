@@ -10,10 +10,12 @@ use std::path::{Component, Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::{ChatTemplate, Config, Error, KvShape, Result, Tokenizer};
+use crate::{Cache, CacheDtype, ChatTemplate, Config, Error, KvShape, Result, Tokenizer};
 use hub::Repository;
 use settings::Settings;
 
+/// Where older ModelOpt checkpoints say how they and their cache are quantised.
+const QUANTISATION: &str = "hf_quant_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -85,6 +87,25 @@ impl Source {
         KvShape::from_json(self.config_json()?)
     }
 
+    /// The cache of a model of any known type, from its config alone. `name` may also be a file
+    /// that holds the config.
+    pub fn cache_of(name: &str, dtype: CacheDtype) -> Result<Cache> {
+        let (mut json, beside) = match Path::new(name) {
+            file if file.is_file() => {
+                let own = file.ends_with("config.json").then(|| file.with_file_name(QUANTISATION));
+                (text_file::read_config(file)?, own.filter(|path| path.is_file()))
+            }
+            _ => {
+                let source = Self::resolve(name)?;
+                (source.config_json()?, source.file(QUANTISATION, &mut |_| {})?)
+            }
+        };
+        if let Some(path) = beside {
+            json.entry("quantization_config").or_insert(text_file::read_config(&path)?.into());
+        }
+        Cache::from_json(json, dtype)
+    }
+
     /// The config of a model, or of a file that holds one, as it is and for any architecture.
     pub fn config_json_of(name: &str) -> Result<Map<String, Value>> {
         match Path::new(name) {
@@ -95,7 +116,7 @@ impl Source {
 
     fn config_json(&self) -> Result<Map<String, Value>> {
         let advice = "a model in the format of `transformers` has one";
-        text_file::read_object(&self.required("config.json", advice, &mut |_| {})?)
+        text_file::read_config(&self.required("config.json", advice, &mut |_| {})?)
     }
 
     /// Reads `tokenizer.json`.

@@ -24,7 +24,17 @@ pub(super) fn read(path: &Path) -> Result<String> {
 }
 
 pub(super) fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    serde_json::from_str(&read(path)?).map_err(|cause| {
+    parse(&read(path)?, path)
+}
+
+/// Python writes numbers that JSON lacks. They become lists, which no size can be mistaken for.
+pub(super) fn read_config(path: &Path) -> Result<Map<String, Value>> {
+    let words = ["-Infinity", "Infinity", "NaN"];
+    parse(&words.iter().fold(read(path)?, |text, word| text.replace(word, "[0]")), path)
+}
+
+fn parse(text: &str, path: &Path) -> Result<Map<String, Value>> {
+    serde_json::from_str(text).map_err(|cause| {
         Error::Malformed(format!("{} is not a JSON object: {cause}", path.display()))
     })
 }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use kvferry_kernels::Precision;
-use kvferry_model::{Config, Result};
+use kvferry_model::{CacheDtype, Config, Result, Source};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -80,13 +80,13 @@ fn the_cache_of_a_model_that_cannot_run_still_has_a_shape() {
     let folder = Fixture::llama()
         .with(json!({
             "model_type": "qwen3_moe", "num_hidden_layers": 48, "num_key_value_heads": 4,
-            "head_dim": 128, "quantization_config": {"quant_method": "fp8"},
+            "num_attention_heads": 32, "head_dim": 128, "quantization_config": {"quant_method": "fp8"},
             "rope_scaling": {"type": "dynamic"},
         }))
         .write();
-    let source = source(folder.path()).unwrap();
-    assert!(source.config().is_err());
-    assert_eq!(source.kv_shape().unwrap().bytes_per_token(), 98_304);
+    assert!(source(folder.path()).unwrap().config().is_err());
+    let cache = Source::cache_of(folder.path().to_str().unwrap(), CacheDtype::Auto).unwrap();
+    assert_eq!(cache.bytes_per_token(), 98_304);
 }
 
 #[test]

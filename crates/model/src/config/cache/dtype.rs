@@ -1,0 +1,82 @@
+//! The type in which a checkpoint asks for its keys and values to be stored.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde_json::Value;
+
+use crate::Result;
+use crate::config::Fields;
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheDtype {
+    /// As the checkpoint asks, and in bf16 if it does not.
+    #[default]
+    Auto,
+    /// Two bytes a number.
+    Bf16,
+    /// One byte a number.
+    Fp8,
+}
+
+impl FromStr for CacheDtype {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> std::result::Result<Self, Self::Err> {
+        match name.to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            "fp8" | "fp8_e4m3" | "fp8_e5m2" => Ok(Self::Fp8),
+            _ => Err("expected auto, bf16 or fp8"),
+        }
+    }
+}
+
+impl fmt::Display for CacheDtype {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl CacheDtype {
+    pub(super) fn bytes(self) -> f64 {
+        if self == Self::Fp8 { 1.0 } else { 2.0 }
+    }
+
+    pub(super) fn resolve(self, text: &mut Fields, outer: Option<&mut Fields>) -> Result<Self> {
+        text.ignore(&["compression_config"]);
+        if self != Self::Auto {
+            return Ok(self);
+        }
+        // vLLM keeps DeepSeek-V4's cache in fp8 whatever the weights are.
+        if text.contains("compress_ratios") {
+            return Ok(Self::Fp8);
+        }
+        for fields in outer.into_iter().chain([text]) {
+            for name in ["quantization_config", "compression_config"] {
+                let Some(mut scheme) = fields.object(name)? else { continue };
+                let mut inner = scheme.object("quantization")?;
+                for scheme in inner.iter_mut().chain([&mut scheme]) {
+                    if asks_for_fp8(scheme)? {
+                        return Ok(Self::Fp8);
+                    }
+                }
+            }
+        }
+        Ok(Self::Bf16)
+    }
+}
+
+fn asks_for_fp8(scheme: &mut Fields) -> Result<bool> {
+    for name in ["kv_cache_scheme", "kv_cache_quant_algo"] {
+        let Some(value) = scheme.optional::<Value>(name)? else { continue };
+        return match value.as_str().map(str::to_lowercase).as_deref() {
+            Some("fp8") => Ok(true),
+            Some("none") => Ok(false),
+            None if value["num_bits"] == 8 && value["type"] == "float" => Ok(true),
+            _ => Err(scheme.unsupported(name, &value, "fp8; or choose with --cache-dtype")),
+        };
+    }
+    Ok(false)
+}
