@@ -167,20 +167,23 @@ pub fn handoff_set_text(set: &HandoffSet) -> String {
     render::text::section(&HandoffSetAnalysis(set).section())
 }
 
-/// A plan's sentences and table, for a terminal.
+/// A plan's sentences and tables, for a terminal.
 pub fn plan_text(plan: &PlanResult) -> String {
-    render::text::section(&plan::section(plan))
+    let mut section = plan::section(plan);
+    // On a terminal, the last line is the one that is seen.
+    let advice = section.findings.pop_if(|it| it.topic == "recommendation");
+    let advice = advice.map(|it| format!("\n{}\n", it.text)).unwrap_or_default();
+    render::text::section(&section) + &advice
+}
+
+/// A plan as a page, with its plot.
+pub fn plan_page(plan: &PlanResult) -> String {
+    render::html::page(&[plan::section(plan)])
 }
 
 /// Indented JSON that is safe to print on a terminal.
 pub fn json_text(value: &impl serde::Serialize) -> String {
     escape::json(&format!("{:#}\n", json!(value)))
-}
-
-/// The seconds that a request costs and the bytes a second, if the result has exactly one series
-/// without a codec.
-pub fn raw_link(result: &TransferResult) -> Option<(f64, f64)> {
-    TransferAnalysis::new(result).raw_link()
 }
 
 /// The page of [`Report::html`], with no threshold.

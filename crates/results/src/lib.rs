@@ -5,6 +5,7 @@
 pub mod diagnosis;
 pub mod handoff;
 pub mod handoff_set;
+pub mod percentiles;
 pub mod plan;
 pub mod profile;
 mod read;

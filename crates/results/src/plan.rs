@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-/// A prediction for one model, length and link.
+/// A prediction for one model, its traffic and a link.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct PlanResult {
     /// Version of this format.
@@ -11,7 +11,11 @@ pub struct PlanResult {
     pub model: String,
     /// Its cache, in words.
     pub cache: String,
-    /// Tokens in the prompt.
+    /// How its keys and values are stored: `bf16` or `fp8`.
+    pub cache_dtype: String,
+    /// Its cache, by kind of layer.
+    pub parts: Vec<CachePart>,
+    /// Tokens in the prompt; of a mix, their mean.
     pub tokens: u64,
     /// What a token adds to the cache while no sliding window is full.
     pub bytes_per_token: u64,
@@ -29,10 +33,30 @@ pub struct PlanResult {
     pub prefill_tflops: f64,
     /// The time of a prefill at that speed.
     pub recompute_s: f64,
-    /// The cores that code on each side.
+    /// The cores that code on each rank.
     pub codec_cores: u32,
-    /// Each codec that can act on this cache.
+    /// One request alone, with each codec that can act on this cache.
     pub codecs: Vec<CodecPlan>,
+    /// The requests together, if traffic was described.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traffic: Option<TrafficPlan>,
+}
+
+/// Layers that keep the same thing in the same shape.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct CachePart {
+    /// What they keep.
+    pub name: String,
+    /// How many they are.
+    pub layers: usize,
+    /// The bytes of one layer and token, or of one layer's state, as a sum in words.
+    pub arithmetic: String,
+    /// The tokens that they keep of the prompt; null for a state of fixed size.
+    pub tokens: Option<u64>,
+    /// The product of those three.
+    pub bytes: u64,
+    /// How often it crosses, since decode ranks that share a head each need it.
+    pub copies: f64,
 }
 
 /// The prediction for one codec. Link speeds are nominal, in gigabits a second.
@@ -52,4 +76,106 @@ pub struct CodecPlan {
     pub pays_below_gbit: Option<f64>,
     /// The link that the request rate fills.
     pub link_for_rate_gbit: f64,
+}
+
+/// The prefill or the decode side of a fleet.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Workers {
+    /// How many workers it has, each with a link of its own.
+    pub count: u32,
+    /// The tensor-parallel ranks of each, which share that link.
+    pub ranks: u32,
+}
+
+/// A prediction for requests that share their links.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct TrafficPlan {
+    /// Of any prompt.
+    pub shortest_tokens: u64,
+    /// Of any prompt.
+    pub longest_tokens: u64,
+    /// How many arrivals were simulated.
+    pub requests: usize,
+    /// What they were drawn from.
+    pub seed: u64,
+    /// The share of each prompt that is not sent.
+    pub prefix_hits: f64,
+    /// The workers that send.
+    pub prefill: Workers,
+    /// The workers that receive.
+    pub decode: Workers,
+    /// An estimate of the share of their time for which the prefill workers compute.
+    pub prefill_load: f64,
+    /// The most that `p99_s` may be.
+    pub budget_s: Option<f64>,
+    /// How many of `measured_requests` stalled.
+    pub stalls: usize,
+    /// The requests that the link was measured with; 0 for a nominal link.
+    pub measured_requests: usize,
+    /// Each codec, without and with streaming.
+    pub options: Vec<TrafficOption>,
+    /// Null if no option will do on any link.
+    pub recommendation: Option<Recommendation>,
+}
+
+/// One codec under the traffic. Times are what the transfer adds after prefill.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct TrafficOption {
+    /// Its name.
+    pub codec: String,
+    /// Whether layers leave while prefill runs.
+    pub streamed: bool,
+    /// The share of the time for which the busier side's link or codec works.
+    pub load: f64,
+    /// That of the links alone.
+    pub link_load: Load,
+    /// That of the codec's cores alone.
+    pub codec_load: Load,
+    /// Whether `load` is 1 or more, so that waits grow without end.
+    pub overloaded: bool,
+    /// Null if it is overloaded.
+    pub p50_s: Option<f64>,
+    /// Null if it is overloaded.
+    pub p99_s: Option<f64>,
+    /// Null without a budget.
+    pub meets_budget: Option<bool>,
+    /// The slowest nominal link that meets the budget; null if none does, or there is no budget.
+    pub smallest_link_gbit: Option<f64>,
+    /// The tail at other rates.
+    pub curve: Vec<CurvePoint>,
+}
+
+/// A share of the time, on each worker of each side.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct Load {
+    pub prefill: f64,
+    pub decode: f64,
+}
+
+impl Load {
+    /// That of the busier side.
+    pub fn highest(self) -> f64 {
+        self.prefill.max(self.decode)
+    }
+}
+
+/// The tail at one rate.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[allow(missing_docs)]
+pub struct CurvePoint {
+    pub requests_per_s: f64,
+    pub load: f64,
+    pub p99_s: f64,
+}
+
+/// The option to take.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Recommendation {
+    /// Its codec.
+    pub codec: String,
+    /// Whether it streams.
+    pub streamed: bool,
+    /// The faster nominal link that it needs; null if the given one will do.
+    pub link_gbit: Option<f64>,
 }

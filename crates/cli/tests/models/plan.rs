@@ -39,7 +39,7 @@ fn each_kind_of_cache_has_its_size() {
     let hybrid = json!({"text_config": qwen(json!({
         "num_hidden_layers": 32, "head_dim": 256, "linear_num_key_heads": 16,
         "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
+        "linear_conv_kernel_dim": 4, "mamba_ssm_dtype": "float32",
     }))});
     assert_eq!(bytes_of(&hybrid, 10), 10 * 32_768 + 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2));
 }
@@ -91,4 +91,117 @@ fn a_config_that_would_be_misread_is_refused_by_name() {
         );
     }
     assert_refused(&mut folder.command("plan --model model --tokens 1"), 2, "--link");
+}
+
+fn traffic(flags: &str) -> Value {
+    plan_in(&Folder::new(), &qwen(json!({})), &format!("--requests 2000 {flags}"))["traffic"].take()
+}
+
+fn option<'a>(traffic: &'a Value, codec: &str, streamed: bool) -> &'a Value {
+    let mut options = traffic["options"].as_array().unwrap().iter();
+    options.find(|it| it["codec"] == codec && it["streamed"] == streamed).unwrap()
+}
+
+#[test]
+fn an_overloaded_link_or_codec_gets_no_time_and_no_recommendation() {
+    // Raw needs 8.42 Gbit/s.
+    let flags = "--tokens 1024 --rate 10 --link 2.3";
+    let plan = traffic(flags);
+    let raw = option(&plan, "raw", true);
+    assert!((number(&raw["load"]) - 3.66).abs() < 0.01, "{raw}");
+    assert!(plan["options"].as_array().unwrap().iter().all(|it| it["p99_s"].is_null()));
+    assert!(number(&plan["recommendation"]["link_gbit"]) > 6.3, "{}", plan["recommendation"]);
+
+    let folder = Folder::new();
+    folder.write("c.json", qwen(json!({})).to_string());
+    let output =
+        succeed(&mut folder.command(&format!("plan --model c.json {flags} --html p.html")));
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(text.matches("overloaded").count(), 20, "{text}");
+    assert!(text.lines().last().unwrap().starts_with("Recommendation: a link of"), "{text}");
+
+    let plan = traffic("--tokens 1024 --rate 100 --link 400 --cores 1 --budget 1s");
+    let int4 = option(&plan, "int4", false);
+    assert!(int4["overloaded"] == true && int4["smallest_link_gbit"].is_null(), "{int4}");
+    assert_eq!(
+        plan["recommendation"],
+        json!({"codec": "raw", "streamed": false, "link_gbit": null})
+    );
+}
+
+#[test]
+fn the_smallest_link_just_meets_the_budget_and_the_advice_follows_it() {
+    let on = |link: f64| {
+        traffic(&format!("--tokens 512:0.9,8192:0.1 --rate 2 --budget 300ms --link {link}"))
+    };
+    let plan = on(25.0);
+    assert_eq!(plan, on(25.0));
+    let needs = |codec, streamed| number(&option(&plan, codec, streamed)["smallest_link_gbit"]);
+    let least = needs("raw", false);
+    assert_eq!(
+        [1.0, 0.98].map(|it| option(&on(least * it), "raw", false)["meets_budget"].clone()),
+        [true, false]
+    );
+    assert!(needs("raw", true) < least && needs("int4", false) < least / 3.0);
+    let advice = on(1.01 * needs("int8", true))["recommendation"].take();
+    assert_eq!(advice, json!({"codec": "int8", "streamed": true, "link_gbit": null}));
+}
+
+#[test]
+fn workers_ranks_and_prefix_hits_change_the_load() {
+    let load = |flags: &str| {
+        let plan = traffic(&format!("--tokens 1024 --rate 1 --link 8.42 {flags}"));
+        ["prefill", "decode"]
+            .map(|side| (100.0 * number(&option(&plan, "raw", false)["link_load"][side])).round())
+    };
+    assert_eq!(load("--prefill-workers 5 --decode-workers 2"), [2.0, 5.0]);
+    assert_eq!(load("--prefix-hits 30% --prefill-tp 8 --decode-tp 4"), [7.0, 7.0]);
+    // Eight ranks share four heads.
+    assert_eq!(load("--decode-tp 8"), [20.0, 20.0]);
+    assert_eq!(load("--cache-dtype fp8"), [5.0, 5.0]);
+}
+
+#[test]
+fn timings_give_the_mix_and_bring_their_stalls() {
+    let folder = Folder::new();
+    let row = |index: u32| {
+        let tokens = [100, 1000][index as usize % 2];
+        let time = f64::from(tokens) * 98_304.0 / 1e10 + if index % 20 == 19 { 2.0 } else { 0.0 };
+        json!({"input_tokens_est": tokens, "total_bytes": tokens * 98_304, "pure_transfer_s": time, "rx_total_s": time})
+    };
+    folder.write("t.json", json!((0..100).map(row).collect::<Vec<_>>()).to_string());
+    let plan = plan_in(&folder, &qwen(json!({})), "--trace t.json --transfer t.json --budget 1s");
+    assert_eq!((&plan["tokens"], &plan["traffic"]["stalls"]), (&json!(550), &json!(5)));
+    let raw = option(&plan["traffic"], "raw", false);
+    assert!(number(&raw["p50_s"]) < 0.02 && (number(&raw["p99_s"]) - 2.01).abs() < 0.01, "{raw}");
+    assert!(plan["traffic"]["recommendation"].is_null());
+}
+
+#[test]
+fn unclear_traffic_is_a_usage_error() {
+    for (flags, cause) in [
+        ("--tokens 8,000", "without separators"),
+        ("--tokens 1 --budget 200", "200ms"),
+        ("--tokens 1 --prefix-hits 30", "30%"),
+        ("--tokens 1 --requests 1000001", "1000000"),
+        ("--trace log.csv --html log.csv", "is an input"),
+    ] {
+        assert_refused(
+            &mut Folder::new().command(&format!("plan --model m --link 1 {flags}")),
+            2,
+            cause,
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs transformers"]
+fn python_each_plain_model_type_is_sized_as_transformers_builds_it() {
+    let python = std::env::var("KVFERRY_REFERENCE_ENV").expect("see .ci/run") + "/bin/python";
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/model_types.py");
+    succeed(std::process::Command::new(python).args([
+        script,
+        "check",
+        env!("CARGO_BIN_EXE_kvferry"),
+    ]));
 }

@@ -1,75 +1,85 @@
-//! A codec's ratio on a model's pages, and its speed on one core of this machine.
+//! What each codec makes of a model's cache, and how quickly.
 
-use std::time::Instant;
-
-use kvferry_codecs::calibrated::{Block, Chain, Rows};
-use kvferry_codecs::{Codebook, Codec, Content, Piece};
-use kvferry_kernels::on_this_thread;
+use kvferry_codecs::calibrated::Facts;
+use kvferry_codecs::{Codec, Content, Piece};
+use kvferry_model::{Cache, CellContent, Part, Span};
 
 use crate::bench::fill_with_pattern;
 
-/// Beyond a core's own caches, and still quick.
-const SAMPLE_BYTES: usize = 8 << 20;
-const ROUNDS: usize = 3;
-const BLOCK_TOKENS: u32 = 256;
-const TIMED_LAYERS: usize = 8;
+/// Bytes of bf16 a second on one core, in the slower direction, from `docs/benchmarks.md`. Timing
+/// them here would make the advice depend on what else this machine is doing.
+const SPEEDS: [(Codec, f64); 4] =
+    [(Codec::Lossless, 4.8e9), (Codec::Fp8, 4.0e9), (Codec::Int8, 4.2e9), (Codec::Int4, 4.4e9)];
+const ENTROPY_CODER_SPEED: f64 = 1.08e9;
+/// A line through the calibrated codec's measured seconds a byte, by a group's channels.
+const CALIBRATED_LINE: (f64, f64) = (3.6e-9, 0.0192e-9);
+const PAGE_TOKENS: u32 = 16;
+const SAMPLE_PAGES: usize = 64;
 
-pub(super) struct Cost {
-    pub ratio: f64,
-    /// Of raw bytes, at the slower end.
+/// One codec on one cache.
+pub(super) struct Coder {
+    pub codec: Codec,
+    /// For each part, how many times smaller it gets; `None` if it passes unchanged.
+    pub ratios: Vec<Option<f64>>,
+    /// Of the bytes that it acts on, on one core.
     pub bytes_per_s: f64,
 }
 
-/// `None` if the codec cannot act on such cells.
-pub(super) fn measure(codec: &Codec, content: Content, cell_bytes: usize) -> Option<Cost> {
-    let Some(coding) = codec.coding(0..16) else {
-        return Some(Cost { ratio: 1.0, bytes_per_s: f64::INFINITY });
-    };
-    if coding.objection(content, cell_bytes as u64).is_some() {
-        return None;
+impl Coder {
+    /// `raw` first, then each codec that acts on some part of the cache and objects to none.
+    pub fn uniform(cache: &Cache) -> Vec<Self> {
+        let ratios = vec![None; cache.parts.len()];
+        let raw = Self { codec: Codec::Raw, ratios, bytes_per_s: f64::INFINITY };
+        let others = SPEEDS.into_iter().filter_map(|(codec, bytes_per_s)| {
+            let ratio = |part: &Part| match part.content {
+                CellContent::Exact => Some(None),
+                CellContent::Vector => ratio(&codec, Content::Keys, part).map(Some),
+                CellContent::KeysAndValues => ratio(&codec, Content::KeysAndValues, part).map(Some),
+            };
+            let ratios: Vec<_> = cache.parts.iter().map(ratio).collect::<Option<_>>()?;
+            ratios.iter().any(Option::is_some).then_some(Self { codec, ratios, bytes_per_s })
+        });
+        [raw].into_iter().chain(others).collect()
     }
-    let piece =
-        Piece { content, layer: 0, heads: 0..1, tokens: 0..16, cell_bytes, heads_first: true };
-    let (size, room) = (piece.raw_bytes(), piece.most_coded_bytes());
-    let pages = SAMPLE_BYTES / size;
-    let (mut raw, mut coded) = (vec![0; pages * size], vec![0; pages * room]);
-    fill_with_pattern(&mut raw, 0);
-    let (mut written, mut seconds) = (0, f64::INFINITY);
-    for _ in 0..ROUNDS {
-        let began = Instant::now();
-        let pairs = raw.chunks(size).zip(coded.chunks_mut(room));
-        written = pairs.map(|(raw, coded)| piece.encode(&coding, raw, coded)).sum();
-        let encoding = began.elapsed();
-        for (raw, coded) in raw.chunks_mut(size).zip(coded.chunks(room)) {
-            piece.decode(coded, raw).expect("it was just encoded");
-        }
-        seconds = seconds.min(encoding.max(began.elapsed() - encoding).as_secs_f64());
+
+    /// At the ratio that calibration measured. `None` if the codebook is for another shape.
+    pub fn calibrated(cache: &Cache, facts: &Facts, transforms_on_gpu: bool) -> Option<Self> {
+        let attention = || cache.parts.iter().filter(|part| part.span != Span::Fixed);
+        let shape = (CellContent::KeysAndValues, facts.kv_heads as u64, 4 * facts.head_dim as u64);
+        let mut layers: Vec<_> = attention().flat_map(|part| part.layers.clone()).collect();
+        layers.sort_unstable();
+        let fits = attention().all(|part| (part.content, part.heads, part.cell_bytes) == shape)
+            && layers.into_iter().eq(facts.layers.iter().map(|layer| layer.index as usize));
+        let channels = (2 * facts.group_heads * facts.head_dim) as f64;
+        let native = 1.0 / (CALIBRATED_LINE.0 + CALIBRATED_LINE.1 * channels);
+        fits.then(|| Self {
+            codec: Codec::Calibrated,
+            ratios: cache
+                .parts
+                .iter()
+                .map(|it| (it.span != Span::Fixed).then_some(facts.ratio))
+                .collect(),
+            bytes_per_s: if transforms_on_gpu { ENTROPY_CODER_SPEED } else { native },
+        })
     }
-    let bytes = raw.len() as f64;
-    Some(Cost { ratio: bytes / written as f64, bytes_per_s: bytes / seconds })
+
+    /// Its place when codecs are ordered by the KL that they cause.
+    pub fn loss(&self) -> usize {
+        let lossy = [Codec::Int8, Codec::Fp8, Codec::Calibrated, Codec::Int4];
+        lossy.iter().position(|it| *it == self.codec).map_or(0, |place| place + 1)
+    }
 }
 
-/// The ratio is the one that calibration measured. The speed is timed on the first layers.
-pub(super) fn measure_calibrated(codebook: &Codebook) -> Cost {
-    let facts = codebook.facts();
-    let (tokens, heads) = (BLOCK_TOKENS..2 * BLOCK_TOKENS, 0..facts.kv_heads as u32);
-    let rows = Rows::zeros(tokens.len() * heads.len() * facts.head_dim);
-    let block =
-        Block { tokens, heads, prompt_tokens: u32::MAX, written: u32::MAX, step: facts.step };
-    let (mut sender, mut receiver, mut seconds) =
-        (Chain::default(), Chain::default(), f64::INFINITY);
-    for (index, layer) in facts.layers.iter().enumerate().take(TIMED_LAYERS) {
-        let coder = codebook.layer(layer.index).expect("a codebook has the layers that it lists");
-        let (began, mut coded) = (Instant::now(), Vec::new());
-        on_this_thread(|| sender.encode(coder, &block, &rows, &mut coded));
-        let encoding = began.elapsed();
-        on_this_thread(|| receiver.decode(coder, &block, &coded)).expect("it was just encoded");
-        // A layer that follows none makes one product less, and stands in only if all are such.
-        if layer.after.is_some()
-            || (seconds.is_infinite() && index + 1 == facts.layers.len().min(TIMED_LAYERS))
-        {
-            seconds = seconds.min(encoding.max(began.elapsed() - encoding).as_secs_f64());
-        }
-    }
-    Cost { ratio: facts.ratio, bytes_per_s: (4 * rows.keys.len()) as f64 / seconds }
+/// On the pages that `bench` sends. `None` if the codec cannot act on such cells.
+fn ratio(codec: &Codec, content: Content, part: &Part) -> Option<f64> {
+    let coding = codec.coding(0..PAGE_TOKENS)?;
+    coding.objection(content, part.cell_bytes).is_none().then_some(())?;
+    let (tokens, cell_bytes) = (0..PAGE_TOKENS, part.cell_bytes as usize);
+    let piece = Piece { content, layer: 0, heads: 0..1, tokens, cell_bytes, heads_first: true };
+    let mut raw = vec![0; SAMPLE_PAGES * piece.raw_bytes()];
+    let mut coded = vec![0; piece.most_coded_bytes()];
+    fill_with_pattern(&mut raw, 0);
+    let pages = raw.chunks(piece.raw_bytes());
+    let written: usize = pages.map(|page| piece.encode(&coding, page, &mut coded)).sum();
+    Some(raw.len() as f64 / written as f64)
 }

@@ -1,19 +1,25 @@
-//! What a transfer would take, from a model's config and a link's speed.
+//! What transfers would take, from a model's config, its traffic and a link.
 
+mod advice;
 mod codecs;
-mod model;
+mod demand;
+mod link;
+mod load;
+mod simulation;
 
-use std::path::Path;
+use kvferry_model::{Cache, Part, Source, Span};
+use kvferry_results::ReadError;
+use kvferry_results::plan::{CachePart, CodecPlan, PlanResult, TrafficPlan, Workers};
+use kvferry_transfer::Codebook;
+use rayon::prelude::*;
 
-use kvferry_model::Source;
-use kvferry_results::plan::{CodecPlan, PlanResult};
-use kvferry_results::{Content, Document, ReadError};
-use kvferry_transfer::{Codebook, Codec};
+pub use kvferry_model::CacheDtype;
+pub use link::Link;
 
-use self::model::Shape;
-
-/// The payload's share of a TCP link with 1,500-byte frames.
-const GOODPUT: f64 = 1448.0 / 1514.0;
+use self::codecs::Coder;
+use self::link::nominal_gbit;
+use self::load::Scenario;
+use crate::traffic::Traffic;
 
 /// Why no plan can be made.
 #[derive(Debug, thiserror::Error)]
@@ -22,42 +28,18 @@ const GOODPUT: f64 = 1448.0 / 1514.0;
 pub enum PlanError {
     #[error(transparent)]
     Model(#[from] kvferry_model::Error),
-    #[error("config.json: {0}")]
-    Config(String),
     #[error(transparent)]
     Read(#[from] ReadError),
     #[error(
         "{0} must hold transfer timings of one transport and layout without a codec, as \
-         `kvferry bench` writes them"
+         `kvferry bench` writes them without --rate"
     )]
     NoLink(String),
-    #[error("the codebook is for {0:?}, whose cache has another shape; calibrate this model")]
+    #[error(
+        "the codebook is for {0:?}, whose cache has another shape or type; calibrate this model, \
+         and keep its cache in bf16"
+    )]
     OtherCodebook(String),
-}
-
-/// What a request costs on a link.
-#[derive(Debug, Clone, Copy)]
-pub struct Link {
-    fixed_s: f64,
-    bytes_per_s: f64,
-}
-
-impl Link {
-    /// A link of this nominal speed.
-    pub fn rated(gigabits_per_s: f64) -> Self {
-        Self { fixed_s: 0.0, bytes_per_s: gigabits_per_s * 1e9 / 8.0 * GOODPUT }
-    }
-
-    /// The link on which a transfer file was measured.
-    pub fn measured(path: &Path) -> Result<Self, PlanError> {
-        let document = Document::read(path)?;
-        let fit = match &document.content {
-            Content::Transfer(result) => kvferry_report::raw_link(result),
-            _ => None,
-        };
-        let (fixed_s, bytes_per_s) = fit.ok_or(PlanError::NoLink(document.name))?;
-        Ok(Self { fixed_s, bytes_per_s })
-    }
 }
 
 /// What to plan for. Every number is positive.
@@ -65,68 +47,124 @@ impl Link {
 pub struct Plan {
     /// A hub name, a folder or a `config.json`.
     pub model: String,
-    /// Tokens in the prompt.
-    pub tokens: u64,
-    /// The link.
+    /// How its keys and values are stored.
+    pub cache_dtype: CacheDtype,
+    /// The requests.
+    pub traffic: Traffic,
+    /// Whether to simulate them together, or only give the figures of one request alone.
+    pub simulate: bool,
+    /// The link that each worker has.
     pub link: Link,
-    /// Requests a second.
-    pub rate: f64,
-    /// What the decode worker would reach in a prefill of its own.
+    /// The workers that send.
+    pub prefill: Workers,
+    /// The workers that receive.
+    pub decode: Workers,
+    /// The most time that the transfer may add to the first token, at the 99th percentile.
+    pub budget_s: Option<f64>,
+    /// What one rank reaches in a prefill.
     pub prefill_tflops: f64,
-    /// The cores that code on each side.
+    /// The cores that code on each rank.
     pub cores: u32,
     /// Adds the calibrated codec.
     pub codebook: Option<Codebook>,
+    /// Its transforms run on the GPU, so that the cores have only its entropy coder to run.
+    pub transforms_on_gpu: bool,
 }
 
 impl Plan {
-    /// Reads the config, times the codecs briefly on this CPU, and does the sums.
+    /// The same plan always gives the same result.
     pub fn run(&self) -> Result<PlanResult, PlanError> {
-        let shape = Shape::read(Source::config_json_of(&self.model)?).map_err(PlanError::Config)?;
-        let Link { fixed_s, bytes_per_s } = self.link;
-        let (cache_bytes, state_bytes) = (shape.cache_bytes(self.tokens), shape.state_bytes);
-        let recompute_s = shape.prefill_flops(self.tokens) / (self.prefill_tflops * 1e12);
-        let nominal_gbit = |bytes_per_s: f64| bytes_per_s * 8.0 / 1e9 / GOODPUT;
-
-        if let Some(other) = self.codebook.as_ref().filter(|it| !shape.is_described_by(it.facts()))
-        {
-            return Err(PlanError::OtherCodebook(other.facts().model.clone()));
+        let cache = Source::cache_of(&self.model, self.cache_dtype)?;
+        let mut coders = Coder::uniform(&cache);
+        if let Some(facts) = self.codebook.as_ref().map(|it| it.facts()) {
+            let coder = Coder::calibrated(&cache, facts, self.transforms_on_gpu);
+            coders.push(coder.ok_or_else(|| PlanError::OtherCodebook(facts.model.clone()))?);
         }
-        let codecs = Codec::UNIFORM.into_iter().chain([Codec::Calibrated]).filter_map(|codec| {
-            let cost = match codec {
-                Codec::Calibrated => codecs::measure_calibrated(self.codebook.as_ref()?),
-                _ => codecs::measure(&codec, shape.content, shape.cell_bytes)?,
-            };
-            let bytes = cache_bytes / cost.ratio + state_bytes;
-            let coding_s = cache_bytes / (cost.bytes_per_s * f64::from(self.cores));
-            let transfer_s = fixed_s + coding_s.max(bytes / bytes_per_s);
-            let spare_s = recompute_s - fixed_s;
-            Some(CodecPlan {
-                codec: codec.to_string(),
-                bytes: bytes.round() as u64,
-                transfer_s,
-                recompute_is_quicker: recompute_s < transfer_s,
-                recompute_below_gbit: (spare_s > coding_s).then(|| nominal_gbit(bytes / spare_s)),
-                pays_below_gbit: (coding_s > 0.0)
-                    .then(|| nominal_gbit((cache_bytes + state_bytes) / coding_s)),
-                link_for_rate_gbit: nominal_gbit(bytes * self.rate),
-            })
-        });
+        let tokens = self.traffic.lengths.mean(|tokens| tokens as f64).round() as u64;
+        let recompute_s = self.prefill_s(&cache, tokens, self.decode.ranks);
+        let parts: Vec<_> = cache.parts.iter().map(|part| self.describe(part, tokens)).collect();
+        let kinds: Vec<_> =
+            parts.iter().map(|it| format!("{} in {} layers", it.name, it.layers)).collect();
         Ok(PlanResult {
             format_version: 1,
             model: self.model.clone(),
-            cache: shape.describe(),
-            tokens: self.tokens,
-            bytes_per_token: shape.bytes_per_token() as u64,
-            state_bytes: state_bytes as u64,
-            bytes: (cache_bytes + state_bytes) as u64,
-            link_gb_per_s: bytes_per_s / 1e9,
-            link_fixed_s: fixed_s,
-            requests_per_s: self.rate,
+            cache: format!("{}, in {}", kinds.join(", "), cache.dtype),
+            cache_dtype: cache.dtype.to_string(),
+            parts,
+            tokens,
+            bytes_per_token: cache.bytes_per_token(),
+            state_bytes: cache.bytes(0),
+            bytes: cache.bytes(tokens),
+            link_gb_per_s: self.link.bytes_per_s / 1e9,
+            link_fixed_s: self.link.fixed_s,
+            requests_per_s: self.traffic.rate,
             prefill_tflops: self.prefill_tflops,
             recompute_s,
             codec_cores: self.cores,
-            codecs: codecs.collect(),
+            codecs: coders.iter().map(|it| self.alone(&cache, it, tokens, recompute_s)).collect(),
+            traffic: self.simulate.then(|| self.together(&cache, &coders)),
         })
+    }
+
+    fn describe(&self, part: &Part, tokens: u64) -> CachePart {
+        let cells = part.span.cells(tokens, 0);
+        let kept = match part.span {
+            Span::All | Span::Fixed => String::new(),
+            Span::Window(size) => format!(" (window of {size})"),
+            Span::Chunk(size) => format!(" (chunks of {size})"),
+            Span::Every(ratio) => format!(" (1 token in {ratio})"),
+        };
+        CachePart {
+            name: format!("{}{kept}", part.name),
+            layers: part.layers.len(),
+            arithmetic: part.arithmetic.clone(),
+            tokens: (part.span != Span::Fixed).then_some(cells),
+            bytes: (part.unit_bytes() * cells as f64) as u64,
+            copies: part.copies(self.decode.ranks),
+        }
+    }
+
+    fn alone(&self, cache: &Cache, coder: &Coder, tokens: u64, recompute_s: f64) -> CodecPlan {
+        let demand = self.demand(cache, coder, tokens);
+        let (bytes, coding_s) = (demand.wire_bytes, demand.coding_s[0].max(demand.coding_s[1]));
+        let transfer_s = self.link.fixed_s + coding_s.max(bytes / self.link.bytes_per_s);
+        let spare_s = recompute_s - self.link.fixed_s;
+        let mean_bytes = self.traffic.lengths.mean(|it| self.demand(cache, coder, it).wire_bytes);
+        CodecPlan {
+            codec: coder.codec.to_string(),
+            bytes: bytes.round() as u64,
+            transfer_s,
+            recompute_is_quicker: recompute_s < transfer_s,
+            recompute_below_gbit: (spare_s > coding_s).then(|| nominal_gbit(bytes / spare_s)),
+            pays_below_gbit: (coding_s > 0.0).then(|| nominal_gbit(demand.raw_bytes / coding_s)),
+            link_for_rate_gbit: nominal_gbit(mean_bytes * self.traffic.rate),
+        }
+    }
+
+    fn together(&self, cache: &Cache, coders: &[Coder]) -> TrafficPlan {
+        let Traffic { ref lengths, rate, requests, seed, prefix_hits } = self.traffic;
+        let arrivals = self.traffic.arrivals();
+        let options: Vec<_> = (coders.par_iter().flat_map(|coder| [(coder, false), (coder, true)]))
+            .map(|(coder, streamed)| {
+                (coder.loss(), Scenario::evaluate(self, cache, coder, &arrivals, streamed))
+            })
+            .collect();
+        let prefill_s = lengths.mean(|tokens| self.prefill_s(cache, tokens, self.prefill.ranks));
+        let (stalls, measured_requests) = self.link.stalls();
+        TrafficPlan {
+            shortest_tokens: lengths.shares()[0].0,
+            longest_tokens: lengths.longest(),
+            requests,
+            seed,
+            prefix_hits,
+            prefill: self.prefill,
+            decode: self.decode,
+            prefill_load: prefill_s * rate / f64::from(self.prefill.count),
+            budget_s: self.budget_s,
+            stalls,
+            measured_requests,
+            recommendation: advice::recommend(&options, nominal_gbit(self.link.bytes_per_s)),
+            options: options.into_iter().map(|(_, option)| option).collect(),
+        }
     }
 }

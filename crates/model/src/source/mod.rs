@@ -106,14 +106,6 @@ impl Source {
         Cache::from_json(json, dtype)
     }
 
-    /// The config of a model, or of a file that holds one, as it is and for any architecture.
-    pub fn config_json_of(name: &str) -> Result<Map<String, Value>> {
-        match Path::new(name) {
-            file if file.is_file() => text_file::read_object(file),
-            _ => Self::resolve(name)?.config_json(),
-        }
-    }
-
     fn config_json(&self) -> Result<Map<String, Value>> {
         let advice = "a model in the format of `transformers` has one";
         text_file::read_config(&self.required("config.json", advice, &mut |_| {})?)

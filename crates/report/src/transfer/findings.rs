@@ -1,18 +1,48 @@
 //! A series' diagnosis in words.
 
-use kvferry_results::transfer::Spread;
+use kvferry_results::percentiles::Percentiles;
+use kvferry_results::transfer::{Load, Spread};
 
 use crate::view::Finding;
-use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, speed};
+use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, significant, speed};
 use kvferry_results::diagnosis::SlowKind;
 use kvferry_results::diagnosis::{Diagnosis, Request, SizeFigures};
 
 /// Past this relative error the sentence says that the line is only a rough guide.
 const GOOD_FIT: f64 = 0.2;
 
-pub(super) fn of(series: &Diagnosis) -> Vec<Finding> {
-    let rules = [plateau, fit, phases, clock_offset, cold_start, stalls];
-    rules.iter().filter_map(|rule| rule(series)).collect()
+/// Less lost time than this is lost in one step of decoding, so it is noted without a warning.
+const COSTLY_S: f64 = 5e-3;
+
+pub(super) fn of(series: &Diagnosis, load: Option<Load>) -> Vec<Finding> {
+    let Some(load) = load else {
+        let rules = [plateau, fit, phases, tail, clock_offset, cold_start, stalls];
+        return rules.iter().filter_map(|rule| rule(series)).collect();
+    };
+    let (asked, senders) = (significant(load.rate, 3), counted(load.senders as usize, "sender"));
+    let text = format!("{asked} requests a second arrived from {senders}");
+    if load.overloaded {
+        let served = significant(load.served_rate, 3);
+        let upshot = "The path is overloaded, so these times only grow with the length of the run.";
+        return vec![Finding::concern(
+            "load",
+            format!("{text}, and {served} were served. {upshot}"),
+        )];
+    }
+    let text = format!("{text}. A request's time includes waiting for others.");
+    [Finding::new("load", text)].into_iter().chain(tail(series)).collect()
+}
+
+fn tail(series: &Diagnosis) -> Option<Finding> {
+    let Percentiles { p50, p95, p99 } = series.percentiles_s;
+    let last =
+        if p99.is_nan() { String::new() } else { format!(", and 99% within {}", seconds(p99)) };
+    let text = format!(
+        "Over all sizes, half the requests end within {}, 95% within {}{last}.",
+        seconds(p50),
+        seconds(p95)
+    );
+    p95.is_finite().then(|| Finding::new("tail", text))
 }
 
 fn plateau(series: &Diagnosis) -> Option<Finding> {
@@ -77,14 +107,17 @@ fn cold_start(series: &Diagnosis) -> Option<Finding> {
     let first = series.requests.first().filter(|first| first.slow == Some(SlowKind::ColdStart))?;
     let text = format!(
         "The first request was cold: {} for {}, against the usual {}. It spent {} off the wire \
-         and ran at {} on it. Warm the path before it serves traffic.",
+         and ran at {} on it.",
         seconds(first.total_s),
         bytes(first.bytes),
         seconds(first.usual_s),
         seconds(first.overhead_s()),
         speed(first.speed()),
     );
-    Some(Finding::concern("cold_start", text))
+    Some(match first.lost_s() {
+        ..COSTLY_S => Finding::new("cold_start", text),
+        _ => Finding::concern("cold_start", text + " Warm the path before it serves traffic."),
+    })
 }
 
 fn stalls(series: &Diagnosis) -> Option<Finding> {
@@ -104,6 +137,13 @@ fn stalls(series: &Diagnosis) -> Option<Finding> {
         range(times.min, times.max, |ratio| fixed(ratio, 1)),
     );
 
+    let lost = spread(Request::lost_s);
+    if lost.max < COSTLY_S {
+        return Some(Finding::new(
+            "stalls",
+            format!("{text} None lost more than {}.", seconds(lost.max)),
+        ));
+    }
     let sound = || series.requests.iter().filter(|request| request.slow.is_none());
     let (waits, usual_wait) =
         (spread(|r| r.queue_s), Spread::of(sound().map(|r| r.queue_s)).median);
@@ -112,8 +152,8 @@ fn stalls(series: &Diagnosis) -> Option<Finding> {
         text += &format!(" The wait before sending began was {waits}, against the usual {usual}.");
     }
     let usual_overhead = Spread::of(sound().map(Request::overhead_s)).median;
-    let lost = spread(|r| r.total_s - r.usual_s).mean;
-    let off_wire = ((spread(Request::overhead_s).mean - usual_overhead) / lost).clamp(0.0, 1.0);
+    let off_wire =
+        ((spread(Request::overhead_s).mean - usual_overhead) / lost.mean).clamp(0.0, 1.0);
     let percent = |part: f64| fixed(part * 100.0, 0);
     text += &if off_wire < 0.5 {
         format!(

@@ -23,21 +23,8 @@ pub(crate) struct TransferAnalysis<'a> {
 
 impl<'a> TransferAnalysis<'a> {
     pub(crate) fn new(result: &'a TransferResult) -> Self {
-        Self {
-            result,
-            series: split_into_series(&result.rows).iter().map(Diagnosis::new).collect(),
-        }
-    }
-
-    pub(crate) fn raw_link(&self) -> Option<(f64, f64)> {
-        let mut raw =
-            self.series.iter().filter(|it| it.key.codec.is_none_or(|codec| codec == "raw"));
-        let series = raw.next().filter(|_| raw.next().is_none())?;
-        let largest = series.sizes.last()?;
-        let link = series.fit.map_or((0.0, largest.bytes / largest.total_s.median), |fit| {
-            (fit.fixed_s, fit.gb_per_s * 1e9)
-        });
-        (link.1 > 0.0 && link.1.is_finite()).then_some(link)
+        let diagnose = |series| Diagnosis::of(series, result.load.is_some());
+        Self { result, series: split_into_series(&result.rows).iter().map(diagnose).collect() }
     }
 
     fn requests(&self) -> usize {
@@ -80,6 +67,17 @@ impl<'a> TransferAnalysis<'a> {
             1 => text,
             _ => format!("{text}; {}", best.name()),
         };
+        if let Some(load) = self.result.load {
+            let time = |label, value: f64| Headline {
+                label,
+                value: if load.overloaded { "overloaded".into() } else { units::seconds(value) },
+                detail: detail("from a request's arrival".into()),
+            };
+            return vec![
+                time("Median", best.percentiles_s.p50),
+                time("p99", best.percentiles_s.p99),
+            ];
+        }
         let smallest = &best.sizes[0];
         let stalls = self.series.iter().map(|series| series.stalls().count()).sum();
         vec![
@@ -112,21 +110,19 @@ impl Analysis for TransferAnalysis<'_> {
         let shown = &self.series[..self.series.len().min(MAX_SERIES_SHOWN)];
         let findings = shown.iter().flat_map(|series| {
             let group = if shown.len() > 1 { series.name() } else { String::new() };
-            findings::of(series)
+            findings::of(series, self.result.load)
                 .into_iter()
                 .map(move |found| Finding { group: group.clone(), ..found })
         });
+        let peers = loads::by_peer(&self.result.rows);
         Section {
             kind: "KV transfer",
             subject: self.result.model.clone().unwrap_or_default(),
             facts: self.facts(),
             headlines: self.headlines(),
-            findings: loads::findings(&loads::by_peer(&self.result.rows))
-                .into_iter()
-                .chain(findings)
-                .collect(),
+            findings: loads::findings(&peers).into_iter().chain(findings).collect(),
             charts: charts::all(shown),
-            tables: tables::all(shown),
+            tables: tables::all(shown).into_iter().chain(loads::table(&peers)).collect(),
             ..Section::default()
         }
     }
@@ -134,7 +130,7 @@ impl Analysis for TransferAnalysis<'_> {
     fn json(&self) -> Value {
         let series = self.series.iter().map(|series| {
             let mut entry = json!(series);
-            entry["findings"] = json!(findings::of(series));
+            entry["findings"] = json!(findings::of(series, self.result.load));
             entry
         });
         let mut entry = json!({
@@ -144,6 +140,9 @@ impl Analysis for TransferAnalysis<'_> {
             "summary": self.result.summary,
         });
         entry["series"] = series.collect();
+        if let Some(load) = self.result.load {
+            entry["load"] = json!(load);
+        }
         let peers = loads::by_peer(&self.result.rows);
         if !peers.is_empty() {
             entry["peers"] = json!(peers);
@@ -163,10 +162,12 @@ impl Analysis for TransferAnalysis<'_> {
         for series in &self.series {
             let label = series.key.label();
             out.add(&label, "fit", "", series.fit);
+            out.add(&label, "percentiles_s", "", series.percentiles_s);
             out.add(&label, "plateau", "", series.plateau);
             out.add(&label, "clock_offset", "", series.clock_offset);
             series.sizes.iter().for_each(|size| out.add(&label, "sizes", size.input_tokens, size));
             series.slow_rows.iter().for_each(|slow| out.add(&label, "slow_rows", slow.row, slow));
         }
+        loads::by_peer(&self.result.rows).iter().for_each(|it| out.add("", "peers", it.peer, it));
     }
 }

@@ -1,8 +1,8 @@
 //! The rules that explain transfers and profiles.
 
 use kvferry_report::Report;
-use kvferry_results::Document;
-use kvferry_results::transfer::TransferRow;
+use kvferry_results::transfer::{Load, TransferResult, TransferRow};
+use kvferry_results::{Content, Document};
 use serde_json::{Value, json};
 
 use crate::{
@@ -152,4 +152,47 @@ fn a_connectors_rows_tell_what_was_hidden_and_what_failed_for_each_peer() {
     let text = kvferry_report::Report::new(&documents, None).text();
     assert_says(&text, &["2 loads from b:1", "1 failed", "it left"]);
     assert!(!text.contains("lacks a size"));
+}
+
+fn concerns(series: &Value) -> Vec<&str> {
+    let findings = series["findings"].as_array().unwrap().iter();
+    findings.filter(|it| it["concern"] == true).map(|it| it["topic"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn only_lost_time_that_a_user_would_notice_is_a_warning() {
+    for (lost_s, slow, warnings) in [(0.0009, 0, 0), (0.003, 2, 0), (0.01, 2, 2)] {
+        let mut rows = sweep();
+        [0, 2].into_iter().for_each(|row| rows[row].rx_total_s += lost_s);
+        let series = diagnose(rows);
+        assert_eq!(series["slow_rows"].as_array().unwrap().len(), slow, "{lost_s}");
+        assert_eq!(concerns(&series).len(), warnings, "{lost_s}");
+    }
+}
+
+#[test]
+fn the_tail_is_given_by_size_and_by_peer_where_the_rows_support_it() {
+    let row = |index: u32| TransferRow {
+        rx_total_s: 1.0 + f64::from(index),
+        peer: Some(if index < 101 { "near" } else { "far" }.into()),
+        ..request(if index < 101 { 16 } else { 512 })
+    };
+    let file = document((0..122).map(row).collect());
+    let report = json_of(std::slice::from_ref(&file))["files"][0].take();
+    let tails = json!([{"p50": 51.0, "p95": 96.0, "p99": 100.0}, {"p50": 112.0, "p95": 121.0, "p99": null}]);
+    for groups in [&report["series"][0]["sizes"], &report["peers"]] {
+        assert_eq!(json!([groups[0]["percentiles_s"], groups[1]["percentiles_s"]]), tails);
+    }
+    assert_says(&Report::new(&[file], None).text(), &["Time by peer", "far", "p99"]);
+}
+
+#[test]
+fn under_load_waiting_is_no_stall_and_an_overload_is_called_so() {
+    for (overloaded, expected) in [(false, &[][..]), (true, &["load"])] {
+        let mut result = TransferResult::new(sweep());
+        slow_down(&mut result.rows[18], 7.0);
+        result.load = Some(Load { senders: 2, rate: 9.0, seed: 0, served_rate: 3.0, overloaded });
+        let report = json_of(&[Document::new("load.json", Content::Transfer(result))]);
+        assert_eq!(concerns(&report["files"][0]["series"][0]), expected);
+    }
 }

@@ -7,6 +7,7 @@ mod fit;
 mod phases;
 mod slow;
 
+use crate::percentiles::Percentiles;
 use crate::transfer::{Series, SeriesKey, Spread, TransferRow};
 use serde::Serialize;
 
@@ -24,6 +25,8 @@ pub struct Diagnosis<'a> {
     pub fit: Option<Fit>,
     pub plateau: Option<Plateau>,
     pub clock_offset: Option<ClockOffset>,
+    /// Of all sizes together.
+    pub percentiles_s: Percentiles,
     /// Smallest first; never empty.
     pub sizes: Vec<SizeFigures>,
     /// In the order in which they ran.
@@ -59,6 +62,10 @@ impl Request {
         self.bytes / self.wire_s / 1e9
     }
 
+    pub fn lost_s(&self) -> f64 {
+        self.total_s - self.usual_s
+    }
+
     pub fn overhead_s(&self) -> f64 {
         (self.total_s - self.wire_s).max(0.0)
     }
@@ -76,6 +83,7 @@ pub struct SizeFigures {
     pub n: usize,
     pub n_slow: usize,
     pub total_s: Spread,
+    pub percentiles_s: Percentiles,
     pub queue_s: f64,
     pub wire_s: f64,
     pub completion_s: f64,
@@ -90,7 +98,13 @@ pub struct SizeFigures {
 }
 
 impl<'a> Diagnosis<'a> {
+    /// For requests that had the link to themselves.
     pub fn new(series: &Series<'a>) -> Self {
+        Self::of(series, false)
+    }
+
+    /// Under load, a request that waits for others has not stalled, and times give no fit.
+    pub fn of(series: &Series<'a>, under_load: bool) -> Self {
         let pooled = series.sizes.len() > MAX_SIZES;
         let octave = |tokens: u64| tokens.checked_ilog2();
         let groups: Vec<_> =
@@ -124,18 +138,21 @@ impl<'a> Diagnosis<'a> {
                 slow: None,
             })
             .collect();
-        slow::mark(&mut requests);
+        if !under_load {
+            slow::mark(&mut requests);
+        }
 
         let sizes: Vec<_> = by_size(&requests).iter().map(|group| SizeFigures::of(group)).collect();
         let usual = |figure: fn(&SizeFigures) -> f64| -> Vec<_> {
             let points = sizes.iter().map(|size| (size.bytes, figure(size)));
-            points.filter(|(_, figure)| figure.is_finite()).collect()
+            points.filter(|(_, figure)| figure.is_finite() && !under_load).collect()
         };
         Self {
             key: series.key,
             fit: Fit::through(&usual(|size| size.usual_total_s)),
             plateau: Plateau::of(&usual(|size| size.usual_gb_per_s)),
             clock_offset,
+            percentiles_s: Percentiles::where_supported(requests.iter().map(|r| r.total_s)),
             slow_rows: requests.iter().filter_map(SlowRow::of).collect(),
             sizes,
             requests,
@@ -180,6 +197,7 @@ impl SizeFigures {
             n: group.len(),
             n_slow: group.iter().filter(|request| request.slow.is_some()).count(),
             total_s: spread(|r| r.total_s),
+            percentiles_s: Percentiles::where_supported(group.iter().map(|r| r.total_s)),
             queue_s: spread(|r| r.queue_s).median,
             wire_s: spread(|r| r.wire_s).median,
             completion_s: spread(|r| r.completion_s).median,

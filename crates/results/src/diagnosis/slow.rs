@@ -6,10 +6,8 @@ use serde::Serialize;
 use super::fit::Fit;
 use super::{Request, by_size};
 
-/// A stall takes at least this many times the usual, and loses at least this many seconds.
-const STALL: (f64, f64) = (1.1, 1e-3);
-/// The same for a first request, which may be cold without losing a whole millisecond.
-const COLD: (f64, f64) = (1.5, 1e-4);
+/// A slow request takes at least this many times the usual, and loses at least this many seconds.
+const SLOW: (f64, f64) = (1.1, 1e-3);
 /// A slow request also stands this many median deviations above the usual, so that a noisy link
 /// does not report its noise. For normal noise that is about one request in a million.
 const DEVIATIONS: f64 = 8.0;
@@ -85,14 +83,10 @@ pub(super) fn mark(requests: &mut [Request]) {
         let usual_ratio = usual_ratios[request.size];
         request.usual_s = expected(request) * usual_ratio.unwrap_or(1.0);
         let least = if usual_ratio.is_some() { above_noise } else { ALONE };
-        let exceeds = |(times, lost_s): (f64, f64)| {
-            request.total_s > request.usual_s * times.max(least)
-                && request.total_s > request.usual_s + lost_s
-        };
-        request.slow = match order {
-            0 => (exceeds(COLD) || exceeds(STALL)).then_some(SlowKind::ColdStart),
-            _ => exceeds(STALL).then_some(SlowKind::Stall),
-        };
+        let is_slow =
+            request.total_s > request.usual_s * SLOW.0.max(least) && request.lost_s() > SLOW.1;
+        request.slow =
+            is_slow.then_some(if order == 0 { SlowKind::ColdStart } else { SlowKind::Stall });
     }
 }
 

@@ -1,0 +1,40 @@
+//! What one prompt asks of the link, of the codec's cores and of prefill.
+
+use kvferry_model::{Cache, Span};
+
+use super::Plan;
+use super::codecs::Coder;
+
+pub(super) struct Demand {
+    /// Before the codec.
+    pub raw_bytes: f64,
+    pub wire_bytes: f64,
+    /// Those of `wire_bytes` that are recurrent state, which is final only when prefill ends.
+    pub state_bytes: f64,
+    /// On a prefill worker, and on a decode worker.
+    pub coding_s: [f64; 2],
+}
+
+impl Plan {
+    pub(super) fn demand(&self, cache: &Cache, coder: &Coder, tokens: u64) -> Demand {
+        let (mut raw_bytes, mut wire_bytes, mut state_bytes, mut coded) = (0.0, 0.0, 0.0, 0.0);
+        for (part, ratio) in cache.parts.iter().zip(&coder.ratios) {
+            let cells = part.span.cells(tokens, self.traffic.cached(tokens)) as f64;
+            let bytes = cells * part.unit_bytes() * part.copies(self.decode.ranks);
+            raw_bytes += bytes;
+            wire_bytes += bytes / ratio.unwrap_or(1.0);
+            coded += if ratio.is_some() { bytes } else { 0.0 };
+            state_bytes += if part.span == Span::Fixed { bytes } else { 0.0 };
+        }
+        let coding_s = [self.prefill, self.decode].map(|side| {
+            coded / (coder.bytes_per_s * f64::from(self.cores) * f64::from(side.ranks))
+        });
+        Demand { raw_bytes, wire_bytes, state_bytes, coding_s }
+    }
+
+    /// Of the tokens that are not cached, on a worker of so many ranks.
+    pub(super) fn prefill_s(&self, cache: &Cache, tokens: u64, ranks: u32) -> f64 {
+        let flops = cache.prefill_flops(tokens) - cache.prefill_flops(self.traffic.cached(tokens));
+        flops / (self.prefill_tflops * 1e12 * f64::from(ranks))
+    }
+}
