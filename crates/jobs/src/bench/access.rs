@@ -4,10 +4,15 @@ use std::time::Duration;
 
 use kvferry_transfer::{Config, Tls, Ucx};
 
-use super::{Sweep, Transport};
+use super::Transport;
 
 /// How long one side waits for the other's next step.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+
+/// An offer may lie unclaimed for all of a run, and ends with its link.
+const LEASE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Room for every offer of every sender.
+const MAX_REQUESTS: usize = 1 << 15;
 
 /// How the two sides know each other. With none of these, a listener stays on loopback.
 #[derive(Clone, Default)]
@@ -35,16 +40,14 @@ impl Access {
         config
     }
 
-    /// For an engine that is timed. What the sweep does not name keeps the engine's default.
-    pub(super) fn config_for(&self, sweep: &Sweep) -> Config {
+    /// For an engine that is timed.
+    pub(super) fn config_for(&self, transport: Transport) -> Config {
         let mut config = self.config(None);
-        config.same_host = sweep.transport != Transport::Tcp;
-        if sweep.transport == Transport::Ucx {
+        config.same_host = transport != Transport::Tcp;
+        if transport == Transport::Ucx {
             config.ucx = Ucx::Always;
         }
-        config.connections = sweep.connections.unwrap_or(config.connections);
-        // An offer lies unclaimed while the receiver checks the last request and idles.
-        config.lease = PATIENCE + sweep.gap;
+        (config.lease, config.max_requests) = (LEASE, MAX_REQUESTS);
         config
     }
 }

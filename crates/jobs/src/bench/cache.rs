@@ -1,93 +1,78 @@
 //! One side's pool: filling the sender's, and checking the receiver's.
 
+use kvferry_codecs::Content;
 use kvferry_transfer::{Codec, Config, Engine, Pool};
 
 use super::error::{Error, Result};
+use super::geometry::{Counts, Extent, Geometry, Ids};
 use super::pattern;
-use super::shape::Geometry;
 
 /// The sender's pool is filled in steps that stay in the CPU's cache.
 const FILL_BYTES: usize = 16 << 10;
 
 /// A pool in a sweep's shape.
 pub(super) struct Cache {
-    geometry: Geometry,
-    pages: u32,
-    pool: Pool,
+    pub geometry: Geometry,
+    pub extent: Extent,
+    pub pool: Pool,
 }
 
 /// A request's pages on both sides.
 pub(super) struct Request {
     pub tokens: u32,
-    pub from: Vec<u32>,
-    pub to: Vec<u32>,
+    pub from: Ids,
+    pub to: Ids,
 }
 
 impl Cache {
-    /// A receiver's pool. No peer reads it, so it is private whatever the transport.
-    pub fn empty(geometry: Geometry, pages: u32, gpu: Option<u16>) -> Result<Self> {
-        Self::allocate(geometry, pages, false, gpu)
-    }
-
-    /// A sender's pool, filled with the pattern.
-    pub fn filled(geometry: Geometry, pages: u32, shared: bool, gpu: Option<u16>) -> Result<Self> {
-        let cache = Self::allocate(geometry, pages, shared, gpu)?;
-        let mut step = [0; FILL_BYTES];
-        for offset in (0..cache.pool.size()).step_by(FILL_BYTES) {
-            pattern::fill(&mut step, offset);
-            cache.pool.write(offset, &step[..FILL_BYTES.min(cache.pool.size() - offset)])?;
-        }
-        Ok(cache)
-    }
-
-    fn allocate(geometry: Geometry, pages: u32, shared: bool, gpu: Option<u16>) -> Result<Self> {
-        let bytes = geometry.layout(pages)?.pool_bytes(0);
+    pub fn new(geometry: &Geometry, pages: Counts, shared: bool, gpu: Option<u16>) -> Result<Self> {
+        let extent = geometry.extent(pages);
+        let bytes = geometry.layout(&extent)?.pool_bytes(0);
         let pool = match gpu {
             Some(gpu) => Pool::cuda(gpu, bytes),
             None if shared => Pool::shared(bytes),
             None => Pool::private(bytes),
         }?;
-        Ok(Self { geometry, pages, pool })
+        Ok(Self { geometry: geometry.clone(), extent, pool })
+    }
+
+    /// Makes it a sender's pool.
+    pub fn fill(&self) -> Result<()> {
+        let mut step = [0; FILL_BYTES];
+        for offset in (0..self.pool.size()).step_by(FILL_BYTES) {
+            pattern::fill(&mut step, offset);
+            self.pool.write(offset, &step[..FILL_BYTES.min(self.pool.size() - offset)])?;
+        }
+        Ok(())
     }
 
     pub fn engine(&self, config: Config) -> Result<Engine> {
-        Ok(Engine::new(config, self.geometry.layout(self.pages)?, [self.pool.clone()])?)
+        Ok(Engine::new(config, self.geometry.layout(&self.extent)?, [self.pool.clone()])?)
     }
 
-    /// Compares every byte of a request with the sender's, whose pool has `sender_pages`. Then
-    /// clears the pages, so that no later request can pass on what this one left.
+    /// Compares every byte of a request with those in the pool `source`, and then clears them.
     ///
     /// After a lossy codec the bytes must be exactly what that codec makes of the sender's.
-    pub fn check_and_clear(
-        &self,
-        request: &Request,
-        sender_pages: u32,
-        codec: &Codec,
-    ) -> Result<()> {
-        let geometry = self.geometry;
-        let piece_bytes = geometry.page_tokens() as usize * geometry.row_bytes();
-        let request_bytes = request.tokens as usize * geometry.row_bytes();
-        let (mut piece, zeros) = (vec![0; piece_bytes], vec![0; piece_bytes]);
+    pub fn check_and_clear(&self, request: &Request, source: &Extent, codec: &Codec) -> Result<()> {
+        let (geometry, mut landed) = (&self.geometry, Vec::new());
         let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
-        for region in 0..geometry.regions() {
-            for (place, (&from, &page)) in request.from.iter().zip(&request.to).enumerate() {
-                let landed = &mut piece[..piece_bytes.min(request_bytes - place * piece_bytes)];
-                let offset = geometry.offset(self.pages, region, page);
-                self.pool.read(offset, landed)?;
-                let source = geometry.offset(sender_pages, region, from);
-                let right = lossy.as_ref().map_or_else(
-                    || pattern::matches(landed, source),
-                    |coding| {
-                        let first = place as u32 * geometry.page_tokens();
-                        let tokens = first..first + (landed.len() / geometry.row_bytes()) as u32;
-                        *landed
-                            == *pattern::through(coding, &geometry.piece(region, tokens), source)
-                    },
-                );
+        for (region, tensor) in geometry.tensors.iter().enumerate() {
+            let pages = request.from[tensor.group].iter().zip(&request.to[tensor.group]);
+            let pieces = geometry.groups[tensor.group].pieces(request.tokens);
+            for ((&from, &page), tokens) in pages.zip(pieces) {
+                landed.resize(tokens.len() * tensor.row_bytes(), 0);
+                let offset = geometry.offset(&self.extent, region, page, tokens.start);
+                self.pool.read(offset, &mut landed)?;
+                let source = geometry.offset(source, region, from, tokens.start);
+                let right = match lossy.as_ref().filter(|_| tensor.content != Content::Exact) {
+                    None => pattern::matches(&landed, source),
+                    Some(it) => landed == pattern::through(it, &tensor.piece(tokens), source),
+                };
                 if !right {
                     return Err(Error::WrongBytes { tokens: request.tokens, region, page });
                 }
-                self.pool.write(offset, &zeros)?;
+                landed.fill(0);
+                self.pool.write(offset, &landed)?;
             }
         }
         Ok(())
@@ -96,7 +81,7 @@ impl Cache {
 
 #[cfg(test)]
 mod tests {
-    use kvferry_transfer::{Pages, Pull, Ticket};
+    use kvferry_transfer::{Pull, Ticket};
 
     use super::*;
     use crate::bench::shape_of_size;
@@ -104,19 +89,20 @@ mod tests {
     const SENDER_PAGES: u32 = 5;
 
     fn geometry() -> Geometry {
-        Geometry::new(shape_of_size(4100).unwrap()).unwrap()
+        Geometry::new(&shape_of_size(4100).unwrap().into()).unwrap()
     }
 
     fn request() -> Request {
-        Request { tokens: 35, from: vec![4, 0, 2], to: vec![1, 6, 3] }
+        Request { tokens: 35, from: vec![vec![4, 0, 2]], to: vec![vec![1, 6, 3]] }
     }
 
     /// A receiver's pool after real engines have moved `request`.
     fn landed(request: &Request) -> Cache {
-        let source = Cache::filled(geometry(), SENDER_PAGES, false, None).unwrap();
-        let target = Cache::empty(geometry(), 7, None).unwrap();
+        let [source, target] =
+            [SENDER_PAGES, 7].map(|it| Cache::new(&geometry(), vec![it], false, None).unwrap());
+        source.fill().unwrap();
         let [sender, receiver] = [&source, &target].map(|it| it.engine(Config::default()).unwrap());
-        let pages = |ids: &[u32]| [Pages::new(ids.to_vec()).tokens(0..request.tokens)];
+        let pages = |ids| geometry().lists(request.tokens, ids);
         let offer = sender.offer(Ticket::random(), pages(&request.from)).unwrap();
         let peer = receiver.connect(&sender.local_addr().to_string()).unwrap();
         peer.pull(offer.ticket(), Pull::new(pages(&request.to))).unwrap().wait().unwrap();
@@ -124,12 +110,11 @@ mod tests {
     }
 
     fn wrong_place(cache: &Cache) -> Option<(usize, u32)> {
-        cache.check_and_clear(&request(), SENDER_PAGES, &Codec::Raw).err().map(
-            |error| match error {
-                Error::WrongBytes { region, page, .. } => (region, page),
-                other => panic!("{other}"),
-            },
-        )
+        let source = geometry().extent(vec![SENDER_PAGES]);
+        cache.check_and_clear(&request(), &source, &Codec::Raw).err().map(|error| match error {
+            Error::WrongBytes { region, page, .. } => (region, page),
+            other => panic!("{other}"),
+        })
     }
 
     #[test]
@@ -142,14 +127,14 @@ mod tests {
     #[test]
     fn the_very_last_byte_is_checked() {
         let cache = landed(&request());
-        let last = geometry().offset(7, 3, 3) + 3 * geometry().row_bytes() - 1;
+        let last = geometry().offset(&cache.extent, 3, 3, 35) - 1;
         cache.pool.write(last, &[0]).unwrap();
         assert_eq!(wrong_place(&cache), Some((3, 3)));
     }
 
     #[test]
     fn pages_from_the_wrong_place_are_found() {
-        let cache = landed(&Request { from: vec![4, 1, 2], ..request() });
+        let cache = landed(&Request { from: vec![vec![4, 1, 2]], ..request() });
         assert_eq!(wrong_place(&cache), Some((0, 6)));
     }
 }

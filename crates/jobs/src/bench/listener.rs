@@ -1,20 +1,25 @@
 //! The sending side: it fills a pool for each client, and offers the pages of each request.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use kvferry_transfer::{Call, Capabilities, Engine, OfferOptions, Pages, Peer, Port, Release};
+use kvferry_transfer::{
+    Call, Capabilities, CompletionQueue, Engine, OfferOptions, Outcome, Peer, Port, Release,
+};
 
 use super::access::PATIENCE;
 use super::cache::Cache;
 use super::error::{Error, Result};
-use super::order::{self, MESSAGE_TIME, PURPOSE, Reply};
+use super::order::{self, MESSAGE_TIME, Order, PURPOSE, Reply};
 use super::rotation::{Rotation, Side, Stream};
-use super::shape::Geometry;
-use super::sweep::usable_bytes;
-use super::{Access, Sweep, Transport};
+use super::sizes::usable_bytes;
+use super::{Access, Transport};
 use crate::host;
+
+/// A stream offers no further ahead once its open offers list this many pages.
+const MAX_OPEN_PAGES: usize = 1 << 18;
 
 /// Serves sweeps, to one client after another.
 pub struct Listener {
@@ -32,11 +37,10 @@ pub struct Visit {
     pub outcome: Result<()>,
 }
 
-/// A sweep that was accepted, and its pool.
-struct Session {
-    sweep: Sweep,
-    geometry: Geometry,
-    pages: u32,
+/// An order that was accepted.
+struct Service {
+    order: Order,
+    cache: Cache,
     engine: Engine,
 }
 
@@ -62,75 +66,93 @@ impl Listener {
         loop {
             let call = self.port.next_call();
             let client = call.address();
-            report(Visit { client, outcome: self.admit(call).and_then(Session::serve) });
+            report(Visit { client, outcome: self.admit(call).and_then(Service::serve) });
         }
     }
 
-    fn admit(&self, mut call: Call) -> Result<Session> {
-        let session = order::receive(&mut call, MESSAGE_TIME).and_then(|it| self.prepare(it));
-        let reply = match &session {
-            Ok(session) => Reply::Ready { pages: session.pages, machine: host::describe() },
+    fn admit(&self, mut call: Call) -> Result<Service> {
+        let service = order::receive(&mut call, MESSAGE_TIME).and_then(|it| self.prepare(it));
+        let reply = match &service {
+            Ok(it) => {
+                Reply::Ready { pages: it.cache.extent.pages.clone(), machine: host::describe() }
+            }
             Err(error) => Reply::Refused(error.to_string()),
         };
         let sent = order::send(&mut call, &reply);
-        session.and_then(|session| sent.map(|()| session))
+        service.and_then(|service| sent.map(|()| service))
     }
 
-    fn prepare(&self, sweep: Sweep) -> Result<Session> {
-        let sizes = sweep.sizes()?;
-        if sweep.transport == Transport::Ucx {
+    fn prepare(&self, order: Order) -> Result<Service> {
+        let (geometry, pages) = order.pool(usable_bytes().min(self.max_pool_bytes))?;
+        if order.transport == Transport::Ucx {
             Capabilities::probe().ucx?;
         }
-        let pages = sizes.sender_pages(usable_bytes().min(self.max_pool_bytes))?;
-        let cache =
-            Cache::filled(sizes.geometry, pages, sweep.transport == Transport::Shm, sweep.gpu)?;
-        let engine = cache.engine(self.access.config_for(&sweep))?;
+        let cache = Cache::new(&geometry, pages, order.transport == Transport::Shm, order.gpu)?;
+        cache.fill()?;
+        let engine = cache.engine(self.access.config_for(order.transport))?;
         self.port.lend(&engine);
-        Ok(Session { sweep, geometry: sizes.geometry, pages, engine })
+        Ok(Service { order, cache, engine })
     }
 }
 
-impl Session {
+impl Service {
     fn serve(self) -> Result<()> {
-        let engine = &self.engine;
-        let client = &poll(MESSAGE_TIME, || engine.peers().pop())
+        let (this, links) = (&self, &self.order.links);
+        let all_came = || Some(self.engine.peers()).filter(|peers| peers.len() >= links.len());
+        let clients = poll(MESSAGE_TIME * links.len() as u32, all_came)
             .ok_or(Error::OtherSide("ordered a sweep and did not come for it"))?;
         thread::scope(|scope| {
-            if let Some(tokens) = self.sweep.beside {
+            if let Some(tokens) = self.order.beside {
                 // It ends when the link closes. The client reports a failure before then.
-                let (session, endless) = (&self, std::iter::repeat(tokens));
-                scope.spawn(move || session.offer(engine, client, Stream::Beside, endless));
+                let (client, endless) = (&clients[0], std::iter::repeat(tokens));
+                scope.spawn(move || this.offer(client, Stream::Beside, endless));
             }
-            let outcome = self.offer(engine, client, Stream::Timed, self.sweep.requests());
+            let start = |(link, (client, requests)): (u32, (_, &Vec<u32>))| {
+                let requests = requests.clone().into_iter();
+                scope.spawn(move || this.offer(client, Stream::Timed(link), requests))
+            };
+            let streams: Vec<_> = (0..).zip(clients.iter().zip(links)).map(start).collect();
+            let outcome = streams.into_iter().try_for_each(|it| it.join().expect("none panics"));
             if outcome.is_ok() {
                 // The last confirmation may still be on its way, so the client hangs up first.
-                poll(PATIENCE, || (!client.is_connected()).then_some(()));
+                poll(PATIENCE, || (!clients[0].is_connected()).then_some(()));
             }
-            client.close();
+            clients.iter().for_each(Peer::close);
             outcome
         })
     }
 
-    /// Offers each request as soon as the one before it is delivered.
-    fn offer(
-        &self,
-        engine: &Engine,
-        client: &Peer,
-        stream: Stream,
-        requests: impl Iterator<Item = u32>,
-    ) -> Result<()> {
-        let mut rotation = Rotation::new(0..self.pages, self.sweep.placement, Side::Sender);
-        for (index, tokens) in (0..).zip(requests) {
-            let ids = rotation.take(self.geometry.pages_for(tokens));
-            let pages = Pages::new(ids).tokens(0..tokens);
-            let mut options = OfferOptions::default();
-            options.push_to = Some(client.clone());
-            let offer = engine.offer_with(stream.ticket(index), [pages], &options)?;
-            if offer.wait() != Release::Delivered {
-                return Err(Error::OtherSide("left before the end of its sweep"));
+    /// Offers a further request whenever one is delivered.
+    fn offer(&self, to: &Peer, stream: Stream, requests: impl Iterator<Item = u32>) -> Result<()> {
+        let Cache { geometry, extent, .. } = &self.cache;
+        let mut pages = Rotation::whole(&extent.pages, self.order.placement, Side::Sender(stream));
+        let mut options = OfferOptions::default();
+        options.push_to = Some(to.clone());
+        let (queue, mut requests) = (CompletionQueue::new()?, (0..).zip(requests));
+        let (mut open, mut open_pages) = (HashMap::new(), 0);
+        loop {
+            while open.len() < self.order.ahead
+                && open_pages < MAX_OPEN_PAGES
+                && let Some((index, tokens)) = requests.next()
+            {
+                let ids = pages.take(geometry, tokens);
+                let lists = geometry.lists(tokens, &ids);
+                let offer = self.engine.offer_with(stream.ticket(index), lists, &options)?;
+                queue.watch_offer(&offer, index);
+                let count = ids.iter().map(Vec::len).sum::<usize>();
+                open.insert(index, (offer, count));
+                open_pages += count;
+            }
+            if open.is_empty() {
+                return Ok(());
+            }
+            for ended in queue.wait(Duration::from_secs(3600))? {
+                if ended.outcome != Outcome::Offer(Release::Delivered) {
+                    return Err(Error::OtherSide("left before the end of its sweep"));
+                }
+                open_pages -= open.remove(&ended.key).map_or(0, |it| it.1);
             }
         }
-        Ok(())
     }
 }
 
@@ -150,7 +172,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::bench::{DEFAULT_SHAPE, Sender, run};
+    use crate::bench::{DEFAULT_SHAPE, Sender, Sweep, run};
 
     #[test]
     fn clients_that_send_nonsense_or_ask_too_much_are_refused_and_the_next_is_served() {
@@ -161,16 +183,17 @@ mod tests {
 
         let mut modest = Sweep::new(DEFAULT_SHAPE, Transport::Tcp);
         (modest.tokens, modest.pool_mib) = (vec![16], 4);
-        let (mut endless, mut greedy) = (modest.clone(), modest.clone());
-        (endless.repeat, greedy.pool_mib) = (u32::MAX, 9);
+        let order = Order::new(&modest, &modest.sizes().unwrap(), vec![vec![16]]);
         for (message, reason) in [
             (None, "unreadable"),
-            (Some(endless), "1 to 1000000 requests"),
-            (Some(greedy), "only 8 MiB"),
+            (Some(Order { ahead: usize::MAX, ..order.clone() }), "limits"),
+            (Some(Order { links: vec![vec![u32::MAX]], ..order.clone() }), "limits"),
+            (Some(Order { pools: [vec![], vec![0]], ..order.clone() }), "limits"),
+            (Some(Order { pools: [vec![7], vec![6]], ..order }), "only 8 MiB"),
         ] {
             let call = &mut order::dial(&Access::default(), &address).unwrap();
             match message {
-                Some(sweep) => order::send(call, &sweep).unwrap(),
+                Some(order) => order::send(call, &order).unwrap(),
                 None => order::send(call, &"hello").unwrap(),
             }
             let reply = order::receive(call, PATIENCE).unwrap();

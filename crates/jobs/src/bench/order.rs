@@ -7,8 +7,11 @@ use kvferry_transfer::{Call, Cause, Error as EngineError};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Access;
-use super::error::{Error, Result};
+use super::error::{Error, Result, require};
+use super::geometry::{Counts, Geometry};
+use super::sizes::{MAX_ROTATION_PAGES, Sizes, shortage};
+use super::sweep::MAX_TOKENS;
+use super::{Access, Placement, Shape, Sweep, Transport};
 
 /// Covers the messages, the pools' content and the order of pages. Peers must agree on it.
 pub(super) const PURPOSE: &str = "version 2 of bench (run the same release on both hosts)";
@@ -17,11 +20,62 @@ pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// How long a listener may take to start, or to see that its last client has gone.
 const CHANGEOVER: Duration = Duration::from_secs(3);
 
+/// The most senders of a load.
+pub(super) const MAX_LINKS: usize = 64;
+/// The most offers that one stream has open.
+pub(super) const MAX_AHEAD: usize = 256;
+
+/// What a listener is to offer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Order {
+    pub shape: Shape,
+    pub transport: Transport,
+    pub placement: Placement,
+    pub gpu: Option<u16>,
+    /// The pool that is wanted, and the least that will do.
+    pub pools: [Counts; 2],
+    /// For each link that the client will open, the tokens of its requests.
+    pub links: Vec<Vec<u32>>,
+    /// The tokens of a request to offer over and over on the first link.
+    pub beside: Option<u32>,
+    /// How many offers to keep open on each link.
+    pub ahead: usize,
+}
+
 /// The listener's answer.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Reply {
-    Ready { pages: u32, machine: String },
+    Ready { pages: Counts, machine: String },
     Refused(String),
+}
+
+impl Order {
+    pub fn new(sweep: &Sweep, sizes: &Sizes, links: Vec<Vec<u32>>) -> Self {
+        let Sweep { transport, placement, gpu, beside, .. } = *sweep;
+        let (shape, pools) = (sweep.shape.clone(), sizes.sender.clone());
+        Self { shape, transport, placement, gpu, pools, links, beside, ahead: 1 }
+    }
+
+    /// Checks the limits, since an order is a client's word, and picks a pool within `budget` bytes.
+    pub fn pool(&self, budget: u64) -> Result<(Geometry, Counts)> {
+        let geometry = Geometry::new(&self.shape)?;
+        let largest = self.links.iter().flatten().chain(&self.beside).max().map_or(0, |&it| it);
+        let is_pool = |pool: &Counts| {
+            let pages = 1..=MAX_TOKENS.max(MAX_ROTATION_PAGES);
+            pool.len() == geometry.groups.len() && pool.iter().all(|it| pages.contains(it))
+        };
+        require(
+            largest <= MAX_TOKENS
+                && self.pools.iter().all(is_pool)
+                && (1..=MAX_LINKS).contains(&self.links.len())
+                && (1..=MAX_AHEAD).contains(&self.ahead),
+            "the order is past the listener's limits",
+        )?;
+        match self.pools.iter().find(|pool| geometry.bytes(pool) <= budget) {
+            Some(pool) => Ok((geometry, pool.clone())),
+            None => Err(shortage(largest, geometry.bytes(&self.pools[1]), budget)),
+        }
+    }
 }
 
 /// Calls a listener, allowing for a changeover.

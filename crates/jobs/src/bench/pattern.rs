@@ -28,6 +28,9 @@ pub(crate) fn fill(bytes: &mut [u8], offset: usize) {
 
 /// Whether these are the bytes at `offset` in the sender's pool.
 pub(super) fn matches(bytes: &[u8], offset: usize) -> bool {
+    if !offset.is_multiple_of(WORD) {
+        return bytes == at(offset, bytes.len());
+    }
     let (whole, rest) = bytes.as_chunks::<WORD>();
     let mut expected = words(offset);
     // No early exit, so that the loop is vectorised.
@@ -36,10 +39,18 @@ pub(super) fn matches(bytes: &[u8], offset: usize) -> bool {
     differences == 0 && expected.next().is_some_and(|word| word.to_le_bytes().starts_with(rest))
 }
 
+fn at(offset: usize, len: usize) -> Vec<u8> {
+    let skipped = offset % WORD;
+    let mut bytes = vec![0; (skipped + len).next_multiple_of(WORD)];
+    fill(&mut bytes, offset - skipped);
+    bytes.truncate(skipped + len);
+    bytes.drain(..skipped);
+    bytes
+}
+
 /// What a codec makes of the piece at `offset` in the sender's pool.
 pub(super) fn through(coding: &Coding, piece: &Piece, offset: usize) -> Vec<u8> {
-    let (mut raw, mut coded) = (vec![0; piece.raw_bytes()], vec![0; piece.most_coded_bytes()]);
-    fill(&mut raw, offset);
+    let (mut raw, mut coded) = (at(offset, piece.raw_bytes()), vec![0; piece.most_coded_bytes()]);
     piece.encode(coding, &raw, &mut coded);
     piece.decode(&coded, &mut raw).expect("it was just encoded");
     raw
@@ -58,8 +69,9 @@ mod tests {
     #[test]
     fn a_piece_matches_only_its_own_place() {
         let pool = pool();
-        for offset in (0..3968).step_by(WORD) {
+        for offset in 0..3968 {
             assert_eq!(matches(&pool[512..640], offset), offset == 512);
+            assert_eq!(matches(&pool[515..640], offset), offset == 515);
         }
     }
 

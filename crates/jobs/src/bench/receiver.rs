@@ -9,9 +9,10 @@ use kvferry_transfer::Transport as Carrier;
 use super::cache::Cache;
 use super::child::start_sender;
 use super::error::{Error, Result};
-use super::order::{self, Reply};
-use super::sweep::{Sizes, usable_bytes};
-use super::timing::Timing;
+use super::order::{self, Order, Reply};
+use super::session::{Link, Session};
+use super::sizes::{Sizes, usable_bytes};
+use super::timing;
 use super::{Access, Sweep, Transport};
 use crate::host;
 
@@ -35,7 +36,7 @@ pub fn run(
     progress: &dyn Fn(f64),
 ) -> Result<TransferResult> {
     let sizes = sweep.sizes()?;
-    sizes.check_fit(matches!(sender, Sender::Process(_)), usable_bytes())?;
+    sizes.check_fit(matches!(sender, Sender::Process(_)).into(), usable_bytes())?;
     if sweep.transport == Transport::Ucx {
         kvferry_transfer::Capabilities::probe().ucx?;
     }
@@ -47,36 +48,18 @@ pub fn run(
         }
     };
 
-    let mut listener = order::dial(&access, &address)?;
-    // Whether shared pools can be mapped shows later, and may be so across containers too.
-    if sweep.transport == Transport::PrivateMemory && !host_is_ours(listener.address().ip()) {
-        return Err(Error::NoSharedMemory);
-    }
     // This pool comes first, so that a sender on the same host sees how much memory is left.
-    let cache = Cache::empty(sizes.geometry, sizes.receiver_pages(), sweep.gpu)?;
-    order::send(&mut listener, sweep)?;
-    let reply = order::receive(&mut listener, FILL_TIME)?;
-    let (sender_pages, sender_machine) = match reply {
-        Reply::Ready { pages, machine } if (1..=sizes.receiver_pages()).contains(&pages) => {
-            (pages, machine)
-        }
-        Reply::Ready { .. } => return Err(Error::OtherSide("made a pool that was not asked for")),
-        Reply::Refused(reason) => return Err(Error::Refused(reason)),
-    };
+    let cache = Cache::new(&sizes.geometry, sizes.receiver.clone(), false, sweep.gpu)?;
+    let mut config = access.config_for(sweep.transport);
+    config.connections = sweep.connections.unwrap_or(config.connections);
+    let (engine, codec, announced) = (cache.engine(config)?, sweep.codec()?, Default::default());
+    let session = Session { sweep, sizes: &sizes, cache, engine, codec, announced };
+    let order = Order::new(sweep, &sizes, vec![sweep.requests().collect()]);
+    let (links, sender_machine) = place(&order, &address, &session, &access)?;
+    let mut rows = timing::in_turn(&session, &links[0], progress)?;
 
-    let engine = &cache.engine(access.config_for(sweep))?;
-    let sender = &engine.connect(&address)?;
-    if sweep.transport == Transport::Shm
-        && !matches!(sender.transport(), Carrier::SharedMemory | Carrier::CudaIpc)
-    {
-        return Err(Error::NoSharedMemory);
-    }
-    let (cache, codec, announced) = (&cache, sweep.codec()?, Vec::new());
-    let mut rows = Timing { sweep, sizes, cache, engine, sender, sender_pages, codec, announced }
-        .run(progress)?;
-
-    let mut notes = pool_notes(sizes, sender_pages);
-    notes.extend(setting_notes(sweep, &access, sender.transport()));
+    let mut notes = pool_notes(&sizes, &links[0].pool.pages);
+    notes.extend(setting_notes(sweep, &access, links[0].peer.transport()));
     if child.is_none() {
         notes.push(format!("The sender at {address}: {sender_machine}."));
         rows.iter_mut().for_each(add_clock_offset);
@@ -84,10 +67,39 @@ pub fn run(
     Ok(TransferResult {
         machine: Some(host::describe()),
         model: sweep.model.clone(),
-        cache_shape: Some(sweep.shape),
+        cache_shape: sweep.shape.uniform,
         notes,
         ..TransferResult::new(rows)
     })
+}
+
+/// Places an order with a listener. Returns the links to it, and its machine.
+fn place(
+    order: &Order,
+    address: &str,
+    session: &Session,
+    access: &Access,
+) -> Result<(Vec<Link>, String)> {
+    let call = &mut order::dial(access, address)?;
+    // Whether shared pools can be mapped shows later, and may be so across containers too.
+    if order.transport == Transport::PrivateMemory && !host_is_ours(call.address().ip()) {
+        return Err(Error::NoSharedMemory);
+    }
+    order::send(call, order)?;
+    let (pages, machine) = match order::receive(call, FILL_TIME)? {
+        Reply::Ready { pages, machine } if order.pools.contains(&pages) => (pages, machine),
+        Reply::Ready { .. } => return Err(Error::OtherSide("made a pool that was not asked for")),
+        Reply::Refused(reason) => return Err(Error::Refused(reason)),
+    };
+    let link = |number| {
+        let peer = session.engine.connect(address)?;
+        let shared = matches!(peer.transport(), Carrier::SharedMemory | Carrier::CudaIpc);
+        if order.transport == Transport::Shm && !shared {
+            return Err(Error::NoSharedMemory);
+        }
+        Ok(Link { peer, pool: session.sizes.geometry.extent(pages.clone()), number })
+    };
+    Ok(((0..order.links.len() as u32).map(link).collect::<Result<_>>()?, machine))
 }
 
 /// Only an address of this host can be bound. Nothing is sent.
@@ -103,18 +115,26 @@ fn add_clock_offset(row: &mut TransferRow) {
     }
 }
 
-fn pool_notes(sizes: Sizes, sender_pages: u32) -> Vec<String> {
+fn pool_notes(sizes: &Sizes, sender_pages: &[u32]) -> Vec<String> {
     let mut notes = vec![format!(
         "The sender's pool holds {} MiB and the receiver's pool holds {} MiB. Requests rotate \
          through them, and every byte was checked.",
         sizes.mib(sender_pages),
-        sizes.mib(sizes.receiver_pages()),
+        sizes.mib(&sizes.receiver),
     )];
-    if sender_pages < sizes.geometry.pages_for(sizes.largest_tokens) {
+    if sender_pages != sizes.sender[0] {
+        let fits = |tokens: &u32| {
+            sizes
+                .geometry
+                .pages_for(*tokens)
+                .iter()
+                .zip(sender_pages)
+                .all(|(need, has)| need <= has)
+        };
         notes.push(format!(
             "The sender had no room for the largest request, so those above {} tokens reuse \
              source pages.",
-            sender_pages * sizes.geometry.page_tokens()
+            (1..=sizes.largest_tokens).take_while(fits).count()
         ));
     }
     notes

@@ -5,48 +5,68 @@ use std::ops::Range;
 use kvferry_transfer::Ticket;
 
 use super::Placement;
+use super::geometry::{Geometry, Ids};
 
-/// A sequence of requests, each offered when the one before it is delivered.
+/// A sequence of requests, offered in order.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Stream {
-    Timed,
+    /// On the link with this number.
+    Timed(u32),
     Beside,
 }
 
 impl Stream {
     /// These can be guessed, which is harmless: each is pushed to the one peer that may pull it.
     pub fn ticket(self, index: u64) -> Ticket {
-        Ticket::from((self as u128) << 64 | u128::from(index))
+        let stream = if let Self::Timed(link) = self { 1 + u128::from(link) } else { 0 };
+        Ticket::from(stream << 64 | u128::from(index))
     }
 }
 
 /// Which pool the pages are in.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Side {
-    Sender = 1,
-    Receiver = 2,
+    Sender(Stream),
+    Receiver,
 }
 
 /// Hands out a pool's pages in turn, so that each has left the CPU's cache before its next use.
 pub(super) struct Rotation {
-    order: Vec<u32>,
-    next: usize,
+    /// For each group.
+    pub order: Ids,
+    next: Vec<usize>,
 }
 
 impl Rotation {
-    pub fn new(pages: Range<u32>, placement: Placement, side: Side) -> Self {
-        let mut order: Vec<u32> = pages.collect();
-        if placement == Placement::Fragmented {
-            order.sort_unstable_by_key(|&page| scramble((side as u64) << 32 | u64::from(page)));
+    /// `pages` has a range for each group.
+    pub fn new(pages: impl Iterator<Item = Range<u32>>, placement: Placement, side: Side) -> Self {
+        // Links that share a pool start apart, so that none reads what another has just warmed.
+        let (salt, start) = match side {
+            Side::Sender(Stream::Timed(link)) => (1, scramble(link.into()) as usize),
+            Side::Sender(Stream::Beside) => (1, 0),
+            Side::Receiver => (2, 0),
+        };
+        let mut order: Ids = pages.map(Iterator::collect).collect();
+        for order in order.iter_mut().filter(|_| placement == Placement::Fragmented) {
+            order.sort_unstable_by_key(|&page| scramble(salt << 32 | u64::from(page)));
         }
-        Self { order, next: 0 }
+        Self { next: order.iter().map(|it| start % it.len().max(1)).collect(), order }
     }
 
-    /// The next `count` pages. They repeat if the pool has fewer.
-    pub fn take(&mut self, count: u32) -> Vec<u32> {
-        let places = self.next..self.next + count as usize;
-        self.next = places.end % self.order.len();
-        places.map(|place| self.order[place % self.order.len()]).collect()
+    /// Over all of a pool with so many pages.
+    pub fn whole(pages: &[u32], placement: Placement, side: Side) -> Self {
+        Self::new(pages.iter().map(|&count| 0..count), placement, side)
+    }
+
+    /// The pages of the next request. They repeat if the pool has fewer.
+    pub fn take(&mut self, geometry: &Geometry, tokens: u32) -> Ids {
+        let groups = self.order.iter().zip(&mut self.next).zip(geometry.pages_for(tokens));
+        let take = |((order, next), count): ((&Vec<u32>, &mut usize), u32)| {
+            let places = *next..*next + count as usize;
+            *next = places.end % order.len().max(1);
+            places.map(|place| order[place % order.len()]).collect()
+        };
+        groups.map(take).collect()
     }
 }
 
@@ -60,19 +80,25 @@ fn scramble(mut bits: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::DEFAULT_SHAPE;
+
+    fn take(rotation: &mut Rotation, pages: u32) -> Vec<u32> {
+        rotation.take(&Geometry::new(&DEFAULT_SHAPE.into()).unwrap(), 16 * pages).remove(0)
+    }
 
     #[test]
     fn contiguous_requests_go_round_the_pool() {
-        let mut rotation = Rotation::new(10..14, Placement::Contiguous, Side::Sender);
-        assert_eq!(rotation.take(3), [10, 11, 12]);
-        assert_eq!(rotation.take(6), [13, 10, 11, 12, 13, 10]);
-        assert_eq!(rotation.take(1), [11]);
+        let side = Side::Sender(Stream::Timed(0));
+        let rotation = &mut Rotation::new(std::iter::once(10..14), Placement::Contiguous, side);
+        assert_eq!(take(rotation, 3), [10, 11, 12]);
+        assert_eq!(take(rotation, 6), [13, 10, 11, 12, 13, 10]);
+        assert_eq!(take(rotation, 1), [11]);
     }
 
     #[test]
     fn the_sides_are_shuffled_independently_and_use_every_page() {
-        let lap = |side| Rotation::new(0..1024, Placement::Fragmented, side).take(1024);
-        let (sent, received) = (lap(Side::Sender), lap(Side::Receiver));
+        let lap = |side| take(&mut Rotation::whole(&[1024], Placement::Fragmented, side), 1024);
+        let (sent, received) = (lap(Side::Sender(Stream::Timed(0))), lap(Side::Receiver));
         assert!(sent.iter().zip(&received).filter(|(from, to)| from == to).count() < 8);
         for mut pages in [sent, received] {
             assert!(pages.windows(2).filter(|pair| pair[1] == pair[0] + 1).count() < 8);

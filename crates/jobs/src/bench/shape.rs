@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 
-use kvferry_codecs::{Content, Piece};
 use kvferry_model::{KvShape, Source};
 use kvferry_results::transfer::CacheShape;
-use kvferry_transfer::{Layout, PageOrder, PagedCache};
+use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
 
 const BF16_BYTES: u64 = 2;
-const MAX_LAYERS: u64 = 1024;
-const MAX_TOKEN_BYTES: u64 = 64 << 20;
-const MAX_PAGE_TOKENS: u64 = 1024;
+pub(super) const MAX_LAYERS: u64 = 1024;
+pub(super) const MAX_TOKEN_BYTES: u64 = 64 << 20;
 
 /// The cache of Qwen3-30B-A3B in bf16: 98,304 bytes a token.
 pub const DEFAULT_SHAPE: CacheShape = CacheShape {
@@ -22,6 +20,92 @@ pub const DEFAULT_SHAPE: CacheShape = CacheShape {
     element_bytes: BF16_BYTES,
     page_tokens: 16,
 };
+
+/// A cache, by kind of layer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Shape {
+    pub(super) parts: Vec<Part>,
+    pub(super) page_tokens: u64,
+    /// The same in the result's terms, which fit only a cache whose layers are all alike.
+    #[serde(skip)]
+    pub(super) uniform: Option<CacheShape>,
+}
+
+/// Layers that keep the same thing.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Part {
+    pub layers: Vec<u32>,
+    pub heads: u64,
+    /// Of one head and token, keys and values together.
+    pub cell_bytes: u64,
+    pub cells: Cells,
+    pub span: Span,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Cells {
+    /// In bf16.
+    KeysAndValues,
+    /// Two equal halves of no type of number.
+    Halves,
+    /// Any other vector in bf16.
+    Vector,
+    /// What no codec changes.
+    Exact,
+}
+
+/// The cells that a part keeps of a prompt.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) enum Span {
+    All,
+    Last(u64),
+    /// One for each so many tokens.
+    Every(u64),
+    Fixed,
+}
+
+impl Span {
+    pub fn kept(self, tokens: u32) -> Range<u32> {
+        match self {
+            Self::All => 0..tokens,
+            Self::Last(size) => u64::from(tokens).saturating_sub(size.max(1)) as u32..tokens,
+            Self::Every(ratio) => 0..(u64::from(tokens) / ratio.max(1)) as u32,
+            Self::Fixed => 0..1,
+        }
+    }
+}
+
+impl Part {
+    /// Of one cell in every head and layer.
+    pub fn unit_bytes(&self) -> u64 {
+        (self.layers.len() as u64).saturating_mul(self.heads).saturating_mul(self.cell_bytes)
+    }
+}
+
+impl Shape {
+    /// What a request of this length moves.
+    pub fn bytes(&self, tokens: u32) -> u64 {
+        let bytes = |it: &Part| it.unit_bytes().saturating_mul(it.span.kept(tokens).len() as u64);
+        self.parts.iter().map(bytes).fold(0, u64::saturating_add)
+    }
+}
+
+impl From<CacheShape> for Shape {
+    fn from(shape: CacheShape) -> Self {
+        let part = Part {
+            // One layer too many is enough to be refused.
+            layers: (0..shape.layers.min(MAX_LAYERS + 1) as u32).collect(),
+            heads: shape.kv_heads,
+            cell_bytes: shape.head_dim.saturating_mul(shape.element_bytes).saturating_mul(2),
+            cells: match shape.element_bytes {
+                BF16_BYTES => Cells::KeysAndValues,
+                _ => Cells::Halves,
+            },
+            span: Span::All,
+        };
+        Self { parts: vec![part], page_tokens: shape.page_tokens, uniform: Some(shape) }
+    }
+}
 
 /// The cache of a model (a hub name or a folder) in bf16. Only its config is read.
 pub fn model_shape(model: &str) -> std::result::Result<CacheShape, kvferry_model::Error> {
@@ -56,96 +140,17 @@ pub fn shape_of_size(bytes: u64) -> Result<CacheShape> {
     })
 }
 
-/// A shape that is within the limits, so that its arithmetic cannot overflow.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Geometry(CacheShape);
-
-impl Geometry {
-    pub fn new(shape: CacheShape) -> Result<Self> {
-        let factors = [2, shape.layers, shape.kv_heads, shape.head_dim, shape.element_bytes];
-        let token_bytes = factors.into_iter().fold(1, u64::saturating_mul);
-        require(
-            (1..=MAX_TOKEN_BYTES).contains(&token_bytes)
-                && shape.layers <= MAX_LAYERS
-                && (1..=MAX_PAGE_TOKENS).contains(&shape.page_tokens),
-            format_args!(
-                "a cache has 1 to {MAX_LAYERS} layers, at most {MAX_TOKEN_BYTES} bytes a token \
-                 and 1 to {MAX_PAGE_TOKENS} tokens a page"
-            ),
-        )?;
-        Ok(Self(shape))
-    }
-
-    /// One for each layer's keys, and one for its values.
-    pub fn regions(self) -> usize {
-        2 * self.0.layers as usize
-    }
-
-    pub fn page_tokens(self) -> u32 {
-        self.0.page_tokens as u32
-    }
-
-    /// A token's bytes in one region.
-    pub fn row_bytes(self) -> usize {
-        (self.0.kv_heads * self.0.head_dim * self.0.element_bytes) as usize
-    }
-
-    /// A token's bytes in all regions.
-    pub fn token_bytes(self) -> u64 {
-        (self.regions() * self.row_bytes()) as u64
-    }
-
-    /// A page's bytes in all regions.
-    pub fn page_bytes(self) -> u64 {
-        self.token_bytes() * self.0.page_tokens
-    }
-
-    pub fn pages_for(self, tokens: u32) -> u32 {
-        tokens.div_ceil(self.page_tokens())
-    }
-
-    /// Where a page's piece of one region starts, in a pool of `pool_pages`.
-    pub fn offset(self, pool_pages: u32, region: usize, page: u32) -> usize {
-        let piece = region * pool_pages as usize + page as usize;
-        piece * self.row_bytes() * self.0.page_tokens as usize
-    }
-
-    /// Tokens come first in a page, so a partly filled one is a prefix of each of its pieces.
-    pub fn layout(self, pool_pages: u32) -> Result<Layout> {
-        let CacheShape { layers, kv_heads, head_dim, element_bytes, .. } = self.0;
-        let head_bytes = (head_dim * element_bytes) as usize;
-        let mut cache = PagedCache::new(layers as u32, kv_heads as u32, head_bytes, pool_pages);
-        cache.page_tokens = self.page_tokens();
-        cache.order = PageOrder::TokensFirst;
-        Ok(cache.layout(
-            "kvferry bench: a sweep",
-            if element_bytes == BF16_BYTES { "bf16" } else { "bytes" },
-        )?)
-    }
-
-    /// A request's `tokens` in one page of one region, as a codec sees them.
-    pub fn piece(self, region: usize, tokens: Range<u32>) -> Piece {
-        Piece {
-            content: [Content::Keys, Content::Values][region % 2],
-            layer: region as u32 / 2,
-            heads: 0..self.0.kv_heads as u32,
-            tokens,
-            cell_bytes: (self.0.head_dim * self.0.element_bytes) as usize,
-            heads_first: false,
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::bench::geometry::Geometry;
 
     #[test]
     fn a_size_gives_a_shape_of_exactly_that_size() {
         assert_eq!(shape_of_size(98_304).unwrap(), DEFAULT_SHAPE);
         for bytes in (2..300_000).step_by(202).chain([23_040, MAX_TOKEN_BYTES]) {
-            let geometry = Geometry::new(shape_of_size(bytes).unwrap()).unwrap();
-            assert_eq!(geometry.token_bytes(), bytes);
+            let geometry = Geometry::new(&shape_of_size(bytes).unwrap().into()).unwrap();
+            assert_eq!(geometry.bytes(&geometry.pages_for(16)), 16 * bytes);
         }
     }
 
@@ -155,7 +160,7 @@ mod tests {
             assert!(shape_of_size(bytes).is_err(), "{bytes}");
         }
         for head_dim in [0, u64::MAX] {
-            assert!(Geometry::new(CacheShape { head_dim, ..DEFAULT_SHAPE }).is_err());
+            assert!(Geometry::new(&CacheShape { head_dim, ..DEFAULT_SHAPE }.into()).is_err());
         }
     }
 }

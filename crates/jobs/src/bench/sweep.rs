@@ -1,14 +1,15 @@
-//! What to measure, and the memory that takes.
+//! What to measure, and its limits.
 
 use std::time::Duration;
 
-use kvferry_results::transfer::CacheShape;
 use kvferry_transfer::Codec;
 use serde::{Deserialize, Serialize};
 
+use super::Shape;
 use super::error::{Error, Result, require};
-use super::shape::Geometry;
-use crate::host::{self, MIB};
+use super::geometry::Geometry;
+use super::sizes::{Sizes, usable_bytes};
+use crate::host::MIB;
 
 /// The sizes of a sweep that names none, in tokens.
 const DEFAULT_TOKENS: [u32; 10] = [16, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131_072];
@@ -17,13 +18,11 @@ pub const DEFAULT_REPEAT: u32 = 5;
 /// Several times the largest last-level cache that a socket's cores share.
 pub const DEFAULT_POOL_MIB: u32 = 1536;
 
-const MAX_TOKENS: u32 = 1 << 22;
+pub(super) const MAX_TOKENS: u32 = 1 << 22;
 const MAX_SIZES: usize = 4096;
 const MAX_REQUESTS: u64 = 1_000_000;
 const MAX_CONNECTIONS: usize = 64;
 const MAX_GAP: Duration = Duration::from_secs(3600);
-/// Bounds the page tables of a cache with tiny pages.
-const MAX_ROTATION_PAGES: u64 = 1 << 20;
 
 /// What carries the bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,13 +56,12 @@ impl Placement {
 }
 
 /// A series of requests to time. Start from [`Sweep::new`] and change fields.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Sweep {
     /// The cache.
-    pub shape: CacheShape,
+    pub shape: Shape,
     /// The model that the shape is from, for the result.
-    #[serde(skip)]
     pub model: Option<String>,
     /// What carries the bytes.
     pub transport: Transport,
@@ -91,9 +89,9 @@ pub struct Sweep {
 
 impl Sweep {
     /// The default sweep, on contiguous pages.
-    pub fn new(shape: CacheShape, transport: Transport) -> Self {
+    pub fn new(shape: impl Into<Shape>, transport: Transport) -> Self {
         Self {
-            shape,
+            shape: shape.into(),
             model: None,
             transport,
             placement: Placement::Contiguous,
@@ -111,7 +109,7 @@ impl Sweep {
 
     /// Refuses a sweep that is past a limit, or whose two pools do not fit on this host.
     pub fn check(&self) -> Result<()> {
-        self.sizes()?.check_fit(true, usable_bytes())
+        self.sizes()?.check_fit(1, usable_bytes())
     }
 
     /// Drops the sizes that are too large for this host's memory, if that leaves any, and returns
@@ -120,7 +118,7 @@ impl Sweep {
         let usable = usable_bytes();
         let (kept, dropped): (Vec<_>, Vec<_>) = self.tokens.iter().partition(|&&tokens| {
             let alone = Self { tokens: vec![tokens], ..self.clone() };
-            alone.sizes().and_then(|sizes| sizes.check_fit(with_sender, usable)).is_ok()
+            alone.sizes().and_then(|sizes| sizes.check_fit(with_sender.into(), usable)).is_ok()
         });
         if kept.is_empty() {
             return Vec::new();
@@ -145,9 +143,9 @@ impl Sweep {
         self.tokens.iter().flat_map(|&tokens| std::iter::repeat_n(tokens, self.repeat as usize))
     }
 
-    /// Checks the limits, which a listener does too, since the sweep is its client's word.
+    /// Checks the limits.
     pub(super) fn sizes(&self) -> Result<Sizes> {
-        let geometry = Geometry::new(self.shape)?;
+        let geometry = Geometry::new(&self.shape)?;
         require(
             (1..=MAX_SIZES).contains(&self.tokens.len()),
             format_args!("a sweep has 1 to {MAX_SIZES} sizes"),
@@ -174,68 +172,10 @@ impl Sweep {
                 "the {codec} codec acts only on tcp; elsewhere the receiver reads the pages itself"
             ),
         )?;
-        geometry.layout(1)?.check_codec(&codec)?;
-
-        let rotation_pages = (u64::from(self.pool_mib) * MIB).div_ceil(geometry.page_bytes());
-        let rotation_pages = rotation_pages.min(MAX_ROTATION_PAGES) as u32;
-        let largest = self.tokens.iter().copied().max().unwrap_or(0);
-        Ok(Sizes {
-            geometry,
-            largest_tokens: largest.max(self.beside.unwrap_or(0)),
-            rotation_pages,
-            sweep_pages: rotation_pages.max(geometry.pages_for(largest)),
-            beside_pages: self.beside.map_or(0, |tokens| geometry.pages_for(tokens)),
-        })
+        geometry.layout(&geometry.extent(vec![1; geometry.groups.len()]))?.check_codec(&codec)?;
+        let pool_bytes = u64::from(self.pool_mib) * MIB;
+        Ok(Sizes::new(geometry, self.tokens.iter().copied(), self.beside, pool_bytes, 1))
     }
-}
-
-/// The pools of a valid sweep.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Sizes {
-    pub geometry: Geometry,
-    pub largest_tokens: u32,
-    rotation_pages: u32,
-    /// The receiver's pages for the timed requests. Those for the one beside them follow.
-    pub sweep_pages: u32,
-    pub beside_pages: u32,
-}
-
-impl Sizes {
-    pub fn receiver_pages(self) -> u32 {
-        self.sweep_pages + self.beside_pages
-    }
-
-    /// Room for the largest request if `budget` bytes allow it; otherwise its pages are reused.
-    pub fn sender_pages(self, budget: u64) -> Result<u32> {
-        let affordable = budget / self.geometry.page_bytes();
-        [self.sweep_pages.max(self.beside_pages), self.rotation_pages]
-            .into_iter()
-            .find(|&pages| u64::from(pages) <= affordable)
-            .ok_or_else(|| self.shortage(self.rotation_pages, budget))
-    }
-
-    pub fn check_fit(self, with_sender: bool, usable: u64) -> Result<()> {
-        let pages = self.receiver_pages() + if with_sender { self.rotation_pages } else { 0 };
-        if self.bytes(pages) <= usable { Ok(()) } else { Err(self.shortage(pages, usable)) }
-    }
-
-    pub fn mib(self, pages: u32) -> u64 {
-        self.bytes(pages).div_ceil(MIB)
-    }
-
-    fn bytes(self, pages: u32) -> u64 {
-        u64::from(pages) * self.geometry.page_bytes()
-    }
-
-    fn shortage(self, pages: u32, usable: u64) -> Error {
-        let (tokens, needed_mib) = (self.largest_tokens, self.mib(pages));
-        Error::TooLittleMemory { tokens, needed_mib, usable_mib: usable / MIB }
-    }
-}
-
-/// The memory that pools may take: a tenth is left for the system and the sockets.
-pub(super) fn usable_bytes() -> u64 {
-    host::available_bytes().map_or(u64::MAX, |bytes| bytes - bytes / 10)
 }
 
 #[cfg(test)]
@@ -250,18 +190,16 @@ mod tests {
     }
 
     #[test]
-    fn source_pages_are_reused_only_where_the_largest_request_does_not_fit() {
+    fn a_sender_has_room_for_the_largest_request_or_else_for_the_rotation() {
         let sizes = default_sizes();
-        assert_eq!(sizes.mib(sizes.receiver_pages()), 12 * 1024);
-        assert_eq!(sizes.mib(sizes.sender_pages(12 * GIB).unwrap()), 12 * 1024);
-        assert_eq!(sizes.mib(sizes.sender_pages(12 * GIB - 1).unwrap()), 1536);
-        assert!(sizes.sender_pages(GIB).is_err());
+        assert_eq!(sizes.mib(&sizes.receiver), 12 * 1024);
+        assert_eq!(sizes.sender.each_ref().map(|pages| sizes.mib(pages)), [12 * 1024, 1536]);
     }
 
     #[test]
     fn a_sender_on_this_host_needs_memory_too() {
-        assert!(default_sizes().check_fit(false, 13 * GIB).is_ok());
-        let refusal = default_sizes().check_fit(true, 13 * GIB).unwrap_err().to_string();
+        assert!(default_sizes().check_fit(0, 13 * GIB).is_ok());
+        let refusal = default_sizes().check_fit(1, 13 * GIB).unwrap_err().to_string();
         assert!(refusal.contains("131072 tokens need 13824 MiB, but only 13312"), "{refusal}");
     }
 
