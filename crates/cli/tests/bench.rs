@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use kvferry_jobs::traffic::{Arrival, Traffic};
 use kvferry_transfer::{Config, Engine, PagedCache, Pool};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -152,6 +153,73 @@ fn the_request_beside_the_sweep_makes_no_row() {
     assert!(result["notes"].to_string().contains("during one of 256 tokens"));
 }
 
+/// The arrivals that `plan` simulates for the same flags.
+fn arrivals(mix: &str, rate: f64, requests: usize, seed: u64) -> Vec<Arrival> {
+    Traffic { lengths: mix.parse().unwrap(), rate, requests, seed, prefix_hits: 0.0 }.arrivals()
+}
+
+#[test]
+fn a_load_sends_the_seeded_arrivals_from_each_sender() {
+    let expected = arrivals("16:3,200:1", 400.0, 120, 7);
+    for flags in ["--transport tcp", "--transport shm", "--codec int8 --layout fragmented"] {
+        let load = "--senders 3 --rate 400 --requests 120 --tokens 16:3,200:1 --seed 7";
+        let result = Place::new().result(&format!("{load} --bytes-per-token 4096 {flags}"));
+        assert_eq!((&result["load"]["senders"], &result["load"]["seed"]), (&3.into(), &7.into()));
+        let (rows, starts) =
+            (result["rows"].as_array().unwrap(), figures(&result, "rx_t_start_unix"));
+        assert_eq!(rows.len(), 120);
+        for ((row, start), arrival) in rows.iter().zip(&starts).zip(&expected) {
+            assert_eq!(row["total_bytes"], arrival.tokens * 4096);
+            assert_eq!(row["peer"], format!("sender {}", arrival.sender % 3 + 1));
+            assert!((start - starts[0] - (arrival.at_s - expected[0].at_s)).abs() < 1e-5);
+        }
+    }
+}
+
+#[test]
+fn an_overload_keeps_to_its_pool_counts_the_wait_and_says_so() {
+    // The pool holds one of these at a time, and all arrive at once.
+    let result = Place::new().result("--senders 2 --rate 1e9 --requests 600 --tokens 64");
+    assert_eq!(result["load"]["overloaded"], true);
+    let notes = result["notes"].to_string();
+    assert!(notes.contains("Overloaded") && notes.contains("599 requests waited"), "{notes}");
+    let (waits, totals) = (figures(&result, "queue_s"), figures(&result, "rx_total_s"));
+    assert!(waits[1..].iter().zip(&totals).all(|(wait, before)| wait + 1e-6 > *before));
+}
+
+#[test]
+fn a_load_takes_several_listeners_and_several_senders_on_each() {
+    let place = Place::new();
+    place.write("trace.jsonl", "{\"input_length\": 20}\n{\"input_length\": 50}\n");
+    let [(_first, one), (_second, two)] = [(); 2].map(|()| place.listen(""));
+    let [a, b] = [&one, &two].map(|flag| flag.strip_prefix("--connect ").unwrap());
+    let shared = [format!("{a} #1"), format!("{b} #1"), format!("{a} #2")];
+    for (senders, names) in [("", &[a.into(), b.into()][..]), ("--senders 3", &shared)] {
+        let load = "--rate 5000 --requests 900 --trace trace.jsonl --bytes-per-token 1024";
+        let result = place.result(&format!("{one} {two} {senders} {load}"));
+        let expected = arrivals("20,50", 5000.0, 900, 0);
+        let peers = expected.iter().map(|it| names[it.sender as usize % names.len()].clone());
+        assert_eq!(column(&result, "peer"), Vec::from_iter(peers));
+        let tokens = Vec::from_iter(expected.iter().map(|it| it.tokens));
+        assert_eq!(column(&result, "input_tokens_est"), tokens);
+    }
+}
+
+#[test]
+fn a_load_fails_when_a_sender_dies() {
+    let place = Place::new();
+    let (listener, connect) = place.listen("");
+    let mut command = place.command(&format!("{SMALL} {connect} --rate 20 --tokens 16"));
+    let command = command.env("RUST_LOG", "kvferry_jobs=debug").stderr(Stdio::piped());
+    let mut client = Running(command.spawn().unwrap());
+    let mut log = BufReader::new(client.0.stderr.take().unwrap()).lines().map(Result::unwrap);
+    assert!(log.any(|line| line.contains("checked a request")));
+    drop(listener);
+    assert!(log.any(|line| line.starts_with("error: ")));
+    assert_eq!(client.0.wait().unwrap().code(), Some(1));
+    assert!(!place.0.path().join("out.json").exists());
+}
+
 #[test]
 fn bad_requests_are_refused_and_keep_the_old_result() {
     let place = Place::new();
@@ -177,6 +245,20 @@ fn bad_requests_are_refused_and_keep_the_old_result() {
         ("--connect 127.0.0.1:0 --secret-file blank", 2, "holds no secret"),
         ("--connect 127.0.0.1:0 --secret-file out.json", 2, "would overwrite it"),
         ("--listen 127.0.0.1:0", 2, "cannot be used with"),
+        ("--senders 2", 2, "--rate"),
+        ("--tokens 16:0.5,32:0.5", 2, "shares need --rate"),
+        ("--connect 127.0.0.1:1 --connect 127.0.0.1:2", 2, "as many senders"),
+        ("--rate 0", 2, "above 0"),
+        ("--rate nan", 2, "above 0"),
+        ("--rate 1e-9", 2, "at most a day"),
+        ("--rate 1 --repeat 2", 2, "cannot be used with"),
+        ("--rate 1 --senders 0", 2, "1 to 64 senders"),
+        ("--rate 1 --senders 99999999999", 2, "1 to 64 senders"),
+        ("--rate 1 --requests 99999999999", 2, "1 to 1000000 requests"),
+        ("--rate 1 --tokens 16:x", 2, "512:0.7"),
+        ("--rate 1 --tokens 5000000", 2, "a request has 1 to"),
+        ("--rate 1 --trace blank", 1, "blank: it is empty"),
+        ("--rate 1 --trace out.json", 2, "would overwrite it"),
     ] {
         place.refuses(&format!("--out out.json {flags}"), status, reason);
     }

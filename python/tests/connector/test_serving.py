@@ -101,6 +101,14 @@ def test_bench_drives_the_servers_and_the_timings_file_opens(site):
     assert logged.items() <= row.items()
     kvferry("report timings.jsonl")
 
+    servers = f"--prefill {site.prefill.url} --decode {site.decode.url}"
+    kvferry(f"bench {servers} --senders 2 --rate 1e6 --requests 12 --tokens 32,64 --out load.json")
+    result = json.loads((site.folder / "load.json").read_text())
+    rows = result["rows"]
+    assert sorted(row["total_bytes"] / TOKEN_BYTES for row in rows) == 6 * [32] + 6 * [64]
+    assert all(row["peer"] and row["rx_total_s"] < row["ttft_s"] for row in rows)
+    assert result["load"]["overloaded"]
+
 
 def test_a_lossy_codec_stays_close_to_a_single_server(site):
     essay = (SCRIPT.parents[1] / "crates/jobs/src/profile/text/built_in.txt").read_text()

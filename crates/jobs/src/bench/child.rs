@@ -2,27 +2,28 @@
 
 use std::process::Command;
 
-use kvferry_transfer::Ticket;
-
 use super::error::{Error, Result};
 use super::{Access, Listener};
 use crate::child::{Child, Parent};
 
-/// Starts a process that runs [`serve_parent`], and returns it with its address. Puts a fresh
-/// secret in `access` that keeps other local users out.
-pub(super) fn start_sender(command: Command, access: &mut Access) -> Result<(Child, String)> {
-    let secret = Ticket::random().to_string();
+/// Starts a process that runs [`serve_parent`], under the secret in `access` and with a pool of at
+/// most `room` bytes. Returns it with its address.
+pub(super) fn start_sender(
+    command: Command,
+    access: &Access,
+    room: u64,
+) -> Result<(Child, String)> {
     let mut child = Child::start(command).map_err(Error::Spawn)?;
-    let address = child.send(&secret).and_then(|()| child.receive()).map_err(Error::Spawn)?;
-    access.secret = Some(secret.into());
-    Ok((child, address))
+    let address = child.send(&(&access.secret, room)).and_then(|()| child.receive());
+    Ok((child, address.map_err(Error::Spawn)?))
 }
 
 /// The whole life of the process that [`Sender::Process`](super::Sender::Process) starts.
 pub fn serve_parent(mut access: Access) -> Result<()> {
     let parent = Parent::attach();
-    access.secret = Some(parent.receive::<String>().map_err(Error::Spawn)?.into());
-    let listener = Listener::bind("127.0.0.1:0", access, u64::MAX)?;
+    let (secret, room) = parent.receive().map_err(Error::Spawn)?;
+    access.secret = secret;
+    let listener = Listener::bind("127.0.0.1:0", access, room)?;
     parent.send(&listener.address()).map_err(Error::Spawn)?;
     // The parent hears of a failed sweep itself, and tells the user.
     listener.serve(|_| ())

@@ -183,7 +183,7 @@ mod tests {
 
         let mut modest = Sweep::new(DEFAULT_SHAPE, Transport::Tcp);
         (modest.tokens, modest.pool_mib) = (vec![16], 4);
-        let order = Order::new(&modest, &modest.sizes().unwrap(), vec![vec![16]]);
+        let order = Order::new(&modest, &modest.sizes(1).unwrap(), vec![vec![16]]);
         for (message, reason) in [
             (None, "unreadable"),
             (Some(Order { ahead: usize::MAX, ..order.clone() }), "limits"),
@@ -200,7 +200,8 @@ mod tests {
             assert!(matches!(&reply, Reply::Refused(why) if why.contains(reason)), "{reply:?}");
             assert!(ended.recv().unwrap().is_err());
         }
-        let result = run(&modest, Sender::Listener(address), Access::default(), &|_| ()).unwrap();
+        let result =
+            run(&modest, vec![Sender::Listener(address)], Access::default(), &|_| ()).unwrap();
         assert_eq!(result.rows.len(), 5);
         ended.recv().unwrap().unwrap();
     }

@@ -1,14 +1,18 @@
-//! The transfer sweep: requests of several sizes between two processes, timed and checked.
+//! The transfer sweep: requests of several sizes between processes, timed and checked, one
+//! after another or as a [`Load`].
 //!
 //! [`run`] is the receiver, and a [`Listener`] is the sender, on this host or another. They agree
 //! on the sweep over a call to the listener's port, which is then lent to the engine that is timed.
 
 mod access;
+mod arrivals;
 mod cache;
 mod child;
 mod error;
 mod geometry;
 mod listener;
+mod load;
+mod notes;
 mod order;
 mod pattern;
 mod receiver;
@@ -25,6 +29,8 @@ pub use child::serve_parent;
 pub use error::Error;
 pub use kvferry_transfer::Tls;
 pub use listener::{Listener, Visit};
+pub use load::Load;
+pub use order::MAX_SENDERS;
 pub(crate) use pattern::fill as fill_with_pattern;
 pub use receiver::{Sender, run};
 pub use shape::{DEFAULT_SHAPE, Shape, model_shape, shape_of_size};

@@ -21,7 +21,7 @@ pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 const CHANGEOVER: Duration = Duration::from_secs(3);
 
 /// The most senders of a load.
-pub(super) const MAX_LINKS: usize = 64;
+pub const MAX_SENDERS: usize = 64;
 /// The most offers that one stream has open.
 pub(super) const MAX_AHEAD: usize = 256;
 
@@ -67,7 +67,7 @@ impl Order {
         require(
             largest <= MAX_TOKENS
                 && self.pools.iter().all(is_pool)
-                && (1..=MAX_LINKS).contains(&self.links.len())
+                && (1..=MAX_SENDERS).contains(&self.links.len())
                 && (1..=MAX_AHEAD).contains(&self.ahead),
             "the order is past the listener's limits",
         )?;

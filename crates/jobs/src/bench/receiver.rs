@@ -1,19 +1,18 @@
-//! The receiving side: it finds its sender, runs the sweep and describes it.
+//! The receiving side: it finds its senders, runs the sweep and describes it.
 
 use std::process::Command;
 use std::time::Duration;
 
 use kvferry_results::transfer::{TransferResult, TransferRow};
-use kvferry_transfer::Transport as Carrier;
+use kvferry_transfer::{Ticket, Transport as Carrier};
 
 use super::cache::Cache;
 use super::child::start_sender;
-use super::error::{Error, Result};
-use super::order::{self, Order, Reply};
+use super::error::{Error, Result, require};
+use super::order::{self, MAX_AHEAD, Order, Reply};
 use super::session::{Link, Session};
-use super::sizes::{Sizes, usable_bytes};
-use super::timing;
-use super::{Access, Sweep, Transport};
+use super::sizes::usable_bytes;
+use super::{Access, Sweep, Transport, arrivals, notes, timing};
 use crate::host;
 
 /// How long the sender may take to fill its pool.
@@ -29,45 +28,95 @@ pub enum Sender {
 }
 
 /// Runs a sweep. `progress` is told the share that is done, from 0 to 1.
+///
+/// A load's senders are dealt out over `ends`, each with a link of its own.
 pub fn run(
     sweep: &Sweep,
-    sender: Sender,
+    ends: Vec<Sender>,
     mut access: Access,
     progress: &dyn Fn(f64),
 ) -> Result<TransferResult> {
-    let sizes = sweep.sizes()?;
-    sizes.check_fit(matches!(sender, Sender::Process(_)).into(), usable_bytes())?;
+    let sizes = sweep.sizes(ends.len())?;
+    let local = ends.iter().filter(|end| matches!(end, Sender::Process(_))).count();
+    sizes.check_fit(local, usable_bytes())?;
+    let schedule = sweep.load.as_ref().map(|load| load.schedule()).transpose()?;
+    let mut requests = vec![Vec::new(); sweep.senders()];
+    match &schedule {
+        Some(schedule) => schedule.iter().for_each(|due| requests[due.sender].push(due.tokens)),
+        None => requests[0].extend(sweep.requests()),
+    }
+    require(local == 0 || local == ends.len(), "senders are all processes or all listeners")?;
     if sweep.transport == Transport::Ucx {
         kvferry_transfer::Capabilities::probe().ucx?;
     }
-    let (address, child) = match sender {
-        Sender::Listener(address) => (address, None),
-        Sender::Process(command) => {
-            let (child, address) = start_sender(*command, &mut access)?;
-            (address, Some(child))
-        }
-    };
+    if local > 0 {
+        // It keeps other local users out.
+        access.secret = Some(Ticket::random().to_string().into());
+    }
 
     // This pool comes first, so that a sender on the same host sees how much memory is left.
     let cache = Cache::new(&sizes.geometry, sizes.receiver.clone(), false, sweep.gpu)?;
     let mut config = access.config_for(sweep.transport);
     config.connections = sweep.connections.unwrap_or(config.connections);
+    let mut children = Vec::new();
     let (engine, codec, announced) = (cache.engine(config)?, sweep.codec()?, Default::default());
     let session = Session { sweep, sizes: &sizes, cache, engine, codec, announced };
-    let order = Order::new(sweep, &sizes, vec![sweep.requests().collect()]);
-    let (links, sender_machine) = place(&order, &address, &session, &access)?;
-    let mut rows = timing::in_turn(&session, &links[0], progress)?;
+    let (count, mut links, mut machines) = (ends.len(), Vec::new(), Vec::new());
+    for (index, end) in ends.into_iter().enumerate() {
+        let own = requests.iter().skip(index).step_by(count).cloned();
+        let mut order = Order::new(sweep, &sizes, own.collect());
+        order.ahead = if schedule.is_some() { MAX_AHEAD } else { 1 };
+        let address = match end {
+            Sender::Listener(address) => address,
+            Sender::Process(command) => {
+                // Those that start later need their least pool too.
+                let others = sizes.geometry.bytes(&order.pools[1]) * (count - index - 1) as u64;
+                let room = usable_bytes().saturating_sub(others);
+                let (child, address) = start_sender(*command, &access, room)?;
+                children.push(child);
+                address
+            }
+        };
+        let (own, machine) = place(&order, &address, &session, &access)?;
+        links.extend(own.into_iter().map(|link| (link.number as usize * count + index, link)));
+        machines.push((address, machine));
+    }
+    links.sort_by_key(|link| link.0);
+    let links = Vec::from_iter(links.into_iter().map(|link| link.1));
 
-    let mut notes = pool_notes(&sizes, &links[0].pool.pages);
-    notes.extend(setting_notes(sweep, &access, links[0].peer.transport()));
-    if child.is_none() {
-        notes.push(format!("The sender at {address}: {sender_machine}."));
+    let mut notes = notes::on_pools(&sizes, &links);
+    notes.extend(notes::on_settings(sweep, &access, links[0].peer.transport()));
+    let (mut rows, load) = match sweep.load.as_ref().zip(schedule) {
+        None => (timing::in_turn(&session, &links[0], progress)?, None),
+        Some((load, schedule)) => {
+            let (mut rows, waited) = arrivals::on_schedule(&session, &links, &schedule, progress)?;
+            for (row, sender) in rows.iter_mut().zip(schedule.iter().map(|due| due.sender)) {
+                let (address, number) = (&machines[sender % count].0, sender / count + 1);
+                row.peer = Some(match (local > 0, links.len() > count) {
+                    (true, _) => format!("sender {}", sender + 1),
+                    (false, true) => format!("{address} #{number}"),
+                    (false, false) => address.clone(),
+                });
+            }
+            let took = Vec::from_iter(rows.iter().map(|row| row.rx_total_s));
+            let (load, said) = load.describe(&schedule, &took);
+            notes.splice(0..0, said);
+            notes.extend((waited > 0).then(|| {
+                format!("{waited} requests waited for room in the receiver's pool; see --pool-mib.")
+            }));
+            (rows, Some(load))
+        }
+    };
+    if local == 0 {
+        notes
+            .extend(machines.iter().map(|(at, machine)| format!("The sender at {at}: {machine}.")));
         rows.iter_mut().for_each(add_clock_offset);
     }
     Ok(TransferResult {
         machine: Some(host::describe()),
         model: sweep.model.clone(),
         cache_shape: sweep.shape.uniform,
+        load,
         notes,
         ..TransferResult::new(rows)
     })
@@ -113,44 +162,4 @@ fn add_clock_offset(row: &mut TransferRow) {
     {
         row.clock_offset_s = Some(sent - asked - queue);
     }
-}
-
-fn pool_notes(sizes: &Sizes, sender_pages: &[u32]) -> Vec<String> {
-    let mut notes = vec![format!(
-        "The sender's pool holds {} MiB and the receiver's pool holds {} MiB. Requests rotate \
-         through them, and every byte was checked.",
-        sizes.mib(sender_pages),
-        sizes.mib(&sizes.receiver),
-    )];
-    if sender_pages != sizes.sender[0] {
-        let fits = |tokens: &u32| {
-            sizes
-                .geometry
-                .pages_for(*tokens)
-                .iter()
-                .zip(sender_pages)
-                .all(|(need, has)| need <= has)
-        };
-        notes.push(format!(
-            "The sender had no room for the largest request, so those above {} tokens reuse \
-             source pages.",
-            (1..=sizes.largest_tokens).take_while(fits).count()
-        ));
-    }
-    notes
-}
-
-/// What makes these times differ from those of a default sweep.
-fn setting_notes(sweep: &Sweep, access: &Access, carrier: Carrier) -> Vec<String> {
-    let denied = sweep.transport == Transport::PrivateMemory && carrier == Carrier::Tcp;
-    let notes = [
-        denied.then(|| "The system denied reads of the sender's memory, so TCP was used.".into()),
-        sweep.gpu.map(|gpu| format!("The pools were on GPU {gpu}.")),
-        sweep.checksum.then(|| "The end-to-end checksum was on.".into()),
-        access.tls.as_ref().map(|_| "The connections used TLS.".into()),
-        sweep.connections.map(|count| format!("Connections for large requests: {count}.")),
-        (!sweep.gap.is_zero()).then(|| format!("Requests were {:?} apart.", sweep.gap)),
-        sweep.beside.map(|tokens| format!("Each request began during one of {tokens} tokens.")),
-    ];
-    notes.into_iter().flatten().collect()
 }

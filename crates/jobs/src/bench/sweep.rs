@@ -5,10 +5,10 @@ use std::time::Duration;
 use kvferry_transfer::Codec;
 use serde::{Deserialize, Serialize};
 
-use super::Shape;
 use super::error::{Error, Result, require};
 use super::geometry::Geometry;
 use super::sizes::{Sizes, usable_bytes};
+use super::{Load, Shape};
 use crate::host::MIB;
 
 /// The sizes of a sweep that names none, in tokens.
@@ -20,7 +20,7 @@ pub const DEFAULT_POOL_MIB: u32 = 1536;
 
 pub(super) const MAX_TOKENS: u32 = 1 << 22;
 const MAX_SIZES: usize = 4096;
-const MAX_REQUESTS: u64 = 1_000_000;
+pub(super) const MAX_REQUESTS: u64 = 1_000_000;
 const MAX_CONNECTIONS: usize = 64;
 const MAX_GAP: Duration = Duration::from_secs(3600);
 
@@ -85,6 +85,8 @@ pub struct Sweep {
     pub codec: String,
     /// Keep the pools on the GPU with this ordinal, on both sides.
     pub gpu: Option<u16>,
+    /// Takes the place of `tokens` and `repeat`, and goes with no `gap` or `beside`.
+    pub load: Option<Load>,
 }
 
 impl Sweep {
@@ -104,12 +106,13 @@ impl Sweep {
             connections: None,
             codec: Codec::Raw.to_string(),
             gpu: None,
+            load: None,
         }
     }
 
     /// Refuses a sweep that is past a limit, or whose two pools do not fit on this host.
     pub fn check(&self) -> Result<()> {
-        self.sizes()?.check_fit(1, usable_bytes())
+        self.sizes(1)?.check_fit(1, usable_bytes())
     }
 
     /// Drops the sizes that are too large for this host's memory, if that leaves any, and returns
@@ -118,7 +121,7 @@ impl Sweep {
         let usable = usable_bytes();
         let (kept, dropped): (Vec<_>, Vec<_>) = self.tokens.iter().partition(|&&tokens| {
             let alone = Self { tokens: vec![tokens], ..self.clone() };
-            alone.sizes().and_then(|sizes| sizes.check_fit(with_sender.into(), usable)).is_ok()
+            alone.sizes(1).and_then(|sizes| sizes.check_fit(with_sender.into(), usable)).is_ok()
         });
         if kept.is_empty() {
             return Vec::new();
@@ -143,8 +146,24 @@ impl Sweep {
         self.tokens.iter().flat_map(|&tokens| std::iter::repeat_n(tokens, self.repeat as usize))
     }
 
-    /// Checks the limits.
-    pub(super) fn sizes(&self) -> Result<Sizes> {
+    /// How many senders it has.
+    pub fn senders(&self) -> usize {
+        self.load.as_ref().map_or(1, |load| load.senders)
+    }
+
+    /// Checks the limits, for senders in so many processes.
+    pub(super) fn sizes(&self, processes: usize) -> Result<Sizes> {
+        let schedule = self.load.as_ref().map(Load::schedule).transpose()?;
+        require(
+            (1..=self.senders()).contains(&processes),
+            format_args!(
+                "{processes} addresses need a load with as many senders; see --rate and --senders"
+            ),
+        )?;
+        require(
+            schedule.is_none() || (self.gap.is_zero() && self.beside.is_none()),
+            "a load has no gap, and no request beside it",
+        )?;
         let geometry = Geometry::new(&self.shape)?;
         require(
             (1..=MAX_SIZES).contains(&self.tokens.len()),
@@ -174,7 +193,9 @@ impl Sweep {
         )?;
         geometry.layout(&geometry.extent(vec![1; geometry.groups.len()]))?.check_codec(&codec)?;
         let pool_bytes = u64::from(self.pool_mib) * MIB;
-        Ok(Sizes::new(geometry, self.tokens.iter().copied(), self.beside, pool_bytes, 1))
+        let drawn = schedule.map(|schedule| schedule.iter().map(|due| due.tokens).collect());
+        let requests = drawn.as_ref().unwrap_or(&self.tokens).iter().copied();
+        Ok(Sizes::new(geometry, requests, self.beside, pool_bytes, processes))
     }
 }
 
@@ -186,7 +207,7 @@ mod tests {
     const GIB: u64 = 1024 * MIB;
 
     fn default_sizes() -> Sizes {
-        Sweep::new(DEFAULT_SHAPE, Transport::Tcp).sizes().unwrap()
+        Sweep::new(DEFAULT_SHAPE, Transport::Tcp).sizes(1).unwrap()
     }
 
     #[test]
@@ -219,7 +240,7 @@ mod tests {
         for breach in breaches {
             let mut sweep = Sweep::new(DEFAULT_SHAPE, Transport::Tcp);
             breach(&mut sweep);
-            assert!(matches!(sweep.sizes(), Err(Error::Invalid(_))), "{sweep:?}");
+            assert!(matches!(sweep.sizes(1), Err(Error::Invalid(_))), "{sweep:?}");
         }
     }
 }

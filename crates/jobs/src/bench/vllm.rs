@@ -1,5 +1,7 @@
 //! The sweep through running vLLM servers. Each request takes the two steps that a router takes.
 
+use std::sync::mpsc;
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use kvferry_results::transfer::{TransferResult, TransferRow};
@@ -9,16 +11,19 @@ use serde_json::{Value, json};
 
 use super::Sweep;
 use super::error::{Error, Result, require};
+use super::load::Due;
 use crate::host;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
 const REQUEST_TIME: Duration = Duration::from_secs(3600);
+/// Further requests of a load wait here, on their own time.
+const MAX_OPEN: usize = 256;
 const NIXL_METRICS: [&str; 2] =
     ["vllm:nixl_xfer_time_seconds_sum", "vllm:nixl_bytes_transferred_sum"];
 
-/// A prefill server and a decode server, with kvferry's connector or NixlConnector.
+/// Prefill servers and a decode server, with kvferry's connector or NixlConnector.
 pub struct Servers {
-    prefill: Server,
+    prefill: Vec<Server>,
     decode: Server,
 }
 
@@ -31,61 +36,120 @@ struct Server {
 }
 
 impl Servers {
-    /// Asks both for their model and its context. Each URL is a server's root.
-    pub fn find(prefill: &str, decode: &str, api_key: Option<&str>) -> Result<Self> {
+    /// Asks each for their model and its context. Each URL is a server's root.
+    pub fn find(prefill: &[String], decode: &str, api_key: Option<&str>) -> Result<Self> {
         Ok(Self {
-            prefill: Server::find(prefill, api_key)?,
+            prefill: prefill.iter().map(|it| Server::find(it, api_key)).collect::<Result<_>>()?,
             decode: Server::find(decode, api_key)?,
         })
     }
 
-    /// The longest prompt that leaves both servers room for one more token.
+    /// The longest prompt that leaves every server room for one more token.
     pub fn most_tokens(&self) -> u64 {
-        self.prefill.context.min(self.decode.context).saturating_sub(1)
+        self.prefill
+            .iter()
+            .map(|it| it.context)
+            .fold(self.decode.context, u64::min)
+            .saturating_sub(1)
     }
 
-    /// Runs the sizes, repeats and gap of `sweep`. `progress` is told the share that is done.
+    /// Runs the sizes, repeats and gap of `sweep`, or its load. `progress` is told the share that is
+    /// done.
     pub fn run(&self, sweep: &Sweep, progress: &dyn Fn(f64)) -> Result<TransferResult> {
-        sweep.sizes()?;
         let most = self.most_tokens();
         require(
-            sweep.tokens.iter().all(|&tokens| u64::from(tokens) <= most),
+            u64::from(sweep.sizes(self.prefill.len())?.largest_tokens) <= most,
             format_args!("these servers take prompts of at most {most} tokens; lower --tokens"),
         )?;
-        let (mut done, whole) = (0.0, sweep.requests().map(f64::from).sum::<f64>());
-        let mut rows = Vec::new();
-        for tokens in sweep.requests() {
-            if !rows.is_empty() {
-                std::thread::sleep(sweep.gap);
-            }
-            rows.push(self.request(tokens)?);
-            done += f64::from(tokens);
-            progress(done / whole);
-        }
         let mut notes =
             vec!["Measured through vLLM, on random prompts that share no prefix.".into()];
+        let (rows, load) = match &sweep.load {
+            None => (self.in_turn(sweep, progress)?, None),
+            Some(load) => {
+                let schedule = load.schedule()?;
+                let rows = self.on_schedule(&schedule, progress)?;
+                let took = Vec::from_iter(rows.iter().filter_map(|row| row.ttft_s));
+                let (load, said) = load.describe(&schedule, &took);
+                notes.extend(said);
+                notes.push(format!(
+                    "That time is `ttft_s`; `rx_total_s` is the connector's part of it. Prefill \
+                     servers: {}.",
+                    self.prefill.len()
+                ));
+                (rows, Some(load))
+            }
+        };
         if rows[0].transport.as_deref() == Some("nixl") {
             notes.push(
                 "NixlConnector reports one time, so its overhead is in the wire time.".into(),
             );
         }
         let (machine, model) = (Some(host::describe()), Some(self.decode.model.clone()));
-        Ok(TransferResult { machine, model, notes, ..TransferResult::new(rows) })
+        Ok(TransferResult { machine, model, load, notes, ..TransferResult::new(rows) })
     }
 
-    fn request(&self, tokens: u32) -> Result<TransferRow> {
+    fn in_turn(&self, sweep: &Sweep, progress: &dyn Fn(f64)) -> Result<Vec<TransferRow>> {
+        let (mut done, whole) = (0.0, sweep.requests().map(f64::from).sum::<f64>());
+        let mut rows = Vec::new();
+        for tokens in sweep.requests() {
+            if !rows.is_empty() {
+                thread::sleep(sweep.gap);
+            }
+            rows.push(self.request(&self.prefill[0], tokens, None)?);
+            done += f64::from(tokens);
+            progress(done / whole);
+        }
+        Ok(rows)
+    }
+
+    /// Each open request has a thread.
+    fn on_schedule(&self, schedule: &[Due], progress: &dyn Fn(f64)) -> Result<Vec<TransferRow>> {
+        if self.decode.nixl_totals()?.is_some() {
+            return Err(self.decode.fault(
+                "runs NixlConnector, whose totals cannot be split among requests that overlap; \
+                 leave out --rate",
+            ));
+        }
+        let mut rows = vec![TransferRow::default(); schedule.len()];
+        let ((done, results), clock) = (mpsc::channel::<(usize, Result<_>)>(), Instant::now());
+        let (mut started, mut ended) = (0, 0);
+        thread::scope(|scope| {
+            while ended < schedule.len() {
+                let next = schedule.get(started).filter(|_| started - ended < MAX_OPEN);
+                let pause = next.map_or(REQUEST_TIME, |it| it.at.saturating_sub(clock.elapsed()));
+                if let Ok((index, row)) = results.recv_timeout(pause) {
+                    rows[index] = row?;
+                    ended += 1;
+                    progress(ended as f64 / schedule.len() as f64);
+                } else if let Some(&Due { at, tokens, sender }) = next {
+                    let (prefill, done) = (&self.prefill[sender % self.prefill.len()], &done);
+                    let request = move || {
+                        done.send((started, self.request(prefill, tokens, Some(clock + at))))
+                    };
+                    thread::Builder::new().spawn_scoped(scope, request).map_err(|cause| {
+                        Error::Server(format!("cannot start a thread for a request: {cause}"))
+                    })?;
+                    started += 1;
+                }
+            }
+            Ok(rows)
+        })
+    }
+
+    /// A request of a load counts from when it was `due`.
+    fn request(&self, prefill: &Server, tokens: u32, due: Option<Instant>) -> Result<TransferRow> {
         // Ids that every vocabulary has, clear of the usual special ones.
         let random =
             std::iter::repeat_with(|| u128::from(Ticket::random()).to_le_bytes()).flatten();
         let prompt: Vec<_> = random.take(tokens as usize).map(|byte| 32 + byte % 192).collect();
-        let nixl_before = self.decode.nixl_totals()?;
+        let nixl_before = if due.is_none() { self.decode.nixl_totals()? } else { None };
 
-        let began = Instant::now();
+        let began = due.unwrap_or_else(Instant::now);
         let ask = json!({"do_remote_decode": true, "do_remote_prefill": false});
-        let mut handed = self.prefill.complete(&prompt, &ask)?["kv_transfer_params"].take();
+        let mut handed = prefill.complete(&prompt, &ask)?["kv_transfer_params"].take();
         let prefill_s = began.elapsed().as_secs_f64();
         if !handed.is_object() {
-            return Err(self.prefill.fault("offered no cache; start it with --kv-transfer-config"));
+            return Err(prefill.fault("offered no cache; start it with --kv-transfer-config"));
         }
         handed["kvferry_timing"] = true.into();
         let asked = SystemTime::UNIX_EPOCH.elapsed().ok().map(|since| since.as_secs_f64());
@@ -105,7 +169,8 @@ impl Servers {
         let no_transfer = "reported no transfer; its log says why it computed the prompt itself";
         let row = row.ok_or_else(|| self.decode.fault(no_transfer))?;
         let (prefill_s, transfer_share) = (Some(prefill_s), Some(row.rx_total_s / ttft_s));
-        Ok(TransferRow { prefill_s, ttft_s: Some(ttft_s), transfer_share, ..row })
+        let peer = row.peer.clone().or(due.map(|_| prefill.url.clone()));
+        Ok(TransferRow { peer, prefill_s, ttft_s: Some(ttft_s), transfer_share, ..row })
     }
 
     /// What NixlConnector's metrics gained, which they show a step or so after the transfer.

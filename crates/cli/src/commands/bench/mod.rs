@@ -1,18 +1,21 @@
 //! `kvferry bench`.
 
 mod access;
+mod load;
 
 use std::path::PathBuf;
-
 use std::time::Duration;
 
 use clap::{ArgGroup, ValueEnum};
-use kvferry_jobs::bench::{self, Listener, Placement, Sender, Servers, Sweep, Transport, Visit};
+use kvferry_jobs::bench::{
+    self, Listener, Load, Placement, Sender, Servers, Sweep, Transport, Visit,
+};
 use kvferry_jobs::host::MIB;
 use kvferry_results::transfer::TransferResult;
 use kvferry_results::write_json;
 
 use self::access::AccessArgs;
+use self::load::LoadArgs;
 use crate::failure::Failure;
 use crate::progress::Progress;
 use crate::{destinations, output, second_process};
@@ -20,6 +23,9 @@ use crate::{destinations, output, second_process};
 const AFTER_HELP: &str = "\
 Between two processes of this host:
   kvferry bench --transport tcp --tokens 16,512,8192 --out transfer.json
+
+Under load, from eight processes:
+  kvferry bench --senders 8 --rate 50 --requests 1000 --tokens 16:0.7,512:0.3 --out load.json
 
 Between two hosts, with the same KVFERRY_SECRET in the environment of both:
   sender$    kvferry bench --listen 0.0.0.0:7400
@@ -53,24 +59,27 @@ pub(crate) struct Args {
     out: Option<PathBuf>,
     #[command(flatten)]
     sweep: SweepArgs,
-    /// Pull from a `bench --listen`. Addresses of several of its NICs, with commas, add up
+    /// Pull from a `bench --listen`. Addresses of several of its NICs, with commas, add up.
+    /// A load takes the flag once for each listener
     #[arg(long, value_name = "HOST:PORT", value_parser = addresses, help_heading = "Two hosts")]
-    connect: Option<String>,
+    connect: Vec<String>,
     /// Be the sender for one client after another. Port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", value_parser = address, help_heading = "Two hosts")]
-    #[arg(conflicts_with_all = ["out", "SweepArgs"])]
+    #[arg(conflicts_with_all = ["out", "SweepArgs", "LoadArgs"])]
     listen: Option<String>,
     /// The largest pool that a client can make a listener allocate
     #[arg(long, value_name = "MIB", default_value_t = 16384, help_heading = "Two hosts")]
     #[arg(conflicts_with = "out", value_parser = clap::value_parser!(u32).range(1..))]
     max_pool_mib: u32,
-    /// Drive this vLLM prefill server. $VLLM_API_KEY is sent if it is set
+    /// Drive this vLLM prefill server; a load takes several. $VLLM_API_KEY is sent if it is set
     #[arg(long, value_name = "URL", requires = "decode", help_heading = "Through vLLM")]
     #[arg(conflicts_with_all = ENGINE_FLAGS)]
-    prefill: Option<String>,
+    prefill: Vec<String>,
     /// And this decode server. Both run kvferry's connector, or both NixlConnector
     #[arg(long, value_name = "URL", requires = "prefill", help_heading = "Through vLLM")]
     decode: Option<String>,
+    #[command(flatten)]
+    load: LoadArgs,
     #[command(flatten)]
     access: AccessArgs,
     /// Be the second process of a local sweep.
@@ -89,9 +98,10 @@ struct SweepArgs {
     /// What carries the bytes
     #[arg(long, value_enum, ignore_case = true, default_value = "tcp")]
     transport: TransportFlag,
-    /// Request sizes, in order [default: 16, then 512 doubling to 131072, as far as memory allows]
-    #[arg(long, value_name = "N,N,...", value_delimiter = ',', value_parser = token_count)]
-    tokens: Vec<u32>,
+    /// Request sizes, in order [default: 16, then 512 doubling to 131072, as far as memory allows].
+    /// With --rate a mix, which may give shares, as in 512:0.7,4096:0.3 [default: 16,512,2048]
+    #[arg(long, value_name = "N,N,...", value_delimiter = ',')]
+    tokens: Vec<String>,
     /// Where a request's pages lie in the pools
     #[arg(long, value_enum, ignore_case = true, default_value = "contiguous")]
     layout: LayoutFlag,
@@ -143,7 +153,7 @@ enum LayoutFlag {
 }
 
 impl SweepArgs {
-    fn sweep(&self) -> Result<Sweep, Failure> {
+    fn sweep(&self, load: Option<Load>) -> Result<Sweep, Failure> {
         let transport = match (self.transport, self.private_memory) {
             (TransportFlag::Tcp, false) => Transport::Tcp,
             (TransportFlag::Shm, false) => Transport::Shm,
@@ -164,9 +174,15 @@ impl SweepArgs {
             LayoutFlag::Contiguous => Placement::Contiguous,
             LayoutFlag::Fragmented => Placement::Fragmented,
         };
-        if !self.tokens.is_empty() {
-            sweep.tokens.clone_from(&self.tokens);
+        if load.is_none() && !self.tokens.is_empty() {
+            let count = |text: &String| {
+                let hint = if text.contains(':') { "; shares need --rate" } else { "" };
+                token_count(text)
+                    .map_err(|why| Failure::usage(format_args!("--tokens {text:?}: {why}{hint}")))
+            };
+            sweep.tokens = self.tokens.iter().map(count).collect::<Result<_, _>>()?;
         }
+        sweep.load = load;
         sweep.repeat = self.repeat;
         sweep.gap = self.gap;
         sweep.beside = self.beside;
@@ -181,18 +197,19 @@ impl SweepArgs {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let Some(out) = &args.out else { return serve(args) };
-    destinations::check(&[out], &args.access.files())?;
-    let mut sweep = args.sweep.sweep()?;
-    let servers = args.prefill.as_deref().zip(args.decode.as_deref());
+    let inputs = [args.access.files(), Vec::from_iter(args.load.trace.clone())];
+    destinations::check(&[out], &inputs.concat())?;
+    let load = args.load.load(&args.sweep.tokens, args.connect.len() + args.prefill.len())?;
+    let mut sweep = args.sweep.sweep(load)?;
     let api_key = std::env::var("VLLM_API_KEY").ok();
-    let servers = servers.map(|(first, second)| Servers::find(first, second, api_key.as_deref()));
-    let servers = servers.transpose()?;
-    let note =
-        args.sweep.tokens.is_empty().then(|| trim(&mut sweep, servers.as_ref(), args)).flatten();
+    let find = |decode| Servers::find(&args.prefill, decode, api_key.as_deref());
+    let servers = args.decode.as_deref().map(find).transpose()?;
+    let by_default = args.sweep.tokens.is_empty() && sweep.load.is_none();
+    let note = by_default.then(|| trim(&mut sweep, servers.as_ref(), args)).flatten();
     note.iter().for_each(|note| output::tell(format_args!("note: {note}")));
     let mut result = match servers {
         Some(servers) => with_bar(|progress| servers.run(&sweep, progress)),
-        None => run_sweep(&sweep, args.connect.as_deref(), &args.access),
+        None => run_sweep(&sweep, &args.connect, &args.access),
     }?;
     result.notes.extend(note);
     // The tables come first: they are what is left of a long run if the disk is full.
@@ -204,7 +221,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 /// Drops the default sizes that cannot run here, and says which.
 fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<String> {
     let (dropped, want) = match servers {
-        None => (sweep.drop_sizes_that_do_not_fit(args.connect.is_none()), "memory"),
+        None => (sweep.drop_sizes_that_do_not_fit(args.connect.is_empty()), "memory"),
         Some(servers) => {
             let fitting =
                 sweep.tokens.partition_point(|&it| u64::from(it) <= servers.most_tokens());
@@ -218,27 +235,29 @@ fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<Str
 
 /// Runs a sweep between this process and a second one.
 pub(super) fn run_locally(sweep: &Sweep) -> Result<TransferResult, Failure> {
-    run_sweep(sweep, None, &AccessArgs::default())
+    run_sweep(sweep, &[], &AccessArgs::default())
 }
 
 fn run_sweep(
     sweep: &Sweep,
-    listener: Option<&str>,
+    listeners: &[String],
     flags: &AccessArgs,
 ) -> Result<TransferResult, Failure> {
-    let access = flags.load(listener.is_some())?;
+    let access = flags.load(!listeners.is_empty())?;
     if access.tls.is_some() && sweep.transport != Transport::Tcp {
         return Err(Failure::usage("TLS does not cover shared memory or UCX; use --transport tcp"));
     }
-    let sender = match listener {
-        Some(address) => Sender::Listener(address.into()),
-        None => {
-            let mut command = second_process::command("bench")?;
-            command.args(flags.tls_flags());
-            Sender::Process(command.into())
-        }
+    let process = |_| {
+        let mut command = second_process::command("bench")?;
+        command.args(flags.tls_flags());
+        Ok(Sender::Process(command.into()))
     };
-    with_bar(|progress| bench::run(sweep, sender, access, progress))
+    let senders = match listeners {
+        // One too many is enough to be refused.
+        [] => (0..sweep.senders().min(bench::MAX_SENDERS + 1)).map(process).collect(),
+        _ => Ok::<_, Failure>(listeners.iter().cloned().map(Sender::Listener).collect()),
+    }?;
+    with_bar(|progress| bench::run(sweep, senders, access, progress))
 }
 
 fn with_bar(
