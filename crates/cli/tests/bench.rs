@@ -7,8 +7,9 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use kvferry_jobs::traffic::{Arrival, Traffic};
+use kvferry_model::{CacheDtype, Source};
 use kvferry_transfer::{Config, Engine, PagedCache, Pool};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 const SMALL: &str = "--pool-mib 8 --out out.json";
@@ -122,7 +123,7 @@ fn odd_shapes_and_partly_filled_pages_move_exactly_their_bytes() {
 #[test]
 fn a_models_config_is_enough_for_its_shape() {
     let place = Place::new();
-    let config = serde_json::json!({
+    let config = json!({
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 100,
         "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3,
         "num_attention_heads": 4, "num_key_value_heads": 2,
@@ -130,6 +131,33 @@ fn a_models_config_is_enough_for_its_shape() {
     place.write("config.json", config.to_string());
     let result = place.result("--model . --tokens 32 --repeat 1");
     assert_eq!(column(&result, "total_bytes"), [32 * 3 * 2 * 2 * 64 * 2]);
+}
+
+#[test]
+fn windows_states_and_latents_move_exactly_the_bytes_that_they_keep() {
+    let place = Place::new();
+    for (mut config, flags) in [
+        (json!({"model_type": "gemma4_text", "sliding_window": 21, "global_head_dim": 64}), ""),
+        (json!({"model_type": "gemma2", "sliding_window": 21}), "--cache-dtype fp8"),
+        (json!({"model_type": "llama4_text", "attention_chunk_size": 30}), "--codec int4"),
+        (json!({"model_type": "qwen3_next"}), "--codec int8"),
+        (json!({"model_type": "mamba"}), "--transport shm"),
+        (json!({"model_type": "deepseek_v32"}), "--codec fp8"),
+        (json!({"model_type": "deepseek_v4", "compress_ratios": [0, 4, 128, 4]}), "--checksum"),
+    ] {
+        config["num_hidden_layers"] = 4.into();
+        place.write("model.json", config.to_string());
+        let dtype = if flags.contains("dtype") { CacheDtype::Fp8 } else { CacheDtype::Auto };
+        let cache = Source::cache_of(place.0.path().join("model.json").to_str().unwrap(), dtype);
+        let cache = cache.unwrap();
+        for mode in ["--repeat 2", "--senders 2 --rate 1e6 --requests 9"] {
+            let sizes = "--model model.json --tokens 3,50,301 --layout fragmented";
+            let result = place.result(&format!("{sizes} {mode} {flags}"));
+            let tokens = figures(&result, "input_tokens_est");
+            let expected = Vec::from_iter(tokens.iter().map(|&it| cache.bytes(it as u64)));
+            assert_eq!(column(&result, "total_bytes"), expected, "{config}");
+        }
+    }
 }
 
 #[test]
@@ -245,6 +273,7 @@ fn bad_requests_are_refused_and_keep_the_old_result() {
         ("--connect 127.0.0.1:0 --secret-file blank", 2, "holds no secret"),
         ("--connect 127.0.0.1:0 --secret-file out.json", 2, "would overwrite it"),
         ("--listen 127.0.0.1:0", 2, "cannot be used with"),
+        ("--cache-dtype fp8", 2, "--model"),
         ("--senders 2", 2, "--rate"),
         ("--tokens 16:0.5,32:0.5", 2, "shares need --rate"),
         ("--connect 127.0.0.1:1 --connect 127.0.0.1:2", 2, "as many senders"),

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use kvferry_jobs::bench::{self, Sweep, Transport};
+use kvferry_jobs::bench::{self, CacheDtype, Shape, Sweep, Transport};
 use kvferry_jobs::host::MIB;
 use kvferry_jobs::profile::{ProfileOptions, TextSource};
-use kvferry_results::transfer::{CacheShape, TransferResult};
+use kvferry_results::transfer::TransferResult;
 use kvferry_results::{Content, Document, write_atomically, write_json};
 
 use super::bench::run_locally;
@@ -50,7 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let mut options = ProfileOptions::new(&args.model, vec![text], args.ctx);
     options.resume = profile::checkpoint_beside(attention_path, CHECKPOINT_SECONDS);
     let job = profile::prepare(options, &paths.each_ref().map(PathBuf::as_path))?;
-    let mut sweep = plan_sweep(bench::model_shape(&args.model)?)?;
+    let mut sweep = plan_sweep(bench::model_shape(&args.model, CacheDtype::Auto)?)?;
     sweep.model = Some(args.model.clone());
 
     let attention = profile::run_job(&job)?;
@@ -77,13 +77,11 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 
 /// The default sweep, cut to the requests that fit its pool, so that it takes about as long for
 /// any model. The pool shrinks if the memory is short.
-fn plan_sweep(shape: CacheShape) -> Result<Sweep, Failure> {
-    let CacheShape { layers, kv_heads, head_dim, element_bytes, .. } = shape;
-    let token_bytes = 2 * layers * kv_heads * head_dim * element_bytes;
+fn plan_sweep(shape: Shape) -> Result<Sweep, Failure> {
     let mut sweep = Sweep::new(shape, Transport::Tcp);
     loop {
-        let most_tokens = (u64::from(sweep.pool_mib) * MIB / token_bytes).max(shape.page_tokens);
-        sweep.tokens.retain(|&tokens| u64::from(tokens) <= most_tokens);
+        let fits = |&tokens: &u32| sweep.shape.bytes(tokens) <= u64::from(sweep.pool_mib) * MIB;
+        sweep.tokens.truncate(sweep.tokens.partition_point(fits).max(1));
         match sweep.check() {
             Err(bench::Error::TooLittleMemory { .. }) if sweep.pool_mib > LEAST_POOL_MIB => {
                 sweep.pool_mib /= 2;

@@ -27,6 +27,7 @@ mod vllm;
 pub use access::Access;
 pub use child::serve_parent;
 pub use error::Error;
+pub use kvferry_model::CacheDtype;
 pub use kvferry_transfer::Tls;
 pub use listener::{Listener, Visit};
 pub use load::Load;

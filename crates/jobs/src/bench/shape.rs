@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvferry_model::{KvShape, Source};
+use kvferry_model::{self as model, CacheDtype, CellContent, Source};
 use kvferry_results::transfer::CacheShape;
 use serde::{Deserialize, Serialize};
 
@@ -107,11 +107,41 @@ impl From<CacheShape> for Shape {
     }
 }
 
-/// The cache of a model (a hub name or a folder) in bf16. Only its config is read.
-pub fn model_shape(model: &str) -> std::result::Result<CacheShape, kvferry_model::Error> {
-    let KvShape { layers, kv_heads, head_dim } = Source::resolve(model)?.kv_shape()?;
-    let [layers, kv_heads, head_dim] = [layers, kv_heads, head_dim].map(|count| count as u64);
-    Ok(CacheShape { layers, kv_heads, head_dim, ..DEFAULT_SHAPE })
+impl From<&model::Part> for Part {
+    fn from(part: &model::Part) -> Self {
+        Self {
+            layers: part.layers.iter().map(|&it| it.try_into().unwrap_or(u32::MAX)).collect(),
+            heads: part.heads,
+            cell_bytes: part.cell_bytes,
+            cells: match part.content {
+                CellContent::KeysAndValues => Cells::KeysAndValues,
+                CellContent::Vector => Cells::Vector,
+                CellContent::Exact => Cells::Exact,
+            },
+            span: match part.span {
+                model::Span::All => Span::All,
+                model::Span::Window(size) | model::Span::Chunk(size) => Span::Last(size),
+                model::Span::Every(ratio) => Span::Every(ratio),
+                model::Span::Fixed => Span::Fixed,
+            },
+        }
+    }
+}
+
+/// The cache of a model: a hub name, a folder or a config. Only the config is read.
+pub fn model_shape(name: &str, dtype: CacheDtype) -> model::Result<Shape> {
+    let cache = Source::cache_of(name, dtype)?;
+    let parts = Vec::from_iter(cache.parts.iter().map(Part::from));
+    let uniform = match &parts[..] {
+        [part @ Part { cells: Cells::KeysAndValues, span: Span::All, .. }] => Some(CacheShape {
+            layers: part.layers.len() as u64,
+            kv_heads: part.heads,
+            head_dim: part.cell_bytes / 2 / BF16_BYTES,
+            ..DEFAULT_SHAPE
+        }),
+        _ => None,
+    };
+    Ok(Shape { parts, page_tokens: DEFAULT_SHAPE.page_tokens, uniform })
 }
 
 /// A cache of exactly `bytes` a token, whose pieces are as close to the default's as that allows.

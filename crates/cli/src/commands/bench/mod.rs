@@ -89,9 +89,13 @@ pub(crate) struct Args {
 
 #[derive(Debug, clap::Args)]
 struct SweepArgs {
-    /// Take the cache's shape from a name on the Hugging Face hub, or a folder
+    /// Take the cache's shape from a name on the Hugging Face hub, a folder or a config.json
     #[arg(long, value_name = "M")]
     model: Option<String>,
+    /// How that model's keys and values are stored: auto (as its checkpoint asks), bf16 or fp8
+    #[arg(long, value_name = "TYPE", default_value = "auto", requires = "model")]
+    #[arg(conflicts_with_all = ["bytes_per_token", "prefill"])]
+    cache_dtype: bench::CacheDtype,
     /// Or make a shape of this size [default: 98304]
     #[arg(long, value_name = "N", conflicts_with = "model")]
     bytes_per_token: Option<u64>,
@@ -164,9 +168,9 @@ impl SweepArgs {
             }
         };
         let shape = match (&self.model, self.bytes_per_token) {
-            (Some(model), _) => bench::model_shape(model)?,
-            (None, Some(bytes)) => bench::shape_of_size(bytes).map_err(failure)?,
-            (None, None) => bench::DEFAULT_SHAPE,
+            (Some(model), _) => bench::model_shape(model, self.cache_dtype)?,
+            (None, Some(bytes)) => bench::shape_of_size(bytes).map_err(failure)?.into(),
+            (None, None) => bench::DEFAULT_SHAPE.into(),
         };
         let mut sweep = Sweep::new(shape, transport);
         sweep.model.clone_from(&self.model);
