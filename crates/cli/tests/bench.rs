@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
+use kvferry_codecs::calibrated::samples;
 use kvferry_jobs::traffic::{Arrival, Traffic};
 use kvferry_model::{CacheDtype, Source};
 use kvferry_transfer::{Config, Engine, PagedCache, Pool};
@@ -393,6 +394,47 @@ fn rows_name_their_codec_and_hold_raw_and_wire_bytes() {
         assert_eq!(row["codec"], codec.to_lowercase());
         assert_eq!(row["total_bytes"], 160 * 98_304);
         assert!(160.0 * 98_304.0 / row["wire_bytes"].as_f64().unwrap() >= ratio, "{row}");
+    }
+}
+
+#[test]
+fn the_calibrated_codec_runs_wherever_both_sides_hold_one_codebook() {
+    let place = Place::new();
+    place.write("ours", samples::file([4, 2, 1, 16], 0.5));
+    place.write("other", samples::file([4, 2, 1, 16], 0.25));
+    let windowed = json!({
+        "model_type": "gemma2", "num_hidden_layers": 4, "num_key_value_heads": 2, "head_dim": 16,
+        "sliding_window": 50,
+    });
+    place.write("config.json", windowed.to_string());
+    let (_listener, connect) = place.listen("--codebook ours");
+    let codec = "--codec calibrated --codebook ours --tokens 3,700";
+    for (flags, cells) in [
+        ("--layout fragmented", 4 * 700),
+        (&connect, 4 * 700),
+        ("--model . --beside 900", 2 * 750),
+        ("--senders 2 --rate 1e6 --requests 10", 4 * 700),
+    ] {
+        let result = place.result(&format!("{codec} {flags}"));
+        assert!(result["notes"].to_string().contains("synthetic"));
+        let rows = result["rows"].as_array().unwrap();
+        let row = rows.iter().find(|row| row["input_tokens_est"] == 700).unwrap();
+        assert_eq!(
+            (&row["codec"], &row["total_bytes"]),
+            (&"calibrated".into(), &(cells * 128).into())
+        );
+        assert!(row["wire_bytes"].as_u64().unwrap() < cells * 64, "{row}");
+    }
+    let (_bare, to_bare) = place.listen("");
+    for (flags, status, reason) in [
+        ("--codec calibrated".into(), 2, "go together"),
+        ("--codebook ours".into(), 2, "go together"),
+        ("--codec calibrated --codebook config.json".into(), 1, "config.json"),
+        (format!("{codec} --bytes-per-token 4096"), 1, "does not fit"),
+        (format!("{codec} {to_bare}"), 1, "holds no codebook"),
+        (format!("{} {connect}", codec.replace("ours", "other")), 1, "holds another codebook"),
+    ] {
+        place.refuses(&format!("{SMALL} {flags}"), status, reason);
     }
 }
 

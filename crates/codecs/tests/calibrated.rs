@@ -2,7 +2,7 @@
 
 use kvferry_codecs::{
     Codebook, Content, Damaged, Piece,
-    calibrated::{Block, Chain, Rows, decode_symbols, encode_symbols, samples},
+    calibrated::{Block, Chain, Rows, Synthetic, decode_symbols, encode_symbols, samples},
 };
 use kvferry_kernels::{Context, Precision};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
@@ -191,5 +191,40 @@ fn each_arrangement_of_a_page_gives_the_same_rows() {
         assert_eq!(rows, expected, "{content:?}");
         rows.write(9, &piece, &mut back);
         assert_eq!(back, bytemuck::cast_slice::<f32, u8>(&page));
+    }
+}
+
+#[test]
+fn a_synthetic_cache_shrinks_as_asked_and_only_its_own_decoding_is_close() {
+    let codebook = samples::codebook([4, 4, 2, 32], 0.5);
+    for ratio in [5.0, 11.0] {
+        let (synthetic, tokens) = (Synthetic::fitted(&codebook, ratio), 0..1024);
+        let block = Block {
+            tokens: tokens.clone(),
+            heads: 0..4,
+            prompt_tokens: 1024,
+            written: 1024,
+            step: 0.5,
+        };
+        let (mut sender, mut receiver, mut bytes) = (Chain::default(), Chain::default(), 0);
+        for (index, rows) in synthetic.layers(tokens.clone()) {
+            let (layer, mut coded) = (codebook.layer(index).unwrap(), Vec::new());
+            sender.encode(layer, &block, &rows, &mut coded);
+            bytes += coded.len();
+            let landed = receiver.decode(layer, &block, &coded).unwrap();
+            assert!(synthetic.is_close(index, tokens.clone(), &rows, &landed));
+            let damages: [fn(&mut Rows); 3] = [
+                |rows| rows.values[1280..1408].fill(0.0),
+                |rows| rows.keys.copy_within(1280..1408, 1408),
+                |rows| rows.keys[700] = f32::NAN,
+            ];
+            for damage in damages {
+                let mut damaged = landed.clone();
+                damage(&mut damaged);
+                assert!(!synthetic.is_close(index, tokens.clone(), &rows, &damaged), "{ratio}");
+            }
+        }
+        let measured = (4 * 1024 * 128 * 4) as f64 / bytes as f64;
+        assert!((measured / ratio - 1.0).abs() < 0.1, "{measured} for {ratio}");
     }
 }

@@ -13,6 +13,7 @@ mod rotation;
 mod rows;
 #[cfg(feature = "samples")]
 pub mod samples;
+mod synthetic;
 mod transform;
 
 pub use block::{Block, Quantised, SINK_TOKENS};
@@ -22,4 +23,5 @@ pub use entropy::{decode_symbols, encode_symbols};
 pub use file::{CodebookError, FORMAT_VERSION, to_file};
 pub use rotation::Rotation;
 pub use rows::Rows;
+pub use synthetic::Synthetic;
 pub use transform::Matrices;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_transfer::{Config, Tls, Ucx};
+use kvferry_transfer::{Codebook, Config, Tls, Ucx};
 
 use super::Transport;
 
@@ -41,8 +41,9 @@ impl Access {
     }
 
     /// For an engine that is timed.
-    pub(super) fn config_for(&self, transport: Transport) -> Config {
+    pub(super) fn config_for(&self, transport: Transport, codebook: Option<&Codebook>) -> Config {
         let mut config = self.config(None);
+        config.codebook = codebook.cloned();
         config.same_host = transport != Transport::Tcp;
         if transport == Transport::Ucx {
             config.ucx = Ucx::Always;

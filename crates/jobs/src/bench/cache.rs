@@ -1,6 +1,6 @@
 //! One side's pool: filling the sender's, and checking the receiver's.
 
-use kvferry_codecs::Content;
+use kvferry_codecs::{Coding, Content};
 use kvferry_transfer::{Codec, Config, Engine, Pool};
 
 use super::error::{Error, Result};
@@ -52,7 +52,8 @@ impl Cache {
 
     /// Compares every byte of a request with those in the pool `source`, and then clears them.
     ///
-    /// After a lossy codec the bytes must be exactly what that codec makes of the sender's.
+    /// After a lossy codec the bytes must be exactly what that codec makes of the sender's. What
+    /// the calibrated codec has coded is only cleared.
     pub fn check_and_clear(&self, request: &Request, source: &Extent, codec: &Codec) -> Result<()> {
         let (geometry, mut landed) = (&self.geometry, Vec::new());
         let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
@@ -66,6 +67,7 @@ impl Cache {
                 let source = geometry.offset(source, region, from, tokens.start);
                 let right = match lossy.as_ref().filter(|_| tensor.content != Content::Exact) {
                     None => pattern::matches(&landed, source),
+                    Some(Coding::Calibrated { .. }) => true,
                     Some(it) => landed == pattern::through(it, &tensor.piece(tokens), source),
                 };
                 if !right {

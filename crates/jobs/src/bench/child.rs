@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use super::error::{Error, Result};
-use super::{Access, Listener};
+use super::{Access, Codebook, Listener};
 use crate::child::{Child, Parent};
 
 /// Starts a process that runs [`serve_parent`], under the secret in `access` and with a pool of at
@@ -19,11 +19,11 @@ pub(super) fn start_sender(
 }
 
 /// The whole life of the process that [`Sender::Process`](super::Sender::Process) starts.
-pub fn serve_parent(mut access: Access) -> Result<()> {
+pub fn serve_parent(mut access: Access, codebook: Option<Codebook>) -> Result<()> {
     let parent = Parent::attach();
     let (secret, room) = parent.receive().map_err(Error::Spawn)?;
     access.secret = secret;
-    let listener = Listener::bind("127.0.0.1:0", access, room)?;
+    let listener = Listener::bind("127.0.0.1:0", access, room, codebook)?;
     parent.send(&listener.address()).map_err(Error::Spawn)?;
     // The parent hears of a failed sweep itself, and tells the user.
     listener.serve(|_| ())

@@ -42,7 +42,7 @@ pub(super) struct Tensor {
 #[derive(Debug, Clone)]
 pub(super) struct Group {
     span: Span,
-    page_tokens: u32,
+    pub page_tokens: u32,
     /// In all of its regions.
     pub page_bytes: u64,
 }
@@ -107,6 +107,11 @@ impl Geometry {
     /// The pages that a request takes.
     pub fn pages_for(&self, tokens: u32) -> Counts {
         self.groups.iter().map(|group| group.places(tokens).len() as u32).collect()
+    }
+
+    /// The pages of a pool that holds all of one prompt, even what its windows have let go.
+    pub fn pages_up_to(&self, tokens: u32) -> Counts {
+        self.groups.iter().map(|group| group.places(tokens).end.max(1)).collect()
     }
 
     pub fn bytes(&self, pages: &[u32]) -> u64 {

@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use kvferry_codecs::calibrated::Synthetic;
 use kvferry_transfer::{
-    Call, Capabilities, CompletionQueue, Engine, OfferOptions, Outcome, Peer, Port, Release,
+    Call, Capabilities, Codebook, CompletionQueue, Engine, OfferOptions, Outcome, Peer, Port,
+    Release,
 };
 
 use super::access::PATIENCE;
@@ -15,7 +17,7 @@ use super::error::{Error, Result};
 use super::order::{self, MESSAGE_TIME, Order, PURPOSE, Reply};
 use super::rotation::{Rotation, Side, Stream};
 use super::sizes::usable_bytes;
-use super::{Access, Transport};
+use super::{Access, Transport, calibrated};
 use crate::host;
 
 /// A stream offers no further ahead once its open offers list this many pages.
@@ -26,6 +28,7 @@ pub struct Listener {
     port: Port,
     access: Access,
     max_pool_bytes: u64,
+    codebook: Option<Codebook>,
 }
 
 /// How one client's visit ended.
@@ -45,15 +48,21 @@ struct Service {
 }
 
 impl Listener {
-    /// Listens on `HOST:PORT`. No client gets a pool larger than `max_pool_bytes`.
-    pub fn bind(address: &str, access: Access, max_pool_bytes: u64) -> Result<Self> {
+    /// Listens on `HOST:PORT`. No client gets a pool larger than `max_pool_bytes`. Those that want
+    /// the calibrated codec must hold the same `codebook`.
+    pub fn bind(
+        address: &str,
+        access: Access,
+        max_pool_bytes: u64,
+        codebook: Option<Codebook>,
+    ) -> Result<Self> {
         let port =
             Port::open(access.config(Some(address)), PURPOSE).map_err(|error| match error {
                 // The address is the only setting of a port that is the caller's.
                 kvferry_transfer::Error::Invalid(_) if access.secret.is_none() => Error::Unguarded,
                 other => other.into(),
             })?;
-        Ok(Self { port, access, max_pool_bytes })
+        Ok(Self { port, access, max_pool_bytes, codebook })
     }
 
     /// The address, with the port that the system picked in place of 0.
@@ -87,9 +96,24 @@ impl Listener {
         if order.transport == Transport::Ucx {
             Capabilities::probe().ucx?;
         }
+        let synthetic = match (&order.synthetic, &self.codebook) {
+            (None, _) => None,
+            (Some((id, spread)), Some(codebook)) if id == codebook.id() => {
+                Some(Synthetic { codebook, spread: *spread })
+            }
+            (Some(_), held) => {
+                let held = if held.is_some() { "another" } else { "no" };
+                return Err(Error::Invalid(format!(
+                    "the listener holds {held} codebook; start it with the same --codebook"
+                )));
+            }
+        };
         let cache = Cache::new(&geometry, pages, order.transport == Transport::Shm, order.gpu)?;
+        // The engine comes first, since it checks that the codebook fits the cache.
+        let config = self.access.config_for(order.transport, synthetic.map(|it| it.codebook));
+        let engine = cache.engine(config)?;
         cache.fill()?;
-        let engine = cache.engine(self.access.config_for(order.transport))?;
+        synthetic.into_iter().try_for_each(|it| calibrated::fill(&cache, it, order.placement))?;
         self.port.lend(&engine);
         Ok(Service { order, cache, engine })
     }
@@ -125,7 +149,8 @@ impl Service {
     /// Offers a further request whenever one is delivered.
     fn offer(&self, to: &Peer, stream: Stream, requests: impl Iterator<Item = u32>) -> Result<()> {
         let Cache { geometry, extent, .. } = &self.cache;
-        let mut pages = Rotation::whole(&extent.pages, self.order.placement, Side::Sender(stream));
+        let mut pages = Rotation::whole(&extent.pages, self.order.placement, Side::Sender(stream))
+            .by_position(self.order.synthetic.is_some());
         let mut options = OfferOptions::default();
         options.push_to = Some(to.clone());
         let (queue, mut requests) = (CompletionQueue::new()?, (0..).zip(requests));
@@ -176,7 +201,8 @@ mod tests {
 
     #[test]
     fn clients_that_send_nonsense_or_ask_too_much_are_refused_and_the_next_is_served() {
-        let listener = Listener::bind("127.0.0.1:0", Access::default(), 8 * host::MIB).unwrap();
+        let listener =
+            Listener::bind("127.0.0.1:0", Access::default(), 8 * host::MIB, None).unwrap();
         let address = listener.address().to_string();
         let (visits, ended) = mpsc::channel();
         thread::spawn(move || listener.serve(|visit| visits.send(visit.outcome).unwrap()));

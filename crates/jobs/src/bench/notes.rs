@@ -6,15 +6,21 @@ use super::session::Link;
 use super::sizes::Sizes;
 use super::{Access, Sweep, Transport};
 
-pub(super) fn on_pools(sizes: &Sizes, links: &[Link]) -> Vec<String> {
+pub(super) fn on_pools(sweep: &Sweep, sizes: &Sizes, links: &[Link]) -> Vec<String> {
     let pools = links.iter().map(|link| &link.pool.pages);
     let pool = pools.min_by_key(|pages| sizes.mib(pages)).expect("a sweep has a sender");
     let mut notes = vec![format!(
-        "{} sender's pool holds {} MiB and the receiver's pool holds {} MiB. Requests rotate \
-         through them, and every byte was checked.",
+        "{} sender's pool holds {} MiB and the receiver's pool holds {} MiB. {}",
         if links.len() == 1 { "The" } else { "Each" },
         sizes.mib(pool),
         sizes.mib(&sizes.receiver),
+        match sweep.codebook {
+            None => "Requests rotate through them, and every byte was checked.",
+            Some(_) => {
+                "The content is synthetic, made to shrink by the codebook's ratio. Every token was \
+                 checked to be within the codec's error."
+            }
+        }
     )];
     if *pool != sizes.sender[0] {
         let fits = |&tokens: &u32| {

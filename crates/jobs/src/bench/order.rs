@@ -32,6 +32,8 @@ pub(super) struct Order {
     pub transport: Transport,
     pub placement: Placement,
     pub gpu: Option<u16>,
+    /// For the calibrated codec: the id of the codebook, and the spread of the synthetic prompt.
+    pub synthetic: Option<(String, f32)>,
     /// The pool that is wanted, and the least that will do.
     pub pools: [Counts; 2],
     /// For each link that the client will open, the tokens of its requests.
@@ -53,7 +55,7 @@ impl Order {
     pub fn new(sweep: &Sweep, sizes: &Sizes, links: Vec<Vec<u32>>) -> Self {
         let Sweep { transport, placement, gpu, beside, .. } = *sweep;
         let (shape, pools) = (sweep.shape.clone(), sizes.sender.clone());
-        Self { shape, transport, placement, gpu, pools, links, beside, ahead: 1 }
+        Self { shape, transport, placement, gpu, synthetic: None, pools, links, beside, ahead: 1 }
     }
 
     /// Checks the limits, since an order is a client's word, and picks a pool within `budget` bytes.

@@ -3,6 +3,7 @@
 use std::process::Command;
 use std::time::Duration;
 
+use kvferry_codecs::calibrated::Synthetic;
 use kvferry_results::transfer::{TransferResult, TransferRow};
 use kvferry_transfer::{Ticket, Transport as Carrier};
 
@@ -12,7 +13,7 @@ use super::error::{Error, Result, require};
 use super::order::{self, MAX_AHEAD, Order, Reply};
 use super::session::{Link, Session};
 use super::sizes::usable_bytes;
-use super::{Access, Sweep, Transport, arrivals, notes, timing};
+use super::{Access, Sweep, Transport, arrivals, calibrated, notes, timing};
 use crate::host;
 
 /// How long the sender may take to fill its pool.
@@ -56,15 +57,23 @@ pub fn run(
 
     // This pool comes first, so that a sender on the same host sees how much memory is left.
     let cache = Cache::new(&sizes.geometry, sizes.receiver.clone(), false, sweep.gpu)?;
-    let mut config = access.config_for(sweep.transport);
+    let mut config = access.config_for(sweep.transport, sweep.codebook.as_ref());
     config.connections = sweep.connections.unwrap_or(config.connections);
     let mut children = Vec::new();
     let (engine, codec, announced) = (cache.engine(config)?, sweep.codec()?, Default::default());
-    let session = Session { sweep, sizes: &sizes, cache, engine, codec, announced };
+    let source = sweep.codebook.as_ref().map(|codebook| {
+        let synthetic = Synthetic::fitted(codebook, codebook.facts().ratio);
+        let copy = Cache::new(&sizes.geometry, sizes.sender[0].clone(), false, None)?;
+        calibrated::fill(&copy, synthetic, sweep.placement).map(|()| (synthetic, copy))
+    });
+    let source = source.transpose()?;
+    let synthetic = source.as_ref().map(|(it, _)| (it.codebook.id().to_owned(), it.spread));
+    let session = Session { sweep, sizes: &sizes, cache, engine, codec, source, announced };
     let (count, mut links, mut machines) = (ends.len(), Vec::new(), Vec::new());
     for (index, end) in ends.into_iter().enumerate() {
         let own = requests.iter().skip(index).step_by(count).cloned();
         let mut order = Order::new(sweep, &sizes, own.collect());
+        order.synthetic.clone_from(&synthetic);
         order.ahead = if schedule.is_some() { MAX_AHEAD } else { 1 };
         let address = match end {
             Sender::Listener(address) => address,
@@ -84,7 +93,7 @@ pub fn run(
     links.sort_by_key(|link| link.0);
     let links = Vec::from_iter(links.into_iter().map(|link| link.1));
 
-    let mut notes = notes::on_pools(&sizes, &links);
+    let mut notes = notes::on_pools(sweep, &sizes, &links);
     notes.extend(notes::on_settings(sweep, &access, links[0].peer.transport()));
     let (mut rows, load) = match sweep.load.as_ref().zip(schedule) {
         None => (timing::in_turn(&session, &links[0], progress)?, None),

@@ -5,7 +5,7 @@ use std::ops::Range;
 use kvferry_transfer::Ticket;
 
 use super::Placement;
-use super::geometry::{Geometry, Ids};
+use super::geometry::{Geometry, Group, Ids};
 
 /// A sequence of requests, offered in order.
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +35,8 @@ pub(super) struct Rotation {
     /// For each group.
     pub order: Ids,
     next: Vec<usize>,
+    /// The pool holds one prompt, so each request has the pages at its own positions.
+    by_position: bool,
 }
 
 impl Rotation {
@@ -50,7 +52,11 @@ impl Rotation {
         for order in order.iter_mut().filter(|_| placement == Placement::Fragmented) {
             order.sort_unstable_by_key(|&page| scramble(salt << 32 | u64::from(page)));
         }
-        Self { next: order.iter().map(|it| start % it.len().max(1)).collect(), order }
+        Self {
+            next: order.iter().map(|it| start % it.len().max(1)).collect(),
+            order,
+            by_position: false,
+        }
     }
 
     /// Over all of a pool with so many pages.
@@ -58,11 +64,18 @@ impl Rotation {
         Self::new(pages.iter().map(|&count| 0..count), placement, side)
     }
 
+    /// For a pool that holds one prompt, if `on`.
+    pub fn by_position(self, on: bool) -> Self {
+        Self { by_position: on, ..self }
+    }
+
     /// The pages of the next request. They repeat if the pool has fewer.
     pub fn take(&mut self, geometry: &Geometry, tokens: u32) -> Ids {
-        let groups = self.order.iter().zip(&mut self.next).zip(geometry.pages_for(tokens));
-        let take = |((order, next), count): ((&Vec<u32>, &mut usize), u32)| {
-            let places = *next..*next + count as usize;
+        let groups = self.order.iter().zip(&mut self.next).zip(&geometry.groups);
+        let take = |((order, next), group): ((&Vec<u32>, &mut usize), &Group)| {
+            let own = group.places(tokens);
+            let first = if self.by_position { own.start as usize } else { *next };
+            let places = first..first + own.len();
             *next = places.end % order.len().max(1);
             places.map(|place| order[place % order.len()]).collect()
         };

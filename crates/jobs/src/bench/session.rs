@@ -4,16 +4,18 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
+use kvferry_codecs::calibrated::Synthetic;
+use kvferry_kernels::on_this_thread;
 use kvferry_results::transfer::TransferRow;
 use kvferry_transfer::{Codec, Engine, Peer, Pull, Receipt, Ticket};
 
-use super::Sweep;
 use super::access::PATIENCE;
 use super::cache::{Cache, Request};
 use super::error::{Error, Result};
 use super::geometry::{Extent, Ids};
 use super::rotation::{Rotation, Side, Stream};
 use super::sizes::Sizes;
+use super::{Sweep, calibrated};
 
 /// A request's deadline allows for a link as slow as this, in bytes a second.
 const SLOWEST_LINK: u64 = 1_000_000;
@@ -24,6 +26,8 @@ pub(super) struct Session<'a> {
     pub cache: Cache,
     pub engine: Engine,
     pub codec: Codec,
+    /// For the calibrated codec: what the senders' pools hold, and a copy of them.
+    pub source: Option<(Synthetic<'a>, Cache)>,
     /// The offers that were announced and are not pulled yet, each with its sender's id.
     pub announced: Mutex<HashSet<(u128, Ticket)>>,
 }
@@ -54,6 +58,7 @@ impl Session<'_> {
     pub fn cursor<'a>(&self, link: &'a Link, stream: Stream) -> Cursor<'a> {
         let side = Side::Sender(stream);
         let from = Rotation::whole(&link.pool.pages, self.sweep.placement, side);
+        let from = from.by_position(self.source.is_some());
         Cursor { link, stream, index: 0, from }
     }
 
@@ -88,6 +93,7 @@ impl Session<'_> {
         at.index += 1;
         let bytes = geometry.bytes(&geometry.pages_for(tokens));
         let pull = Pull::new(geometry.lists(tokens, &to))
+            .prompt_tokens(tokens)
             .checksum(self.sweep.checksum)
             .codec(self.codec.clone())
             .timeout(PATIENCE + Duration::from_secs(bytes / SLOWEST_LINK));
@@ -96,6 +102,10 @@ impl Session<'_> {
 
     /// Checks what has landed, and clears it, so that no later request can pass on its leftovers.
     pub fn check(&self, request: &Request, link: &Link) -> Result<()> {
+        if let Some((synthetic, source)) = &self.source {
+            // On this thread alone, which under load leaves the CPUs to the transfers.
+            on_this_thread(|| calibrated::check(&self.cache, source, *synthetic, request))?;
+        }
         self.cache.check_and_clear(request, &link.pool, &self.codec)?;
         tracing::debug!(tokens = request.tokens, "checked a request");
         Ok(())

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use kvferry_model::{self as model, CacheDtype, CellContent, Source};
 use kvferry_results::transfer::CacheShape;
+use kvferry_transfer::Codebook;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, require};
@@ -142,6 +143,16 @@ pub fn model_shape(name: &str, dtype: CacheDtype) -> model::Result<Shape> {
         _ => None,
     };
     Ok(Shape { parts, page_tokens: DEFAULT_SHAPE.page_tokens, uniform })
+}
+
+/// The attention layers of the model that a codebook was fitted to, each keeping every token.
+pub fn codebook_shape(codebook: &Codebook) -> Shape {
+    let facts = codebook.facts();
+    let [layers, kv_heads, head_dim] =
+        [facts.layers.len(), facts.kv_heads, facts.head_dim].map(|count| count as u64);
+    let mut shape = Shape::from(CacheShape { layers, kv_heads, head_dim, ..DEFAULT_SHAPE });
+    shape.parts[0].layers = facts.layers.iter().map(|layer| layer.index).collect();
+    shape
 }
 
 /// A cache of exactly `bytes` a token, whose pieces are as close to the default's as that allows.

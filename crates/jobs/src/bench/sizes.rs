@@ -18,6 +18,8 @@ pub(super) struct Sizes {
     pub receiver: Counts,
     /// A sender's pool: with room for the largest request, and the least that will do.
     pub sender: [Counts; 2],
+    /// How many copies of that the receiver keeps.
+    copies: usize,
 }
 
 impl Sizes {
@@ -57,12 +59,22 @@ impl Sizes {
             sender: [both(&least, &both(&most, &extra, u32::max), u32::max), least],
             geometry,
             timed,
+            copies: 0,
         }
+    }
+
+    /// For senders whose pools hold one prompt, of which the receiver keeps a copy.
+    pub fn with_one_prompt(self) -> Self {
+        let pages = self.geometry.pages_up_to(self.largest_tokens);
+        Self { sender: [pages.clone(), pages], copies: 1, ..self }
     }
 
     /// `local_senders` have their pools on this host too.
     pub fn check_fit(&self, local_senders: usize, usable: u64) -> Result<()> {
-        let senders = self.geometry.bytes(&self.sender[1]).saturating_mul(local_senders as u64);
+        let senders = self
+            .geometry
+            .bytes(&self.sender[1])
+            .saturating_mul((local_senders + self.copies) as u64);
         let needed = self.geometry.bytes(&self.receiver).saturating_add(senders);
         if needed <= usable { Ok(()) } else { Err(shortage(self.largest_tokens, needed, usable)) }
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use kvferry_transfer::Codec;
+use kvferry_transfer::{Codebook, Codec};
 use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, require};
@@ -83,6 +83,8 @@ pub struct Sweep {
     pub connections: Option<usize>,
     /// The name of a codec that needs no profile.
     pub codec: String,
+    /// For the calibrated codec, and no other.
+    pub codebook: Option<Codebook>,
     /// Keep the pools on the GPU with this ordinal, on both sides.
     pub gpu: Option<u16>,
     /// Takes the place of `tokens` and `repeat`, and goes with no `gap` or `beside`.
@@ -105,6 +107,7 @@ impl Sweep {
             checksum: false,
             connections: None,
             codec: Codec::Raw.to_string(),
+            codebook: None,
             gpu: None,
             load: None,
         }
@@ -131,14 +134,12 @@ impl Sweep {
     }
 
     pub(super) fn codec(&self) -> Result<Codec> {
-        match self.codec.parse() {
-            Ok(Codec::Calibrated) => Err(Error::Invalid(
-                "a sweep's pages are made up, and the calibrated codec shrinks only a model's own; \
-                 time it with `kvferry handoff`, or through vLLM with --prefill and --decode"
-                    .into(),
-            )),
-            named => named.map_err(|unknown| Error::Invalid(unknown.to_string())),
-        }
+        let codec = self.codec.parse::<Codec>().map_err(|it| Error::Invalid(it.to_string()))?;
+        require(
+            (codec == Codec::Calibrated) == self.codebook.is_some(),
+            "--codec calibrated and --codebook go together; `kvferry calibrate` makes a codebook",
+        )?;
+        Ok(codec)
     }
 
     /// The tokens of each request, in order.
@@ -195,7 +196,8 @@ impl Sweep {
         let pool_bytes = u64::from(self.pool_mib) * MIB;
         let drawn = schedule.map(|schedule| schedule.iter().map(|due| due.tokens).collect());
         let requests = drawn.as_ref().unwrap_or(&self.tokens).iter().copied();
-        Ok(Sizes::new(geometry, requests, self.beside, pool_bytes, processes))
+        let sizes = Sizes::new(geometry, requests, self.beside, pool_bytes, processes);
+        Ok(if self.codebook.is_some() { sizes.with_one_prompt() } else { sizes })
     }
 }
 

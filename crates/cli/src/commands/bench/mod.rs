@@ -3,12 +3,12 @@
 mod access;
 mod load;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgGroup, ValueEnum};
 use kvferry_jobs::bench::{
-    self, Listener, Load, Placement, Sender, Servers, Sweep, Transport, Visit,
+    self, Codebook, Listener, Load, Placement, Sender, Servers, Sweep, Transport, Visit,
 };
 use kvferry_jobs::host::MIB;
 use kvferry_results::transfer::TransferResult;
@@ -34,8 +34,11 @@ Between two hosts, with the same KVFERRY_SECRET in the environment of both:
 Through running vLLM servers:
   kvferry bench --prefill localhost:8100 --decode localhost:8200 --out transfer.json";
 
+/// On a CPU the calibrated codec would take minutes over the larger default sizes.
+const MOST_CALIBRATED_TOKENS: u32 = 4096;
+
 /// What vLLM servers decide for themselves.
-const ENGINE_FLAGS: [&str; 13] = [
+const ENGINE_FLAGS: [&str; 14] = [
     "two_hosts",
     "model",
     "bytes_per_token",
@@ -45,6 +48,7 @@ const ENGINE_FLAGS: [&str; 13] = [
     "private_memory",
     "checksum",
     "codec",
+    "codebook",
     "gpu",
     "connections",
     "pool_mib",
@@ -59,6 +63,9 @@ pub(crate) struct Args {
     out: Option<PathBuf>,
     #[command(flatten)]
     sweep: SweepArgs,
+    /// The codebook of the calibrated codec, from `kvferry calibrate`. A listener needs it too
+    #[arg(long, value_name = "FILE")]
+    codebook: Option<PathBuf>,
     /// Pull from a `bench --listen`. Addresses of several of its NICs, with commas, add up.
     /// A load takes the flag once for each listener
     #[arg(long, value_name = "HOST:PORT", value_parser = addresses, help_heading = "Two hosts")]
@@ -124,7 +131,7 @@ struct SweepArgs {
     /// Time the engine's end-to-end checksum too
     #[arg(long)]
     checksum: bool,
-    /// With tcp: raw, lossless, fp8, int8 or int4
+    /// With tcp: raw, lossless, fp8, int8, int4, or calibrated with --codebook
     #[arg(long, value_name = "NAME", default_value = "raw")]
     codec: String,
     /// Keep both pools on the GPU with this ordinal; shm then means CUDA IPC
@@ -157,7 +164,7 @@ enum LayoutFlag {
 }
 
 impl SweepArgs {
-    fn sweep(&self, load: Option<Load>) -> Result<Sweep, Failure> {
+    fn sweep(&self, load: Option<Load>, codebook: Option<Codebook>) -> Result<Sweep, Failure> {
         let transport = match (self.transport, self.private_memory) {
             (TransportFlag::Tcp, false) => Transport::Tcp,
             (TransportFlag::Shm, false) => Transport::Shm,
@@ -170,7 +177,9 @@ impl SweepArgs {
         let shape = match (&self.model, self.bytes_per_token) {
             (Some(model), _) => bench::model_shape(model, self.cache_dtype)?,
             (None, Some(bytes)) => bench::shape_of_size(bytes).map_err(failure)?.into(),
-            (None, None) => bench::DEFAULT_SHAPE.into(),
+            (None, None) => {
+                codebook.as_ref().map_or(bench::DEFAULT_SHAPE.into(), bench::codebook_shape)
+            }
         };
         let mut sweep = Sweep::new(shape, transport);
         sweep.model.clone_from(&self.model);
@@ -186,7 +195,7 @@ impl SweepArgs {
             };
             sweep.tokens = self.tokens.iter().map(count).collect::<Result<_, _>>()?;
         }
-        sweep.load = load;
+        (sweep.load, sweep.codebook) = (load, codebook);
         sweep.repeat = self.repeat;
         sweep.gap = self.gap;
         sweep.beside = self.beside;
@@ -201,10 +210,11 @@ impl SweepArgs {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let Some(out) = &args.out else { return serve(args) };
-    let inputs = [args.access.files(), Vec::from_iter(args.load.trace.clone())];
-    destinations::check(&[out], &inputs.concat())?;
+    let inputs = [&args.load.trace, &args.codebook].into_iter().flatten().cloned();
+    destinations::check(&[out], &Vec::from_iter(inputs.chain(args.access.files())))?;
     let load = args.load.load(&args.sweep.tokens, args.connect.len() + args.prefill.len())?;
-    let mut sweep = args.sweep.sweep(load)?;
+    let mut sweep =
+        args.sweep.sweep(load, args.codebook.as_ref().map(Codebook::open).transpose()?)?;
     let api_key = std::env::var("VLLM_API_KEY").ok();
     let find = |decode| Servers::find(&args.prefill, decode, api_key.as_deref());
     let servers = args.decode.as_deref().map(find).transpose()?;
@@ -213,7 +223,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     note.iter().for_each(|note| output::tell(format_args!("note: {note}")));
     let mut result = match servers {
         Some(servers) => with_bar(|progress| servers.run(&sweep, progress)),
-        None => run_sweep(&sweep, &args.connect, &args.access),
+        None => run_sweep(&sweep, &args.connect, &args.access, args.codebook.as_deref()),
     }?;
     result.notes.extend(note);
     // The tables come first: they are what is left of a long run if the disk is full.
@@ -225,6 +235,12 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 /// Drops the default sizes that cannot run here, and says which.
 fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<String> {
     let (dropped, want) = match servers {
+        None if sweep.codebook.is_some() => {
+            let quick = sweep.tokens.partition_point(|&it| it <= MOST_CALIBRATED_TOKENS);
+            let slow = sweep.tokens.split_off(quick);
+            let large = sweep.drop_sizes_that_do_not_fit(args.connect.is_empty());
+            if large.is_empty() { (slow, "time") } else { (large, "memory") }
+        }
         None => (sweep.drop_sizes_that_do_not_fit(args.connect.is_empty()), "memory"),
         Some(servers) => {
             let fitting =
@@ -239,13 +255,14 @@ fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<Str
 
 /// Runs a sweep between this process and a second one.
 pub(super) fn run_locally(sweep: &Sweep) -> Result<TransferResult, Failure> {
-    run_sweep(sweep, &[], &AccessArgs::default())
+    run_sweep(sweep, &[], &AccessArgs::default(), None)
 }
 
 fn run_sweep(
     sweep: &Sweep,
     listeners: &[String],
     flags: &AccessArgs,
+    codebook: Option<&Path>,
 ) -> Result<TransferResult, Failure> {
     let access = flags.load(!listeners.is_empty())?;
     if access.tls.is_some() && sweep.transport != Transport::Tcp {
@@ -254,6 +271,7 @@ fn run_sweep(
     let process = |_| {
         let mut command = second_process::command("bench")?;
         command.args(flags.tls_flags());
+        command.args(codebook.iter().flat_map(|path| ["--codebook".as_ref(), path.as_os_str()]));
         Ok(Sender::Process(command.into()))
     };
     let senders = match listeners {
@@ -274,8 +292,9 @@ fn with_bar(
 
 fn serve(args: &Args) -> Result<(), Failure> {
     let access = args.access.load(args.listen.is_some())?;
-    let Some(address) = &args.listen else { return Ok(bench::serve_parent(access)?) };
-    let listener = Listener::bind(address, access, u64::from(args.max_pool_mib) * MIB);
+    let codebook = args.codebook.as_ref().map(Codebook::open).transpose()?;
+    let Some(address) = &args.listen else { return Ok(bench::serve_parent(access, codebook)?) };
+    let listener = Listener::bind(address, access, u64::from(args.max_pool_mib) * MIB, codebook);
     let listener = listener.map_err(|error| match error {
         bench::Error::Unguarded => Failure::usage(format_args!(
             "listening on {address} lets other hosts in: set KVFERRY_SECRET, or pass \
