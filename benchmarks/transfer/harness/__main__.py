@@ -14,6 +14,7 @@ from .report import Targets
 from .sections.codecs import codecs
 from .sections.congestion import bbr
 from .sections.costs import costs
+from .sections.load import fan_in, planned
 from .sections.network import links, scaling
 from .sections.speed import private, shm, sockets, tcp
 from .sections.tails import beside, idle, sweep
@@ -36,6 +37,8 @@ SECTIONS = {
         idle,
         beside,
         sweep,
+        fan_in,
+        planned,
     )
 }
 # Larger requests would meet their own pages again in the rivals' pools.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .processes import finish, running
-from .workload import Times
+from .workload import Load, Times
 
 TCP = ("--transport", "tcp")
 SHARED = ("--transport", "shm")
@@ -92,3 +92,24 @@ def bench(
         "--layout", layout, "--tokens", sizes, "--repeat", 1, *flags, settings=settings
     ) as run:
         return run.result()
+
+
+def traffic(rate: float, requests: int, mix: Mapping[int, float]) -> list[object]:
+    """The flags from which `bench` and `plan` draw the same arrivals."""
+    shares = ",".join(f"{tokens}:{share}" for tokens, share in mix.items())
+    return ["--rate", rate, "--requests", requests, "--tokens", shares, "--seed", 0]
+
+
+def load(
+    senders: int, rate: float, requests: int, mix: Mapping[int, float], *flags: object
+) -> Load:
+    """Makes a load of this mix of tokens and shares."""
+    with started("--senders", senders, *traffic(rate, requests, mix), *flags) as run:
+        finish(run.process)
+        rows = json.loads(run.out.read_text())["rows"]
+    peers, first = sorted({row["peer"] for row in rows}), rows[0]["rx_t_start_unix"]
+    schedule = [
+        (row["rx_t_start_unix"] - first, row["input_tokens_est"], peers.index(row["peer"]))
+        for row in rows
+    ]
+    return Load(schedule, [row["rx_total_s"] for row in rows])

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from . import kvferry
 from .processes import first_line, output_of, running
 
+# What a shaped link may send at once after a pause.
+BURST = "512k"
+
 
 @dataclass(frozen=True)
 class Link:
@@ -25,11 +28,11 @@ class FarHost:
         self.namespace = f"/proc/{pid}/ns/net"
         self.enter = ["nsenter", f"--net={self.namespace}"]
 
-    def cable(self, gigabits: float) -> Link:
+    def cable(self, gigabits: float, burst: str = BURST) -> Link:
         """Adds a veth pair, with the usual 1,500-byte frames, on which this host sends at a rate."""
         name = self._next_name()
         output_of(f"ip link add {name} type veth peer name {name} netns {self.pid}".split())
-        return self._bring_up(name, gigabits)
+        return self._bring_up(name, gigabits, burst)
 
     @contextlib.contextmanager
     def long_line(self, round_trip_ms: float, gigabits: float | None) -> Iterator[Link]:
@@ -59,14 +62,14 @@ class FarHost:
         cls._links_made += 1
         return f"link{cls._links_made}"
 
-    def _bring_up(self, name: str, gigabits: float | None) -> Link:
+    def _bring_up(self, name: str, gigabits: float | None, burst: str = BURST) -> Link:
         link = Link(f"10.0.{self._links_made}.1", f"10.0.{self._links_made}.2")
         for enter, address in (([], link.near), (self.enter, link.far)):
             output_of([*enter, "ip", "address", "add", f"{address}/24", "dev", name])
             output_of([*enter, "ip", "link", "set", name, "up"])
         if gigabits:
-            shaper = f"tc qdisc add dev {name} root tbf rate {gigabits}gbit burst 512k latency 50ms"
-            output_of([*self.enter, *shaper.split()])
+            shaper = f"tbf rate {gigabits}gbit burst {burst} latency 50ms"
+            output_of([*self.enter, *f"tc qdisc add dev {name} root {shaper}".split()])
         return link
 
 

@@ -15,6 +15,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,32 +31,39 @@ WORD_NUMBERS = np.arange(PIECE_BYTES // 8)
 class Pool:
     """One side's pages, in huge pages where the system gives them."""
 
-    def __init__(self, is_source: bool, layout: str) -> None:
-        memory = mmap.mmap(-1, PIECES * PIECE_BYTES, mmap.MAP_PRIVATE)
+    def __init__(self, is_source: bool, layout: str, pages: int = POOL_PAGES) -> None:
+        pieces, self.region_bytes = REGIONS * pages, pages * PIECE_BYTES
+        memory = mmap.mmap(-1, pieces * PIECE_BYTES, mmap.MAP_PRIVATE)
         memory.madvise(mmap.MADV_HUGEPAGE)
-        self.pieces = np.ndarray((PIECES, len(WORD_NUMBERS)), np.int64, memory)
+        self.pieces = np.ndarray((pieces, len(WORD_NUMBERS)), np.int64, memory)
         self.address: int = self.pieces.ctypes.data
         if is_source:
-            np.add(first_words(np.arange(PIECES)), WORD_NUMBERS, out=self.pieces)
+            np.add(first_words(np.arange(pieces)), WORD_NUMBERS, out=self.pieces)
         else:
             self.pieces.fill(0)
-        self.orders = [np.arange(POOL_PAGES), np.arange(POOL_PAGES)]
-        if layout == "fragmented":
-            self.orders = list(map(np.random.default_rng(7).permutation, self.orders))
+        self.orders = [self.order(layout, pages, of_source) for of_source in (True, False)]
+
+    @staticmethod
+    def order(layout: str, pages: int, of_source: bool) -> Numbers:
+        """A side's pages, in the order in which requests take them."""
+        shuffle = np.random.default_rng(7 + of_source).permutation
+        return shuffle(pages) if layout == "fragmented" else np.arange(pages)
+
+    @staticmethod
+    def pieces_of(order: Numbers, places: Numbers) -> Numbers:
+        """The pieces, region by region, of the pages at these places in an order."""
+        region_starts = np.arange(REGIONS) * len(order)
+        return np.add.outer(region_starts, order.take(places, mode="wrap")).flatten()
 
     def region_addresses(self) -> list[int]:
-        return list(range(self.address, self.address + self.pieces.nbytes, REGION_BYTES))
+        return list(range(self.address, self.address + self.pieces.nbytes, self.region_bytes))
 
     def requests(self, sizes: list[int]) -> Iterator[tuple[Numbers, Numbers]]:
         """Each request's pieces at the source and at the target."""
-        region_starts = np.arange(0, PIECES, POOL_PAGES)
         start = 0
         for tokens in sizes:
             places = np.arange(start, start := start + tokens // PAGE_TOKENS)
-            source, target = (
-                np.add.outer(region_starts, order.take(places, mode="wrap")).flatten()
-                for order in self.orders
-            )
+            source, target = (self.pieces_of(order, places) for order in self.orders)
             yield source, target
 
     def check_and_wipe(self, source: Numbers, target: Numbers) -> None:
@@ -103,6 +111,13 @@ class Mooncake:
         """Mooncake's own threads answer."""
 
 
+def describe_pieces(agent: Any, owner: str, address: int, count: int) -> object:
+    """Describes all pieces to NIXL once, as vLLM does, so that a request is only indices."""
+    starts = address + PIECE_BYTES * np.arange(count)
+    rows = np.column_stack([starts, np.full(count, PIECE_BYTES), np.zeros_like(starts)])
+    return agent.prep_xfer_dlist(owner, rows.astype(np.uint64), "DRAM")
+
+
 class Nixl:
     def __init__(self, pool: Pool, operation: str, other: Connection, leads: bool) -> None:
         api = importlib.import_module("nixl_cu12._api")
@@ -116,14 +131,8 @@ class Nixl:
         their_address, their_metadata = other.recv()
         if leads:
             their_name = self.agent.add_remote_agent(their_metadata)
-            self.own_list = self.describe_pieces("NIXL_INIT_AGENT", pool.address)
-            self.their_list = self.describe_pieces(their_name, their_address)
-
-    def describe_pieces(self, owner: str, address: int) -> object:
-        """All pieces are described once, as vLLM does, so that a request is only indices."""
-        starts = address + PIECE_BYTES * np.arange(PIECES)
-        rows = np.column_stack([starts, np.full(PIECES, PIECE_BYTES), np.zeros_like(starts)])
-        return self.agent.prep_xfer_dlist(owner, rows.astype(np.uint64), "DRAM")
+            self.own_list = describe_pieces(self.agent, "NIXL_INIT_AGENT", pool.address, PIECES)
+            self.their_list = describe_pieces(self.agent, their_name, their_address, PIECES)
 
     def prepare(self, own: Numbers, theirs: Numbers) -> Callable[[], None]:
         lists = self.own_list, np.int32(own), self.their_list, np.int32(theirs)

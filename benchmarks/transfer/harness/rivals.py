@@ -1,12 +1,14 @@
 """The peers at their best settings, and the machine with no engine at all."""
 
+import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from .processes import output_of
-from .workload import Times
+from .workload import Load, Times
 
 MOONCAKE_SETTINGS = {
     "MC_LOG_LEVEL": "ERROR",
@@ -46,6 +48,16 @@ def ucx_shared_memory_settings(layout: str) -> dict[str, str]:
 def nixl_tcp(operation: str, layout: str, requests: Sequence[int]) -> Times:
     """NIXL over TCP."""
     return _peer(["nixl", operation, layout], requests, ucx_tcp_settings(layout))
+
+
+def nixl_load(operation: str, waiting: str, layout: str, like: Load) -> Load:
+    """NIXL over TCP, on another run's schedule."""
+    with tempfile.NamedTemporaryFile("w") as schedule:
+        json.dump(like.schedule, schedule)
+        schedule.flush()
+        command = [sys.executable, "-m", "harness.nixl_load", operation, waiting, layout]
+        printed = output_of([*command, schedule.name], ucx_tcp_settings(layout))
+    return Load(like.schedule, list(map(float, printed.split())))
 
 
 def nixl_shared_memory(layout: str, requests: Sequence[int]) -> Times:

@@ -1,7 +1,7 @@
 """What every contender moves, and the times that come back."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 REGIONS = 96
@@ -51,3 +51,26 @@ class Times:
     def speed(self, size: int) -> float:
         """That median as gigabytes (1e9) a second."""
         return size * TOKEN_BYTES / self.median(size) / 1e9
+
+
+@dataclass(frozen=True)
+class Load:
+    """Requests that arrived on a schedule, and the seconds of each from its arrival."""
+
+    # Each one's arrival in seconds, its tokens and its sender.
+    schedule: Sequence[tuple[float, int, int]]
+    seconds: Sequence[float]
+
+    @staticmethod
+    def mean_bytes(mix: Mapping[int, float]) -> float:
+        """Of a request in a mix of tokens and shares."""
+        return TOKEN_BYTES * sum(tokens * share for tokens, share in mix.items())
+
+    def percentile(self, percent: int) -> float:
+        """Of the seconds of all requests."""
+        return statistics.quantiles(self.seconds, n=100, method="inclusive")[percent - 1]
+
+    def speed(self) -> float:
+        """Gigabytes (1e9) a second, from the first arrival to the last end."""
+        end = max(it[0] + seconds for it, seconds in zip(self.schedule, self.seconds, strict=True))
+        return sum(it[1] for it in self.schedule) * TOKEN_BYTES / (end - self.schedule[0][0]) / 1e9

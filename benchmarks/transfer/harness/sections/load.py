@@ -1,0 +1,113 @@
+"""Under load: many senders beside NIXL, and `plan` beside `bench`."""
+
+import functools
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from .. import kvferry, rivals
+from ..links import far_host
+from ..processes import output_of
+from ..report import Targets, print_table
+from ..workload import PAGE_TOKENS, POOL_PAGES, Load, Plan
+
+SENDERS = 8
+# A burst fills the receiver's pool once, so nobody checks or waits for pages during it.
+BURST_TOKENS = 512
+BURST_REQUESTS = POOL_PAGES * PAGE_TOKENS // BURST_TOKENS
+MIX = {16: 0.5, 128: 0.3, 512: 0.2}
+REQUESTS = 1000
+NIXL_WAYS = [("read", "thread"), ("write", "thread"), ("write", "poll"), ("read", "poll")]
+# Only the ways with this share of NIXL's best throughput go on to the load.
+CONTENDS = 0.6
+
+LINK_GBIT = 10
+LINK_SENDERS = 4
+LINK_MIX = {128: 0.6, 512: 0.3, 1024: 0.1}
+LINK_REQUESTS = 5000
+# The cache of SmolLM2-135M: 23,040 bytes a token.
+LINK_MODEL = {"model_type": "llama", "num_hidden_layers": 30, "num_key_value_heads": 3}
+LINK_MODEL |= {"num_attention_heads": 9, "head_dim": 64, "hidden_size": 576}
+
+
+def fan_in(plan: Plan, targets: Targets) -> None:
+    """8 senders to one receiver over TCP, beside NIXL: a burst, then a steady load"""
+    for layout in plan.layouts:
+        ways = _bursts(plan, targets, layout)
+        capacity, rows = max(ways.values()), []
+        for share in (0.6, 0.85):
+            rate = share * capacity * 1e9 / Load.mean_bytes(MIX)
+            ours = kvferry.load(SENDERS, rate, REQUESTS, MIX, "--layout", layout)
+            theirs = [
+                rivals.nixl_load(*way, layout, ours)
+                for way, speed in ways.items()
+                if speed >= CONTENDS * capacity
+            ]
+            best = {at: min(run.percentile(at) for run in theirs) for at in (50, 99)}
+            times = [it for at in best for it in (ours.percentile(at), best[at])]
+            rows.append([f"{share:.0%}", f"{rate:.0f}", *(f"{it * 1e3:.2f}" for it in times)])
+            what = f"{SENDERS} senders, {layout}, p99 over NIXL's at {share:.0%} of its throughput"
+            targets.at_most(what, ours.percentile(99) / best[99], 0.5, "x")
+        header = ["Of NIXL's throughput", "Requests a second", "p50, ms", "NIXL", "p99, ms", "NIXL"]
+        print_table(f"{SENDERS} senders under load, {layout}", header, rows)
+
+
+def _bursts(plan: Plan, targets: Targets, layout: str) -> dict[tuple[str, str], float]:
+    """Returns NIXL's GB/s from many senders, in each of its ways."""
+    speeds: dict[tuple[object, int], float] = {}
+
+    def keep(name: object, senders: int, speed: float) -> None:
+        speeds[name, senders] = max(speed, speeds.get((name, senders), 0))
+
+    for _ in range(plan.rounds):
+        in_turn = kvferry.bench(layout, BURST_REQUESTS * [BURST_TOKENS]).speed(BURST_TOKENS)
+        keep("in turn", 1, in_turn)
+        for senders in (1, SENDERS):
+            ours = kvferry.load(senders, 1e9, BURST_REQUESTS, {BURST_TOKENS: 1}, "--layout", layout)
+            keep("kvferry", senders, ours.speed())
+            for way in NIXL_WAYS:
+                keep(way, senders, rivals.nixl_load(*way, layout, ours).speed())
+    names = {"kvferry": "kvferry"} | {way: "NIXL, {}, {}".format(*way) for way in NIXL_WAYS}
+    rows = [[names[it], *(f"{speeds[it, count]:.2f}" for count in (1, SENDERS))] for it in names]
+    rows.insert(1, ["kvferry, one request at a time", f"{speeds['in turn', 1]:.2f}", ""])
+    title = f"A burst of {BURST_REQUESTS} requests of {BURST_TOKENS} tokens, {layout}, GB/s"
+    print_table(title, ["", "1 sender", f"{SENDERS} senders"], rows)
+    kept = speeds["kvferry", SENDERS] / max(speeds["kvferry", 1], speeds["in turn", 1])
+    targets.at_least(f"{SENDERS} senders, {layout}, share of one pair", 100 * kept, 90, "%")
+    return {way: speeds[way, SENDERS] for way in NIXL_WAYS}
+
+
+def planned(_: Plan, targets: Targets) -> None:
+    """`plan`'s p50 and p99 beside `bench`'s on a rate-limited link, at three loads"""
+    with far_host() as host, host.listening() as port, tempfile.TemporaryDirectory() as folder:
+        model, sweep = Path(folder, "config.json"), Path(folder, "sweep.json")
+        model.write_text(json.dumps(LINK_MODEL))
+        # A real link saves up no time while it is idle.
+        link = host.cable(LINK_GBIT, burst="128k")
+        across = ("--model", model, "--connect", f"{link.far}:{port}")
+        sizes = ",".join(map(str, [16, *LINK_MIX, 4096]))
+        output_of(kvferry.command(*across, "--tokens", sizes, "--repeat", 20, "--out", sweep))
+        predict = functools.partial(_predict, model)
+        rows = []
+        for share in (0.3, 0.6, 0.85):
+            rate = share / predict(1, "--transfer", sweep)["load"]
+            measured = kvferry.load(LINK_SENDERS, rate, LINK_REQUESTS, LINK_MIX, *across)
+            fitted, rated = predict(rate, "--transfer", sweep), predict(rate, "--link", LINK_GBIT)
+            rows.append([f"{share:.0%}", f"{rate:.1f}"])
+            for at in (50, 99):
+                times = [measured.percentile(at), fitted[f"p{at}_s"], rated[f"p{at}_s"]]
+                rows[-1] += [f"{it * 1e3:.2f}" for it in times]
+                error = 100 * abs(times[1] / times[0] - 1)
+                targets.at_most(f"`plan`'s error in p{at} at {share:.0%} load", error, 20, "%")
+    columns = ["`plan --transfer`", "`plan --link`"]
+    header = ["Load", "Requests a second", "p50, ms", *columns, "p99, ms", *columns]
+    print_table(f"{LINK_SENDERS} senders on a link of {LINK_GBIT} Gbit/s", header, rows)
+
+
+def _predict(model: Path, rate: float, *link: object) -> dict[str, float]:
+    """What `plan` says of raw pages that leave after prefill."""
+    traffic = kvferry.traffic(rate, LINK_REQUESTS, LINK_MIX)
+    command = [os.environ["KVFERRY"], "plan", "--model", model, *traffic, *link, "--json"]
+    options = json.loads(output_of([*command, "--prefill-workers", LINK_SENDERS]))["traffic"]
+    return next(it for it in options["options"] if it["codec"] == "raw" and not it["streamed"])
