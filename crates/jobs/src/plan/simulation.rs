@@ -1,11 +1,22 @@
 //! When requests end, if they share their workers' links.
 //!
-//! The engine sends slices of all its requests in turn, so each side of a link is a
-//! processor-sharing queue. A request ends when both its sender and its receiver would have
-//! finished it. That is exact if one side is a single worker, and a little early otherwise.
+//! Each side of a link is shared equally among its busy connections, and the engine sends slices of
+//! a peer's requests over that peer's connections in turn. So it is a processor-sharing queue on two
+//! levels. A request ends when both its sender and its receiver would have finished it. That is exact
+//! if one side is a single worker, and a little early otherwise.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
+
+/// A peer's requests up to this size have one connection, and its larger ones have others.
+const EXPRESS_BYTES: f64 = (4 << 20) as f64;
+/// How many others. The engine has one for each CPU up to four; this was measured with two.
+const BULK_CONNECTIONS: f64 = 2.0;
+/// A request's first byte and its confirmation wait behind what others have queued in the kernel.
+/// Together that is this long for each other request, as fitted to `bench` at 5 and 10 Gbit/s.
+const QUEUED_S: f64 = 1.5e-3;
+/// On a faster link it is no more than two slices.
+const MOST_QUEUED_BYTES: f64 = (2 << 20) as f64;
 
 /// Bytes that become ready together: a whole request, or some layers of a streamed one.
 #[derive(Clone, Copy)]
@@ -21,19 +32,25 @@ pub(super) struct Batch {
 
 /// When each of `requests` ends. `batches` are in the order in which they become ready.
 pub(super) fn ends(batches: &[Batch], requests: usize, bytes_per_s: f64) -> Vec<f64> {
-    let mut progress = vec![Progress { end_s: f64::NEG_INFINITY, backlog_s: None }; requests];
+    let mut progress =
+        vec![Progress { end_s: f64::NEG_INFINITY, backlog_s: None, met: 0 }; requests];
+    let mut sizes = vec![0.0; requests];
+    batches.iter().for_each(|batch| sizes[batch.request] += batch.wire_bytes);
+    let queued_s = QUEUED_S.min(MOST_QUEUED_BYTES / bytes_per_s);
     for side in 0..2 {
         let mut queues = HashMap::<u32, Queue>::new();
         for batch in batches {
-            let queue = queues.entry(batch.workers[side]).or_default();
+            let queue =
+                queues.entry(batch.workers[side]).or_insert(Queue { queued_s, ..Queue::default() });
             queue.advance_to(batch.ready_s, &mut progress);
             // The codec and the link overlap.
             let work_s = batch.coding_s[side].max(batch.wire_bytes / bytes_per_s);
-            match &mut progress[batch.request].backlog_s {
-                Some(backlog_s) => *backlog_s += work_s,
+            match &mut progress[batch.request] {
+                Progress { backlog_s: Some(backlog_s), .. } => *backlog_s += work_s,
                 idle => {
-                    *idle = Some(0.0);
-                    queue.add(batch.request, work_s);
+                    (idle.backlog_s, idle.met) = (Some(0.0), queue.sharers);
+                    let route = (batch.workers[1 - side], sizes[batch.request] <= EXPRESS_BYTES);
+                    queue.add(route, batch.request, work_s);
                 }
             }
         }
@@ -48,41 +65,86 @@ struct Progress {
     /// While it is in a queue, the work of the batches that came since. A request has one share of
     /// the link, however many of its batches are ready.
     backlog_s: Option<f64>,
+    /// How many others it found in that queue.
+    met: usize,
 }
+
+/// A peer, and whether the requests to or from it are small.
+type Route = (u32, bool);
 
 #[derive(Default)]
 struct Queue {
     now_s: f64,
-    /// The service that a request would have had, had it been there since the queue was last empty.
+    /// Only those that have requests.
+    flows: Vec<Flow>,
+    sharers: usize,
+    queued_s: f64,
+}
+
+/// The requests that share some connections.
+struct Flow {
+    route: Route,
+    /// The service that a request would have had, had it been there since the flow was last empty.
     served_s: f64,
     /// Requests, by the `served_s` at which they end. Positive floats sort as their bits do.
     waiting: BinaryHeap<Reverse<(u64, usize)>>,
 }
 
-impl Queue {
+impl Flow {
+    fn connections(&self) -> f64 {
+        if self.route.1 { 1.0 } else { BULK_CONNECTIONS }
+    }
+
+    /// The service that each connection needs until this flow's next request ends.
+    fn left_s(&self) -> f64 {
+        let due_s = self.waiting.peek().map_or(f64::INFINITY, |it| f64::from_bits(it.0.0));
+        (due_s - self.served_s).max(0.0) * self.waiting.len() as f64 / self.connections()
+    }
+
     fn add(&mut self, request: usize, work_s: f64) {
         self.waiting.push(Reverse(((self.served_s + work_s).to_bits(), request)));
     }
+}
+
+impl Queue {
+    fn add(&mut self, route: Route, request: usize, work_s: f64) {
+        let at = self.flows.iter().position(|it| it.route == route).unwrap_or_else(|| {
+            self.flows.push(Flow { route, served_s: 0.0, waiting: BinaryHeap::new() });
+            self.flows.len() - 1
+        });
+        self.flows[at].add(request, work_s);
+        self.sharers += 1;
+    }
 
     fn advance_to(&mut self, time_s: f64, progress: &mut [Progress]) {
-        while let Some(&Reverse((due, request))) = self.waiting.peek() {
-            let (due_s, sharers) = (f64::from_bits(due), self.waiting.len() as f64);
-            let end_s = self.now_s + (due_s - self.served_s) * sharers;
-            if end_s > time_s {
-                self.served_s += (time_s - self.now_s) / sharers;
-                self.now_s = time_s;
-                return;
+        while let Some((next, left_s)) =
+            self.flows.iter().map(Flow::left_s).enumerate().min_by(|a, b| a.1.total_cmp(&b.1))
+        {
+            let connections: f64 = self.flows.iter().map(Flow::connections).sum();
+            let each_s = left_s.min((time_s - self.now_s) / connections);
+            for flow in &mut self.flows {
+                flow.served_s += each_s * flow.connections() / flow.waiting.len() as f64;
             }
-            (self.now_s, self.served_s) = (end_s, due_s);
-            self.waiting.pop();
+            if each_s < left_s {
+                break;
+            }
+            self.now_s = time_s.min(self.now_s + each_s * connections);
+            let flow = &mut self.flows[next];
+            let Reverse((_, request)) = flow.waiting.pop().expect("a flow has a request");
             let it = &mut progress[request];
-            it.end_s = it.end_s.max(end_s);
             if let Some(work_s) = it.backlog_s.take().filter(|&work_s| work_s > 0.0) {
-                self.add(request, work_s);
+                flow.add(request, work_s);
                 it.backlog_s = Some(0.0);
+                continue;
+            }
+            self.sharers -= 1;
+            let others = (it.met + self.sharers) as f64 / 2.0;
+            it.end_s = it.end_s.max(self.now_s + others * self.queued_s);
+            if flow.waiting.is_empty() {
+                self.flows.swap_remove(next);
             }
         }
-        (self.now_s, self.served_s) = (time_s, 0.0);
+        self.now_s = time_s;
     }
 }
 
@@ -99,13 +161,24 @@ mod tests {
     fn requests_share_a_sender_or_a_receiver_and_otherwise_do_not_meet() {
         let beside =
             |workers| ends(&[batch(0, 0.0, [0, 0], 4.0), batch(1, 1.0, workers, 1.0)], 2, 1.0);
-        assert_eq!([beside([0, 1]), beside([1, 0])], [[5.0, 3.0]; 2]);
+        let shared = [5.0, 3.0 + QUEUED_S];
+        assert_eq!([beside([0, 1]), beside([1, 0])], [shared; 2]);
         assert_eq!(beside([1, 1]), [4.0, 2.0]);
         let streamed =
             [batch(0, 0.0, [0, 0], 2.0), batch(0, 0.5, [0, 0], 2.0), batch(1, 1.0, [0, 0], 1.0)];
-        assert_eq!(ends(&streamed, 2, 1.0), [5.0, 3.0]);
+        assert_eq!(ends(&streamed, 2, 1.0), shared);
         let slow_to_decode = Batch { coding_s: [1.0, 7.0], ..batch(0, 0.0, [0, 0], 4.0) };
         assert_eq!(ends(&[slow_to_decode], 1, 1.0), [7.0]);
+    }
+
+    #[test]
+    fn a_small_request_has_one_connection_however_many_large_ones_share_the_others() {
+        for large in [1, 5] {
+            let mut batches = Vec::from_iter((1..=large).map(|it| batch(it, 0.0, [0, 0], 1e9)));
+            batches.push(batch(0, 0.0, [0, 0], 1e6));
+            let expected = 1.0 + BULK_CONNECTIONS + large as f64 * QUEUED_S;
+            assert!((ends(&batches, large + 1, 1e6)[0] - expected).abs() < 1e-9);
+        }
     }
 
     #[test]
