@@ -72,7 +72,8 @@ def pattern(name: str) -> dict[str, Any]:
         return {}
     types = kind().layer_types or []
     if len(set(types)) < 2:
-        return {}
+        unused = getattr(kind(), "sliding_window", None) and set(types) == {"full_attention"}
+        return {"_full_every": 1} if unused else {}
     period = types.index("full_attention") + 1 if "full_attention" in types else 0
     regular = period and all(
         (it == "full_attention") == (at % period == 0) for at, it in enumerate(types[:-1], 1)

@@ -75,6 +75,7 @@ impl Reader {
         if fields.or("multi_query", false)? && !fields.or("new_decoder_architecture", false)? {
             kv_heads = 1;
         }
+        fields.ignore(&["num_attention_heads_per_layer"]);
         let mut key = fields.size_or("head_dim", hidden / heads)?;
         let mut value = fields.optional_size("v_head_dim")?;
         fields.ignore_if(&["attention_head_dim", "kv_channels"], |it| it == key);
