@@ -120,7 +120,7 @@ def _in_blocks(
 @contextlib.contextmanager
 def observed(model: Any, observer: Observer) -> Iterator[None]:
     """Routes the model's attention through the observer, and then puts everything back."""
-    if not isinstance(model, PreTrainedModel) or not model._can_set_attn_implementation():
+    if not model._can_set_attn_implementation():
         raise ValueError(
             f"{type(model).__name__} does not use the AttentionInterface of transformers, "
             "so its attention cannot be observed"
@@ -139,10 +139,32 @@ def observed(model: Any, observer: Observer) -> Iterator[None]:
         model.eval()
         for config in configs.values():
             config._attn_implementation_internal = NAME
-        yield
+        # A module that was compiled in place would trace the observer.
+        with torch.compiler.set_stance("force_eager"):
+            yield
     finally:
         _observer.reset(token)
         for config, implementation in were:
             config._attn_implementation_internal = implementation
         for module in training:
             module.training = True
+
+
+def unwrapped(model: Any) -> Any:
+    """The `transformers` model inside wrappers such as torch.compile's, peft's or DDP's.
+
+    LoRA layers lie within it, and so stay in effect.
+    """
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            return module
+        if getattr(getattr(module, "active_peft_config", None), "is_prompt_learning", False):
+            raise ValueError(
+                "this adapter adds virtual tokens, which cannot be observed; "
+                "pass its get_base_model() to measure the model without them"
+            )
+    raise ValueError(
+        f"{type(model).__name__} holds no model of transformers, so it has no AttentionInterface "
+        "through which to observe its attention"
+    )

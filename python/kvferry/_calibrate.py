@@ -24,9 +24,10 @@ def calibrate(
     """
     import torch
 
-    from ._attention import observed
+    from ._attention import observed, unwrapped
     from ._runner import Runner
 
+    model = unwrapped(model)
     if not (max_kl is None or 1e-6 <= max_kl <= 10) or tensor_parallel < 1:
         raise ValueError("max_kl must be 0.000001 to 10 nats, and tensor_parallel at least 1")
     _native.check_writable(out)

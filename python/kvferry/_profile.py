@@ -32,8 +32,9 @@ def profile(
     """
     import torch
 
-    from ._attention import Call, as_bytes, observed
+    from ._attention import Call, as_bytes, observed, unwrapped
 
+    model = unwrapped(model)
     if ctx < 1 or queries < 1:
         raise ValueError("ctx and queries must be at least 1")
     paths = [os.path.realpath(path) for path in (out, rows) if path is not None]

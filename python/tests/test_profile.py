@@ -110,3 +110,13 @@ def test_bad_requests_are_refused(seeded, tmp_path):
             kvferry.profile(model, text, ctx=ctx)
     with pytest.raises(OSError, match="folder"):
         kvferry.profile(model, IDS, ctx=50, out=tmp_path)
+
+
+def test_compiled_and_wrapped_models_give_the_profile_of_the_model_within(seeded):
+    model, ids = seeded("llama"), list(range(64))
+    expected = kvferry.profile(model, ids, ctx=64)["overall"]
+    compiled = torch.compile(model, backend="eager")
+    for wrapped in compiled, torch.nn.DataParallel(compiled):
+        assert kvferry.profile(wrapped, ids, ctx=64)["overall"] == expected
+    model.base_model.compile(backend="eager")
+    assert kvferry.profile(model, ids, ctx=64)["overall"] == expected

@@ -68,7 +68,10 @@ def defaults(name: str) -> dict[str, Any]:
 def pattern(name: str) -> dict[str, Any]:
     """Where `layer_types` is absent, every so many layers are full. 0 says that it is needed."""
     kind = CONFIG_MAPPING[name]
-    if "layer_types" not in kind.__dataclass_fields__ or "max_window_layers" in kind.__dataclass_fields__:
+    if (
+        "layer_types" not in kind.__dataclass_fields__
+        or "max_window_layers" in kind.__dataclass_fields__
+    ):
         return {}
     types = kind().layer_types or []
     if len(set(types)) < 2:
@@ -107,7 +110,9 @@ def real_bytes(name: str) -> int | None:
             cache = model(torch.ones(1, TOKENS, dtype=torch.long), use_cache=True).past_key_values
         total = 0
         for layer in cache.layers:
-            tokens = {"DynamicLayer": TOKENS, "DynamicSlidingWindowLayer": WINDOW}[type(layer).__name__]
+            tokens = {"DynamicLayer": TOKENS, "DynamicSlidingWindowLayer": WINDOW}[
+                type(layer).__name__
+            ]
             total += sum(2 * tokens * it[0, :, 0].numel() for it in (layer.keys, layer.values))
         return total
     except Exception as error:
@@ -123,7 +128,9 @@ def described_bytes(name: str) -> int:
     types = getattr(CONFIG_MAPPING[name](**small(name)), "layer_types", None)
     windowed = fields.get("sliding_window") and fields.get("use_sliding_window", True)
     types = types or ["sliding_attention" if windowed else ""] * LAYERS
-    return 4 * kv_heads * width * sum(WINDOW if it == "sliding_attention" else TOKENS for it in types)
+    return (
+        4 * kv_heads * width * sum(WINDOW if it == "sliding_attention" else TOKENS for it in types)
+    )
 
 
 def write() -> None:
@@ -132,14 +139,21 @@ def write() -> None:
         fields = CONFIG_MAPPING[name].__dataclass_fields__
         plain = not {"text_config", "is_decoder", "decoder_layers", "kv_lora_rank"} & fields.keys()
         plain |= name == "gpt_neox"
-        if plain and (real := real_bytes(name)) and {"num_attention_heads"} <= defaults(name).keys():
+        if (
+            plain
+            and (real := real_bytes(name))
+            and {"num_attention_heads"} <= defaults(name).keys()
+        ):
             table |= {name: defaults(name)} if real == described_bytes(name) else {}
     lines = (f"{json.dumps(name)}: {json.dumps(table[name])}" for name in sorted(table))
     (FOLDER / "model_types.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def check(kvferry: str) -> None:
-    names = json.loads((FOLDER / "model_types.json").read_text()).keys() - {*OWN_RULES, *TEXT_HALVES}
+    names = json.loads((FOLDER / "model_types.json").read_text()).keys() - {
+        *OWN_RULES,
+        *TEXT_HALVES,
+    }
     wrong = []
     for name in sorted(names):
         # As a user may write it, and as transformers saves it.
@@ -148,7 +162,11 @@ def check(kvferry: str) -> None:
                 print(json.dumps(fields | {"model_type": name}), file=file, flush=True)
                 flags = f"plan --model {file.name} --tokens {TOKENS} --link 1 --requests 1 --json"
                 ran = subprocess.run([kvferry, *flags.split()], capture_output=True, text=True)
-            if ran.returncode and "`layer_types` is missing" in ran.stderr and "layer_types" not in fields:
+            if (
+                ran.returncode
+                and "`layer_types` is missing" in ran.stderr
+                and "layer_types" not in fields
+            ):
                 continue
             if ran.returncode or json.loads(ran.stdout)["bytes"] != described_bytes(name):
                 wrong.append(f"{name}: {ran.stderr.strip() or 'another size'}")

@@ -2,13 +2,14 @@
 
     python tokenizer_ids.py FOLDER
 
-Each subfolder is a tokenizer with an `expected.json`: pairs of a text and its `ids`, and pairs of
-messages and their rendering in `chats`.
+Each subfolder is a tokenizer with an `expected.json`: pairs of a text and its `ids`, and in `chats`
+messages, the template's variables and their rendering.
 """
 
 import json
 import random
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ CONVERSATIONS = [
         {
             "role": "assistant",
             "content": "<think>Hm</think>\n\n4",
+            "reasoning": "Hm",
+            "tool_calls": None,
             "call": {"z": [1, "é<"], "a": {}},
         },
         {"role": "user", "content": "Sure?"},
@@ -49,7 +52,13 @@ TEMPLATE = """{{ eos_token }}
     {% endgeneration %}
     {% if message.call is defined and tools is none %}{{ message.call | tojson }}{% endif %}
     {% if loop.index0 == found.last and not message.content.startswith('2') %}last{% endif %}
+    {%generation-%} {{ message.thinking }} {{ message.reasoning_content }} {%endgeneration%}
+    {{ message.tool_calls is defined }} {{ message.content is sequence }} {{ message is sequence }}
 {% endfor %}
+{% if tools is iterable and tools | length %}
+    {{ tools | tojson(indent=4) }} {{ tools }}
+    {{ tools | tojson(separators=(',', ':'), sort_keys=true, ensure_ascii=true) }}
+{% endif %}
 {% if add_generation_prompt %}ASSISTANT:{% endif %}
 """
 
@@ -63,11 +72,13 @@ def texts() -> list[str]:
 def write(folder: Path, tokenizer: Any) -> None:
     tokenizer.save_pretrained(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
+    render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
     expected = {
         "ids": [(text, tokenizer.encode(text, add_special_tokens=False)) for text in texts()],
         "chats": [
-            (chat, tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+            (chat, variables, render(chat, **variables))
             for chat in CONVERSATIONS
+            for variables in ({}, {"tools": [{"name": "é", "b": [1.5, {}], "a": None}]})
         ],
     }
     (folder / "expected.json").write_text(json.dumps(expected))

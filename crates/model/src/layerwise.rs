@@ -84,6 +84,22 @@ impl LoadedLayer<'_> {
         }
     }
 
+    /// Runs an attention layer in which `attend` takes the place of attention itself. It writes
+    /// the mixed values, which have the queries' shape.
+    pub fn resume_with(
+        &mut self,
+        sequence: &mut Sequence,
+        attend: impl FnOnce(&Projections, &mut [f32]),
+    ) {
+        let Self { layer, scratch, .. } = self;
+        let Mixer::Attention(block) = &mut layer.mixer else { panic!("it is no attention layer") };
+        block.forward_with(&mut sequence.hidden, &sequence.angles, scratch, |_, it, mixed| {
+            let (queries, keys, values) = (it.queries.into(), it.keys.into(), it.values.into());
+            attend(&Projections { queries, keys, values }, mixed);
+        });
+        layer.feed_forward.forward(&mut sequence.hidden, scratch);
+    }
+
     /// Runs what follows a prompt, given this layer's cache of that prompt.
     pub fn resume(&mut self, cache: &LayerCache, sequence: &mut Sequence) -> Option<Projections> {
         let Self { config, layer, scratch } = self;

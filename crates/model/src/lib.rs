@@ -30,4 +30,4 @@ pub use layerwise::{LoadedLayer, Projections, Sequence};
 pub use model::{Model, Options};
 pub use prefill::{AttentionInputs, LayerCache, Observer, Resume, Timing};
 pub use source::{Download, Source};
-pub use text::{ChatTemplate, Tokenizer};
+pub use text::{ChatTemplate, Conversation, Tokenizer};

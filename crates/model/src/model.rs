@@ -30,9 +30,11 @@ impl Model {
     /// Downloads the weights if need be, and checks them against the config.
     pub fn open(source: &Source, progress: &mut dyn FnMut(Download<'_>)) -> Result<Self> {
         let config = source.config()?;
-        let files = source.weights(progress)?;
-        let checkpoint = Checkpoint::open(&files, &config)?;
-        let mut identity = format!("{config:?}");
+        let adapter = source.adapter(progress)?;
+        let mut files = source.weights(progress)?;
+        let checkpoint = Checkpoint::open(&files, adapter.as_ref(), &config)?;
+        let mut identity = format!("{config:?} {:?}", adapter.as_ref().map(|it| &it.config));
+        files.extend(adapter.map(|it| it.weights));
         for file in &files {
             let metadata = file.metadata().map_err(Error::io("read", file))?;
             let changed =
@@ -47,7 +49,7 @@ impl Model {
         &self.config
     }
 
-    /// The safetensors files.
+    /// The safetensors files, with those of an adapter.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
     }

@@ -135,7 +135,16 @@
     }
   }
 
-  function tracesOption({ x, y, traces: all }, hidden, width) {
+  /** The request nearest to the pointer's height, among those at one x. */
+  function requestAt(traces, at, pointer) {
+    const requests = traces.flatMap(({ labels, points }) =>
+      labels.flatMap((label, index) => (points[index][0] === at ? [[label, pointer(points[index])]] : [])),
+    );
+    return requests.sort((a, b) => a[1] - b[1]).slice(0, 1).map(([label]) => [[`request ${label}`], ""]);
+  }
+
+  /** `pointer` gives a point's distance from the pointer. */
+  function tracesOption({ x, y, traces: all }, hidden, width, pointer) {
     const drawable = ([at, ...heights]) => fits(x, at) && heights.every((height) => fits(y, height));
     const traces = all
       .filter((trace) => !hidden.has(trace.name))
@@ -147,7 +156,12 @@
     const linesAt = (at) =>
       traces.flatMap((trace) => {
         const heights = trace.points.filter((point) => point[0] === at).flatMap((point) => point.slice(1));
-        if (!heights.length) return [];
+        if (!heights.length) {
+          if (trace.mark !== "line" || !trace.points.length) return [];
+          // Two files seldom have their points at the same places.
+          const [near, height] = trace.points.reduce((best, point) => (Math.abs(point[0] - at) < Math.abs(best[0] - at) ? point : best));
+          return [[[swatch(trace.mark, traceColour(trace)), `${trace.name}, at ${show(x, near)}`], show(y, height)]];
+        }
         const ends = new Set([Math.min(...heights), Math.max(...heights)].map((end) => show(y, end)));
         const name = ends.size > 1 ? `${trace.name}, range` : trace.name;
         return [[[swatch(trace.mark, traceColour(trace)), name], [...ends].join(" to ")]];
@@ -159,13 +173,18 @@
       tooltip: {
         trigger: "axis",
         axisPointer: { axis: "x", snap: true, lineStyle: { color: css("--soft") } },
-        formatter: ([{ value: [at] }]) => tip([[[x.title], show(x, at)], ...linesAt(at)]),
+        formatter: ([{ value: [at] }]) => tip([[[x.title], show(x, at)], ...linesAt(at), ...requestAt(all.filter(({ name }) => !hidden.has(name)), at, pointer)]),
       },
     };
   }
 
-  /** A map's colours run over this range. A share always uses the whole, so that maps compare. */
-  function mapRange({ value, cells }) {
+  /** Every map on the page, with its file. They share one choice of metric and one colour scale. */
+  const maps = [];
+  const mapsLike = ({ value }) => maps.filter(({ plot }) => plot.value.title === value.title);
+
+  /** A map's colours run over this range. A share always uses the whole. */
+  function mapRange(plot) {
+    const [value, cells] = [plot.value, mapsLike(plot).flatMap((map) => map.plot.cells)];
     if (isCategorical(value)) return [0, value.categories.length - 1];
     return [0, value.unit === "share" ? 1 : Math.ceil(cells.reduce((most, cell) => Math.max(most, cell[2]), 1))];
   }
@@ -173,8 +192,19 @@
   const mapColours = ({ value }) =>
     isCategorical(value) ? colours("--series").slice(0, value.categories.length) : colours("--ramp");
 
+  /** The value of one layer and head in each file that has it. */
+  function mapLines(own, [column, row]) {
+    const place = [show(own.x, column), show(own.y, row)];
+    const files = new Map(mapsLike(own).map(({ file, plot }) => [file, plot]));
+    const values = [...files].map(([file, { x, y, value, cells }]) => {
+      const cell = cells.find((cell) => show(x, cell[0]) === place[0] && show(y, cell[1]) === place[1]);
+      return [[files.size > 1 ? file : value.title], cell && cell[2] !== null ? show(value, cell[2]) : "-"];
+    });
+    return [[[own.x.title], place[0]], [[own.y.title], place[1]], ...values];
+  }
+
   function mapOption(plot, width) {
-    const { x, y, value, cells } = plot;
+    const { x, y, cells } = plot;
     const [min, max] = mapRange(plot);
     return {
       xAxis: { ...axisOption(x, [], width), axisLine: { show: false } },
@@ -187,12 +217,12 @@
         itemStyle: { borderColor: css("--card"), borderWidth: cells.length > 1500 ? 0.5 : 1.5 },
         emphasis: { itemStyle: { borderColor: css("--ink") } },
       }],
-      tooltip: { formatter: ({ value: cell }) => tip([x, y, value].map((axis, at) => [[axis.title], show(axis, cell[at])])) },
+      tooltip: { formatter: ({ value: cell }) => tip(mapLines(plot, cell)) },
     };
   }
 
-  function optionOf(plot, hidden, width) {
-    const option = plot.kind === "map" ? mapOption(plot, width) : tracesOption(plot, hidden, width);
+  function optionOf(plot, hidden, width, pointer) {
+    const option = plot.kind === "map" ? mapOption(plot, width) : tracesOption(plot, hidden, width, pointer);
     const look = { confine: true, backgroundColor: css("--card"), borderColor: css("--rule"), textStyle: { color: css("--ink") } };
     return {
       ...option,
@@ -227,6 +257,101 @@
     });
   }
 
+  // Saved plots
+
+  const SAVED = { width: 720, margin: 12, line: 20, font: "Helvetica, Arial, sans-serif", pngScale: 3 };
+  const UNIT_NAMES = { share: "share", seconds: "s", bytes: "bytes", gigabytes_per_second: "GB/s", times: "times" };
+
+  function svgElement(tag, attributes, ...children) {
+    const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+    Object.entries(attributes).forEach(([name, value]) => made.setAttribute(name, value));
+    made.append(...children);
+    return made;
+  }
+
+  /** Each entry is a colour, a name and a mark. A colour scale is shown as its steps. */
+  function legendEntries(plot, hidden) {
+    if (plot.kind !== "map") {
+      const shown = plot.traces.filter(({ name }, index, all) => !hidden.has(name) && all.findIndex((it) => it.name === name) === index);
+      return shown.map((trace) => [traceColour(trace), trace.name, trace.mark]);
+    }
+    const [shades, [low, high]] = [mapColours(plot), mapRange(plot)];
+    const steps = shades.map((shade, index) => [shade, show(plot.value, low + ((high - low) * index) / (shades.length - 1))]);
+    return [["none", `${plot.value.title}:`], ...steps];
+  }
+
+  /** A picture that stands alone: light, with its title, a legend and both axes' titles. */
+  function standalone(title, plot, hidden) {
+    const { width, margin, line, font } = SAVED;
+    const theme = root.dataset.theme;
+    root.dataset.theme = "light";
+    const pen = Object.assign(document.createElement("canvas").getContext("2d"), { font: `12px ${font}` });
+    const parts = [svgElement("text", { x: margin, y: line, "font-size": 15, "font-weight": 600 }, title)];
+    let [x, y] = [margin, 2.2 * line];
+    for (const [fill, name, mark] of legendEntries(plot, hidden)) {
+      const room = 36 + pen.measureText(name).width;
+      if (x > margin && x + room > width) [x, y] = [margin, y + line];
+      const stroke = { x1: x, x2: x + 14, y1: y - 4, y2: y - 4, stroke: fill, "stroke-width": 2, "stroke-dasharray": mark === "dashed" ? "5 4" : "none" };
+      parts.push(["line", "dashed"].includes(mark) ? svgElement("line", stroke) : svgElement("rect", { x, y: y - 10, width: 12, height: 12, fill }));
+      parts.push(svgElement("text", { x: x + 19, y, "font-size": 12 }, name));
+      x += room;
+    }
+    const size = { width: width - 2 * margin, height: Math.max(340, plotHeight(plot)) };
+    const option = optionOf(plot, hidden, size.width);
+    option.textStyle.fontFamily = font;
+    Object.assign(option.yAxis, { name: plot.y.title, nameGap: 12 });
+    option.grid.outerBoundsContain = "all";
+    const chart = echarts.init(element("div", ""), null, { renderer: "svg", ...size });
+    chart.setOption(option);
+    parts.push(svgElement("g", { transform: `translate(${margin} ${y + margin})` }, chart.getDom().querySelector("svg").cloneNode(true)));
+    chart.dispose();
+    root.dataset.theme = theme;
+    const height = y + size.height + 2 * margin;
+    const svg = svgElement("svg", { width, height, viewBox: `0 0 ${width} ${height}`, "font-family": font });
+    svg.append(svgElement("rect", { width, height, fill: "#fff" }), ...parts);
+    return new XMLSerializer().serializeToString(svg);
+  }
+
+  async function toPng(svg) {
+    const image = Object.assign(new Image(), { src: `data:image/svg+xml,${encodeURIComponent(svg)}` });
+    await image.decode();
+    const [width, height] = [image.width, image.height].map((side) => side * SAVED.pngScale);
+    const canvas = Object.assign(document.createElement("canvas"), { width, height });
+    canvas.getContext("2d").drawImage(image, 0, 0, width, height);
+    return new Promise((resolve) => canvas.toBlob(resolve));
+  }
+
+  function toCsv(plot) {
+    const heading = (axis) => (UNIT_NAMES[axis.unit] ? `${axis.title} (${UNIT_NAMES[axis.unit]})` : axis.title);
+    const plain = (axis, value) => (isCategorical(axis) ? axis.categories[value] : value);
+    const { x, y, value } = plot;
+    const rows = plot.kind === "map"
+      ? [[x, y, value].map(heading), ...plot.cells.map((cell) => [x, y, value].map((axis, at) => plain(axis, cell[at])))]
+      : [["series", "drawn as", heading(x), heading(y), "upper end", "request"], ...plot.traces.flatMap(({ name, mark, points, labels }) =>
+          points.map((point, index) => [name, mark, plain(x, point[0]), point[1], point[2], labels[index]]))];
+    // A spreadsheet would run text that starts like a formula.
+    const cell = (it) => (typeof it === "string" ? `"${it.replace(/^\s*[=+\-@]/, "'$&").replaceAll('"', '""')}"` : (it ?? ""));
+    return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
+  }
+
+  /** `current` gives the title, the plot and its hidden traces. */
+  function saveButtons(current) {
+    const contents = { svg: standalone, png: (...shown) => toPng(standalone(...shown)), csv: (_, plot) => toCsv(plot) };
+    return Object.entries(contents).map(([format, content]) => {
+      const onclick = async () => {
+        const download = `${current()[0].toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-")}.${format}`;
+        const href = URL.createObjectURL(new Blob([await content(...current())]));
+        Object.assign(document.createElement("a"), { href, download }).click();
+      };
+      return Object.assign(element("button", "", format.toUpperCase()), { type: "button", onclick });
+    });
+  }
+
+  function plotHeight({ y }) {
+    const rows = y.categories.length;
+    return rows ? Math.min(600, Math.max(180, 60 + 18 * rows)) : printing ? 190 : 250;
+  }
+
   /** Replaces a row of buttons, and keeps the keyboard's place in it. */
   function refill(row, children) {
     const focused = [...row.children].indexOf(document.activeElement);
@@ -234,34 +359,49 @@
     children[focused]?.focus();
   }
 
+  const mapChoice = { index: 0, draws: [] };
+
   /** Sets up one figure, and returns the function that draws it. */
   function mount(figure) {
     const plots = JSON.parse(figure.querySelector("script").textContent);
     const [buttons, legend, canvas] = ["switch", "legend", "plot"].map((name) => element("div", name));
-    figure.append(...(plots.length > 1 ? [buttons] : []), legend, canvas);
+    const title = figure.querySelector("h3").textContent;
+    const isMap = plots[0][1].kind === "map";
+    if (isMap) maps.push(...plots.map(([, plot]) => ({ file: figure.dataset.file, plot })));
+    const choice = isMap ? mapChoice : { index: 0, draws: [] };
+    choice.draws.push(draw);
+    const current = () => [plots.length > 1 ? `${title}: ${plots[choice.index][0]}` : title, plots[choice.index][1], hidden];
+    figure.append(...(plots.length > 1 ? [buttons] : []), legend, canvas, element("div", "save", "Save as", ...saveButtons(current)));
     canvas.setAttribute("role", "img");
-    canvas.setAttribute("aria-label", figure.querySelector("h3").textContent);
+    canvas.setAttribute("aria-label", title);
     const chart = echarts.init(canvas, null, { renderer: "svg" });
     const hidden = new Set();
-    let chosen = 0;
+    let pointerY = 0;
+    canvas.addEventListener("pointermove", (event) => (pointerY = event.clientY - canvas.getBoundingClientRect().top), true);
+    const pointer = (point) => Math.abs(chart.convertToPixel("grid", point)[1] - pointerY);
 
     function draw() {
-      const plot = plots[chosen][1];
+      const plot = plots[choice.index][1];
       const choose = (index) => () => {
-        chosen = index;
-        draw();
+        choice.index = index;
+        choice.draws.forEach((each) => each());
       };
-      refill(buttons, plots.map(([name], index) => toggle(index === chosen, choose(index), name)));
+      refill(buttons, plots.map(([name], index) => toggle(index === choice.index, choose(index), name)));
       refill(legend, plot.kind === "map" ? mapLegend(plot) : tracesLegend(plot, hidden, draw));
-      const rows = plot.y.categories.length;
-      const height = rows ? Math.min(600, Math.max(180, 60 + 18 * rows)) : printing ? 190 : 250;
+      const height = plotHeight(plot);
       canvas.style.height = `${height}px`;
       const width = printing ? PRINT_WIDTHS[figure.classList.contains("wide") ? "wide" : "half"] : canvas.clientWidth;
       chart.resize({ width, height });
-      chart.setOption(optionOf(plot, hidden, width), true);
+      chart.setOption(optionOf(plot, hidden, width, pointer), true);
     }
     new ResizeObserver(() => printing || canvas.clientWidth === chart.getWidth() || requestAnimationFrame(draw)).observe(canvas);
     return draw;
+  }
+
+  for (const frame of document.querySelectorAll(".table div")) {
+    const hint = element("p", "hint", "Scroll sideways for more columns →");
+    frame.before(hint);
+    new ResizeObserver(() => (hint.hidden = frame.scrollWidth <= frame.clientWidth)).observe(frame);
   }
 
   // Theme and print

@@ -13,6 +13,7 @@ mod handoff_set;
 mod plan;
 mod profile;
 mod render;
+mod sparse;
 mod transfer;
 mod view;
 
@@ -20,6 +21,7 @@ use kvferry_results::handoff::HandoffResult;
 use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::plan::PlanResult;
 use kvferry_results::profile::AttentionProfile;
+use kvferry_results::sparse::SparseResult;
 use kvferry_results::transfer::TransferResult;
 use kvferry_results::{Content, Document};
 use serde_json::{Value, json};
@@ -31,6 +33,7 @@ use handoff::HandoffAnalysis;
 use handoff_set::HandoffSetAnalysis;
 use profile::ProfileAnalysis;
 use render::csv::Figures;
+use sparse::SparseAnalysis;
 use transfer::TransferAnalysis;
 use view::Section;
 
@@ -52,6 +55,7 @@ fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
         Content::Profile(profile) => Box::new(ProfileAnalysis(profile)),
         Content::Handoff(result) => Box::new(HandoffAnalysis(result)),
         Content::HandoffSet(set) => Box::new(HandoffSetAnalysis(set)),
+        Content::Sparse(result) => Box::new(SparseAnalysis(result)),
         Content::Transfer(result) => Box::new(TransferAnalysis::new(result)),
     }
 }
@@ -165,6 +169,11 @@ pub fn handoff_text(result: &HandoffResult) -> String {
 /// The choice among several codecs, and their tables, for a terminal.
 pub fn handoff_set_text(set: &HandoffSet) -> String {
     render::text::section(&HandoffSetAnalysis(set).section())
+}
+
+/// A sparse study's sentences and table, for a terminal.
+pub fn sparse_text(result: &SparseResult) -> String {
+    render::text::section(&SparseAnalysis(result).section())
 }
 
 /// A plan's sentences and tables, for a terminal.

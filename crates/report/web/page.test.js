@@ -7,7 +7,7 @@ import { delimiter, join, resolve } from "node:path";
 import { after, before, test } from "node:test";
 import { pathToFileURL } from "node:url";
 import Ajv from "ajv/dist/2020.js";
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
 const kvferry = resolve(process.env.KVFERRY ?? "../../../target/debug/kvferry");
 const onPath = (name) => process.env.PATH.split(delimiter).map((folder) => join(folder, name)).find(existsSync);
@@ -16,10 +16,14 @@ const sample = (kind) => readJson(`../../results/tests/samples/${kind}.json`);
 const folder = mkdtempSync(join(tmpdir(), "kvferry-page-"));
 let browser;
 
+const inFirefox = process.env.BROWSER_KIND === "firefox";
+
 before(async () => {
-  const executablePath = process.env.CHROMIUM ?? onPath("chromium");
-  assert.ok(executablePath, "install chromium, or set CHROMIUM to a browser's path");
-  browser = await chromium.launch({ executablePath });
+  const [variable, program] = inFirefox ? ["FIREFOX", "firefox-esr"] : ["CHROMIUM", "chromium"];
+  const executablePath = process.env[variable] ?? onPath(program);
+  assert.ok(executablePath, `install ${program}, or set ${variable} to a browser's path`);
+  // That channel drives an unmodified Firefox, through WebDriver BiDi.
+  browser = await (inFirefox ? firefox.launch({ executablePath, channel: "moz-firefox" }) : chromium.launch({ executablePath }));
 });
 
 after(async () => {
@@ -35,11 +39,11 @@ async function withPage(results, options, check) {
   });
   execFileSync(kvferry, ["report", ...names, "--html", "page.html"], { cwd: folder, stdio: "pipe" });
   const url = pathToFileURL(join(folder, "page.html")).href;
-  const page = await browser.newPage({ offline: true, ...options });
+  const page = await browser.newPage({ offline: !inFirefox, ...options });
   const trouble = [];
   page.on("pageerror", (error) => trouble.push(error.message));
   page.on("console", (message) => ["error", "warning"].includes(message.type()) && trouble.push(message.text()));
-  page.on("request", (request) => request.url() === url || trouble.push(request.url()));
+  page.on("request", (request) => request.url() === url || /^(data|blob):/.test(request.url()) || trouble.push(request.url()));
   await page.goto(url);
   await check(page);
   await page.close();
@@ -85,7 +89,7 @@ test("hovering gives values, axes are logarithmic, and a legend entry hides its 
 
     const map = figure(page, "Every head");
     await map.getByRole("button", { name: "class" }).click();
-    assert.equal(await tipAt(map, 0.9), "layer 5 query head 0 class retrieval");
+    assert.equal(await tipAt(map, 0.9), "layer 5 query head 0 0.json retrieval 1.json retrieval");
   }));
 
 test("handoffs show fidelity against bytes, and each its timeline", () =>
@@ -95,7 +99,7 @@ test("handoffs show fidelity against bytes, and each its timeline", () =>
     assert.match(await tipAt(figure(page, "Timeline by layer"), 0.95), /layer 3 final in prefill 400 ms landed in decode 401 ms/);
   }));
 
-test("the theme follows the system until the button is pressed", () =>
+test("the theme follows the system until the button is pressed", { skip: inFirefox && "its theme cannot be set" }, () =>
   withPage([sample("transfer")], { colorScheme: "dark" }, async (page) => {
     const look = () =>
       page.evaluate(() => [getComputedStyle(document.body).backgroundColor, document.querySelector("svg text").getAttribute("fill")]);
@@ -110,7 +114,7 @@ test("nothing is wider than a phone", () =>
     assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
   }));
 
-test("print is light, unfolded and as narrow as paper, and the screen comes back", () =>
+test("print is light, unfolded and as narrow as paper, and the screen comes back", { skip: inFirefox && "only Chromium prints to PDF" }, () =>
   withPage([sample("profile")], { colorScheme: "dark" }, async (page) => {
     await page.evaluate(() => {
       const state = () => [
@@ -137,6 +141,63 @@ test("a file's text stays text in headings, legends and tooltips", () => {
     assert.equal(await page.locator("img").count(), 0);
   });
 });
+
+/** Presses a figure's button, and returns the bytes that it saves. */
+async function saved(shown, format) {
+  const bytes = await shown.evaluate(
+    (element, name) =>
+      new Promise((resolve) => {
+        URL.createObjectURL = (blob) => blob.arrayBuffer().then((buffer) => resolve([...new Uint8Array(buffer)]));
+        HTMLAnchorElement.prototype.click = () => {};
+        [...element.querySelectorAll(".save button")].find((button) => button.textContent === name).click();
+      }),
+    format,
+  );
+  return Buffer.from(bytes);
+}
+
+test("a plot saves with its titles and legend, and its data with units", () => {
+  const transfer = sample("transfer");
+  transfer.rows.forEach((row) => (row.transport = "=1+1"));
+  return withPage([transfer, sample("profile")], {}, async (page) => {
+    const time = figure(page, "Time by size");
+    const svg = `${await saved(time, "SVG")}`;
+    assert.deepEqual(["Time by size", "total time", "size", "10 ms", "cold or stalled"].filter((text) => !svg.includes(`>${text}<`)), []);
+    const png = await saved(time, "PNG");
+    assert.deepEqual([`${png.subarray(1, 4)}`, png.readUInt32BE(16)], ["PNG", 2160]);
+    assert.match(`${await saved(time, "CSV")}`, /^"series","drawn as","size \(bytes\)","total time \(s\)".*\r\n"'=1\+1","line",1572864,/);
+    assert.match(`${await saved(figure(page, "Every head"), "SVG")}`, />query head<[^]*>100%<|>100%<[^]*>query head</);
+  });
+});
+
+test("all maps share one switch and one scale", () => {
+  const [first, second] = [sample("profile"), sample("profile")];
+  second.by_head[0].entropy_bits = 40.5;
+  return withPage([first, second], {}, async (page) => {
+    await figure(page, "Every head").getByRole("button", { name: "entropy" }).click();
+    const legends = await page.locator(".legend:has(.ramp)").allTextContents();
+    assert.deepEqual(legends, Array(4).fill("entropy in bits041"));
+  });
+});
+
+test("a request's tooltip has its id", () => {
+  const transfer = sample("transfer");
+  transfer.rows.forEach((row, index) => (row.req_ids = [`id-${index}`]));
+  const slowest = transfer.rows.findIndex((row) => row.rx_total_s > 0.5);
+  return withPage([transfer], {}, async (page) =>
+    assert.ok((await tipAt(figure(page, "Time by size"), 0.95)).includes(`request id-${slowest} (row ${slowest})`)),
+  );
+});
+
+test("on a phone a wide table says that it scrolls, and keeps its first column", () =>
+  withPage([sample("transfer")], { viewport: { width: 390, height: 740 } }, async (page) => {
+    const table = page.locator(".table").first();
+    assert.ok(await table.locator(".hint").isVisible());
+    const left = async () => (await table.locator("td").first().boundingBox()).x;
+    const before = await left();
+    assert.ok((await table.locator("div").evaluate((frame) => ((frame.scrollLeft = 999), frame.scrollLeft))) > 50);
+    assert.equal(await left(), before);
+  }));
 
 test("the schemas accept the samples and refuse a wrong type", () => {
   const spoil = {

@@ -9,6 +9,7 @@ pub mod percentiles;
 pub mod plan;
 pub mod profile;
 mod read;
+pub mod sparse;
 pub mod transfer;
 mod write;
 

@@ -6,6 +6,7 @@ use kvferry_jobs::calibrate::{Calibrate, Calibration};
 use kvferry_results::write_atomically;
 
 use super::profile::{input_files, text_source, with_progress};
+use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::{destinations, output};
 
@@ -24,6 +25,8 @@ pub(crate) struct Args {
     /// Texts like your prompts, or - for stdin [default: a built-in mix of prose, code and chat]
     #[arg(long, value_name = "FILE", num_args = 1..)]
     text: Vec<PathBuf>,
+    #[command(flatten)]
+    reading: TextFlags,
     /// The most mean KL on passages that are held out [default: half of int4's]
     #[arg(long, value_name = "NATS", value_parser = nats)]
     max_kl: Option<f64>,
@@ -40,6 +43,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let job = Calibrate {
         model: args.model.clone(),
         texts: args.text.iter().map(|path| text_source(path)).collect(),
+        reading: args.reading.options()?,
         max_kl: args.max_kl,
         tensor_parallel: args.tensor_parallel.into(),
     };

@@ -10,6 +10,7 @@ use kvferry_transfer::Codec;
 
 use super::calibrate::nats;
 use super::profile::{PrecisionFlag, input_files, text_source, with_progress};
+use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::{destinations, output, second_process};
 
@@ -27,6 +28,8 @@ Examples:
 pub(crate) struct Args {
     #[command(flatten)]
     job: Option<JobArgs>,
+    #[command(flatten)]
+    reading: TextFlags,
     /// Be the prefill process.
     #[arg(long, hide = true, exclusive = true)]
     serve_parent: bool,
@@ -64,10 +67,12 @@ struct JobArgs {
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+    let reading = args.reading.options()?;
     let Some(args) = &args.job else { return Ok(handoff::serve_parent()?) };
     let job = Handoff {
         model: args.model.clone(),
         texts: args.text.iter().map(|path| text_source(path)).collect(),
+        reading,
         ctx: args.ctx as usize,
         codecs: codecs(args).map_err(|error| match error {
             CodecError::Read(_) | CodecError::NoHeads(_) => error.into(),

@@ -9,6 +9,8 @@ mod measure;
 mod plan;
 mod profile;
 mod report;
+mod sparse;
+mod text;
 
 use clap::Subcommand;
 
@@ -20,13 +22,15 @@ pub(crate) enum Command {
     Measure(measure::Args),
     /// Measure which keys a model's attention uses, by layer, head and position
     Profile(profile::Args),
+    /// Measure what attending to only some keys does to a model's output
+    Sparse(sparse::Args),
     /// Time KV cache transfers between two processes, two hosts or two vLLM servers
     Bench(Box<bench::Args>),
     /// Prefill in one process and decode in another: what a codec saves and what it costs
     Handoff(handoff::Args),
     /// Fit the calibrated codec to a model, and write its codebook
     Calibrate(calibrate::Args),
-    /// Predict a cache's size and its transfer time by codec, from a model's config
+    /// Choose a link and a codec for a model and its traffic, from the model's config
     Plan(plan::Args),
     /// Show the NICs, RDMA devices, GPUs and limits, and which transports would be chosen
     Doctor(doctor::Args),
@@ -41,6 +45,7 @@ impl Command {
         match self {
             Self::Measure(args) => measure::run(&args),
             Self::Profile(args) => profile::run(&args),
+            Self::Sparse(args) => sparse::run(&args),
             Self::Bench(args) => bench::run(&args),
             Self::Handoff(args) => handoff::run(&args),
             Self::Calibrate(args) => calibrate::run(&args),

@@ -1,15 +1,16 @@
 //! `kvferry profile`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use kvferry_jobs::profile::{
-    Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextFormat,
-    TextSource,
+    Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextSource,
 };
 use kvferry_results::{write_atomically, write_json};
 
+use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::progress::Progress;
 use crate::{destinations, output};
@@ -33,9 +34,14 @@ pub(crate) struct Args {
     /// A text or JSONL file, or - for stdin. Several texts give confidence intervals
     #[arg(long, value_name = "FILE", required = true, num_args = 1..)]
     text: Vec<PathBuf>,
-    /// Tokens to take from the start of each text
-    #[arg(long, value_name = "N")]
-    ctx: usize,
+    /// Tokens to take from the start of each text. Several lengths show how attention scales
+    #[arg(
+        long,
+        value_name = "N,...",
+        value_delimiter = ',',
+        required_unless_present = "whole_records"
+    )]
+    ctx: Vec<usize>,
     /// Where to write the profile
     #[arg(long, value_name = "FILE.json")]
     out: PathBuf,
@@ -57,15 +63,17 @@ pub(crate) struct Args {
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
-    /// Put each text through the model's chat template
+    /// Take each record or file at its own length, up to --ctx or the model's limit
     #[arg(long)]
-    chat: bool,
+    whole_records: bool,
+    /// Also measure the queries of up to this many tokens of the model's own answer
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    generate: usize,
     /// Cut this many consecutive prompts from each text
     #[arg(long, value_name = "N", default_value_t = 1)]
     passages: usize,
-    /// How to read the texts [default: by name and content]
-    #[arg(long, value_enum, ignore_case = true, value_name = "FORMAT")]
-    text_format: Option<FormatFlag>,
+    #[command(flatten)]
+    reading: TextFlags,
     /// Seconds of work between checkpoints, which go to FILE.json.resume
     #[arg(long, value_name = "SECONDS", default_value_t = CHECKPOINT_SECONDS)]
     checkpoint_every: u64,
@@ -89,14 +97,6 @@ enum WeightsFlag {
     Nf4,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-enum FormatFlag {
-    /// The whole file is one text
-    Plain,
-    /// Each JSON record is one text
-    Jsonl,
-}
-
 impl From<PrecisionFlag> for Precision {
     fn from(flag: PrecisionFlag) -> Self {
         match flag {
@@ -108,29 +108,30 @@ impl From<PrecisionFlag> for Precision {
 }
 
 impl Args {
-    fn options(&self) -> ProfileOptions {
+    fn options(&self) -> Result<ProfileOptions, Failure> {
         let texts = self.text.iter().map(|path| text_source(path)).collect();
-        let mut options = ProfileOptions::new(&self.model, texts, self.ctx);
-        options.format = self.text_format.map(|format| match format {
-            FormatFlag::Plain => TextFormat::Plain,
-            FormatFlag::Jsonl => TextFormat::Jsonl,
-        });
+        let mut lengths = Vec::from_iter(BTreeSet::from_iter(self.ctx.iter().copied()));
+        let longest = lengths.pop().unwrap_or(ProfileOptions::MOST_CTX);
+        let mut options = ProfileOptions::new(&self.model, texts, longest);
+        options.shorter = lengths;
+        options.reading = self.reading.options()?;
+        options.whole = self.whole_records;
+        options.generate = self.generate;
         options.precision = self.precision.into();
         options.nf4 = self.weights == WeightsFlag::Nf4;
-        options.chat = self.chat;
         options.passages = self.passages;
         options.chunk = self.chunk;
         options.queries = self.queries;
         options.threads = self.threads;
         options.resume = checkpoint_beside(&self.out, self.checkpoint_every);
-        options
+        Ok(options)
     }
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let outputs: Vec<&Path> =
         [&args.out].into_iter().chain(&args.rows).map(AsRef::as_ref).collect();
-    let profile = run_job(&prepare(args.options(), &outputs)?)?;
+    let profile = run_job(&prepare(args.options()?, &outputs)?)?;
     write_json(&args.out, &profile.summary)?;
     if let Some(rows) = &args.rows {
         write_atomically(rows, |out| profile.write_rows(out))?;
@@ -178,6 +179,7 @@ fn model_files(model: &str) -> impl Iterator<Item = PathBuf> {
     let is_read = |name: &str| {
         ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
             .contains(&name)
+            || name == "adapter_config.json"
             || name.contains(".safetensors")
     };
     let entries = Path::new(model).read_dir().into_iter().flatten().flatten();

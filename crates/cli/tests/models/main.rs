@@ -1,5 +1,6 @@
 //! The commands that read a model, run as a user runs them.
 
+mod adapters;
 mod calibrate;
 mod fixture;
 mod handoff;
@@ -9,4 +10,5 @@ mod reference;
 mod refusals;
 mod results;
 mod resume;
+mod sparse;
 mod texts;

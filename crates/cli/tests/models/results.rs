@@ -128,3 +128,47 @@ fn the_tables_go_to_stdout() {
     let stdout = succeed(&mut Folder::new().profile_command("")).stdout;
     assert!(String::from_utf8(stdout).unwrap().contains("f90"));
 }
+
+#[test]
+fn each_of_several_lengths_has_the_figures_of_a_run_of_its_own() {
+    let folder = Folder::new();
+    let several = folder.profile("--precision f32 --ctx 400,100,200").0;
+    for (at, ctx) in [100, 200, 400].into_iter().enumerate() {
+        let alone = folder.profile(&format!("--precision f32 --ctx {ctx}")).0;
+        let [ours, alone] = [&several["scaling"]["by_length"][at], &alone]
+            .map(|it| number(&it["overall"]["top8"]["mean"]));
+        assert!((ours - alone).abs() < 1e-6, "{ctx}");
+    }
+    // Uniform attention needs a fixed share of the keys.
+    let uniform = Folder::with_query_gain(0.0).profile("--ctx 200,800 --passages 3").0;
+    let exponent = &uniform["scaling"]["exponent"]["n90"];
+    assert!(
+        (number(&exponent["mean"]) - 1.0).abs() < 0.01 && exponent["ci95"].is_object(),
+        "{exponent}"
+    );
+}
+
+#[test]
+fn generated_queries_are_those_of_the_answer_and_end_with_it() {
+    let folder = Folder::new();
+    let profile = folder.profile("--precision f32 --generate 30").0;
+    let (generated, alone) = (&profile["generated"], folder.profile("--precision f32").0);
+    let top8 = |table: &serde_json::Value| number(&table["top8"]["mean"]);
+    assert!(
+        generated["tokens"] == 30
+            && (top8(&profile["overall"]) - top8(&alone["overall"])).abs() < 1e-6
+    );
+    // As the end of a longer prompt, the answer has the same rows.
+    // The fixture's tokenizer decodes with a space between tokens.
+    let answer: String = generated["first_answer"].as_str().unwrap().chars().step_by(2).collect();
+    // As a record, since a plain text's carriage returns would become line feeds.
+    let record = serde_json::json!({"text": crate::fixture::text(0)[..200].to_owned() + &answer});
+    folder.write("longer.jsonl", record.to_string());
+    let longer = folder.profile("--precision f32 --text longer.jsonl --ctx 230 --generate 30").0;
+    assert!((top8(&longer["generated"]["prompt_end"]) - top8(&generated["overall"])).abs() < 1e-6);
+    folder.write(
+        "model/generation_config.json",
+        format!(r#"{{"eos_token_id": [{}]}}"#, answer.as_bytes()[0]),
+    );
+    assert_eq!(folder.profile("--precision f32 --generate 30").0["generated"]["tokens"], 1);
+}

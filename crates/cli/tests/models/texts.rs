@@ -86,3 +86,69 @@ fn json_without_a_text_field_is_profiled_as_it_stands_with_a_note() {
     assert_eq!(profile["token_ids_first16"][0], b'{');
     assert!(notes.contains("starts like JSON"), "{notes}");
 }
+
+#[test]
+fn data_sets_give_the_tokens_of_their_text() {
+    let (folder, body) = (Folder::new(), text(0));
+    let turns = json!([{"from": "human", "value": "hi"}, {"from": "gpt", "value": body}]);
+    let calling = json!([{"role": "assistant", "content": null, "tool_calls": [{"name": "f"}]}, {"role": "user", "content": body}]);
+    let template = "{{ tools | length if tools }}{% for m in messages %}<{{ m.role }}{{ m.tool_calls[0].name if m.tool_calls }}>{{ m.content }}{% endfor %}";
+    folder.write("model/chat_template.jinja", template);
+    for (file, content, flags, start) in [
+        ("a.json", json!([{"id": 1, "conversations": turns}]).to_string(), "", "hi\n\n"),
+        ("a.json", json!([{"conversations": turns}]).to_string(), "--chat", "<user>hi<assistant>"),
+        (
+            "a.jsonl",
+            json!({"messages": calling, "tools": [{}]}).to_string(),
+            "--chat",
+            "1<assistantf><user>",
+        ),
+        ("a.jsonl", json!({"input": "why?", "context": body}).to_string(), "", ""),
+        (
+            "a",
+            json!({"data": [{"meta": {"Body": body}}]}).to_string(),
+            "--text-field meta.body",
+            "",
+        ),
+        ("a.csv", format!("\u{feff}id;Body\r\n\r\n1;\"{body}\"\r\n"), "--text-field body", ""),
+    ] {
+        folder.write(file, content);
+        folder.write("expected.txt", format!("{start}{body}"));
+        for command in ["profile", "sparse --no-codes --keep 1 --policy window"] {
+            let tokens = |text: &str| {
+                succeed(&mut folder.command(&format!(
+                    "{command} --model model --ctx 99 --out out.json --text {text}"
+                )));
+                folder.json("out.json")["token_ids_sha256_u32le"].take()
+            };
+            assert_eq!(
+                tokens(&format!("{file} {flags}")),
+                tokens("expected.txt"),
+                "{command} {file} {flags}"
+            );
+        }
+    }
+    let (_, notes) = folder.profile("--text a.csv");
+    assert!(notes.contains(r#"["id", "Body"]"#) && notes.contains("--text-field"), "{notes}");
+}
+
+#[test]
+fn whole_records_are_each_profiled_at_their_own_length() {
+    let folder = Folder::new();
+    folder.write(
+        "set.jsonl",
+        [90, 3, 300].map(|end| format!("{}\n", json!({"text": text(0)[..end]}))).concat(),
+    );
+    succeed(
+        &mut folder
+            .command("profile --model model --text set.jsonl --whole-records --out whole.json"),
+    );
+    let whole = folder.json("whole.json");
+    for (at, ctx) in [90, 300].into_iter().enumerate() {
+        let (own, alone) = (&whole["by_text"][at], folder.profile(&format!("--ctx {ctx}")).0);
+        assert_eq!(own["tokens"], ctx);
+        assert!(
+            (number(&own["mean"]["f90"]) - number(&alone["overall"]["f90"]["mean"])).abs() < 1e-9
+        );
+    }
+}

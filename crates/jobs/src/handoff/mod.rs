@@ -2,9 +2,7 @@
 
 mod cache;
 mod decode;
-mod fidelity;
 mod prefill;
-mod retrieval;
 mod text;
 
 use std::io;
@@ -19,13 +17,12 @@ pub use prefill::serve_parent;
 
 use self::cache::Cache;
 use self::decode::Receiver;
-use self::text::Text;
 use crate::codec::{CodecError, NamedCodec, check_weights};
+use crate::fidelity::{FORCED_TOKENS, FidelityError, Passage};
 use crate::host::{self, MIB};
-use crate::profile::{Event, Listener, ProfileError, ProfileOptions, TextSource};
-
-/// The tokens after the prompt on which fidelity is measured.
-const FORCED_TOKENS: usize = 64;
+use crate::profile::{
+    Event, Listener, ProfileError, ProfileOptions, Prompter, TextOptions, TextSource,
+};
 
 /// Why a handoff was refused or failed.
 #[derive(Debug, thiserror::Error)]
@@ -42,16 +39,8 @@ pub enum HandoffError {
     Codec(#[from] CodecError),
     #[error(transparent)]
     Codebook(#[from] CodebookError),
-    #[error(
-        "{text} has {tokens} tokens, too short for --ctx {ctx} and the {FORCED_TOKENS} that are \
-         decoded after it; use a longer text or a lower --ctx"
-    )]
-    ShortText { text: String, tokens: usize, ctx: usize },
-    #[error(
-        "--ctx {ctx} and the {FORCED_TOKENS} tokens after it are beyond the {limit} positions of \
-         this model; lower --ctx"
-    )]
-    BeyondModel { ctx: usize, limit: usize },
+    #[error(transparent)]
+    Fidelity(#[from] FidelityError),
     #[error(
         "this handoff needs about {0} MiB of memory, more than is available; lower --ctx, or use a \
          smaller model"
@@ -59,8 +48,6 @@ pub enum HandoffError {
     Memory(u64),
     #[error("the prefill process failed: {0}")]
     Prefill(#[from] io::Error),
-    #[error("the logits hold NaN or infinity; the weights are probably damaged")]
-    NotFinite,
 }
 
 type Result<T> = std::result::Result<T, HandoffError>;
@@ -72,6 +59,8 @@ pub struct Handoff {
     pub model: String,
     /// Each has a prompt, and what follows it.
     pub texts: Vec<TextSource>,
+    /// How to read them.
+    pub reading: TextOptions,
     /// Tokens in the prompt; at least 1.
     pub ctx: usize,
     /// What each cache goes through; at least one. The first is streamed during the prefill.
@@ -92,13 +81,13 @@ impl Handoff {
     /// [`serve_parent`].
     pub fn run(&self, prefill: Command, listener: Listener<'_>) -> Result<Vec<HandoffResult>> {
         let (source, options) = (Source::resolve(&self.model)?, forward_options(self.precision)?);
-        let (config, tokenizer, ctx) = (source.config()?, source.tokenizer()?, self.ctx);
-        let (wanted, limit) = (ctx.saturating_add(FORCED_TOKENS), config.max_positions());
-        if wanted > limit {
-            return Err(HandoffError::BeyondModel { ctx, limit });
-        }
-        let texts = self.texts.iter().map(|text| Text::read(text, &tokenizer, ctx, limit));
-        let texts = texts.collect::<Result<Vec<_>>>()?;
+        let (config, ctx) = (source.config()?, self.ctx);
+        let prompter = Prompter::new(&source, &self.reading, listener)?;
+        let texts = self
+            .texts
+            .iter()
+            .map(|text| Ok(Passage::read(text, &prompter, ctx, config.max_positions())?));
+        let (texts, wanted) = (texts.collect::<Result<Vec<_>>>()?, ctx + FORCED_TOKENS);
         let layout = Cache::layout(&config, ctx)?;
         self.codecs.iter().try_for_each(|it| layout.check_codec(&it.codec))?;
         let codebook = self.codebook.as_ref().map(Codebook::open).transpose()?;
@@ -129,7 +118,7 @@ impl Handoff {
         for (done, text) in texts.iter().enumerate() {
             let progress =
                 |share| listener(Event::Progress((done as f64 + share) / texts.len() as f64));
-            results.extend(text.hand_off(self, &model, &mut decoder, &mut receiver, &progress)?);
+            results.extend(self.hand_off(text, &model, &mut decoder, &mut receiver, &progress)?);
         }
         Ok(results)
     }

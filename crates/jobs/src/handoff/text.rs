@@ -1,49 +1,26 @@
 //! One text through every codec. That takes three prefills, however many codecs there are.
 
-use kvferry_model::{Decoder, Model, Tokenizer};
+use kvferry_model::{Decoder, Model};
 use kvferry_results::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use kvferry_transfer::Codec;
 
 use super::decode::Receiver;
-use super::retrieval::Needles;
-use super::{FORCED_TOKENS, Handoff, HandoffError, Result, fidelity, forward_options};
+use super::{Handoff, Result, forward_options};
+use crate::fidelity::{self, FORCED_TOKENS, Passage};
 use crate::host;
-use crate::profile::{TextSource, first_tokens};
 
-pub(super) struct Text {
-    name: String,
-    /// The prompt, and the tokens that are forced after it.
-    tokens: Vec<u32>,
-    needles: Option<Needles>,
-}
-
-impl Text {
-    /// The model has `limit` positions.
-    pub fn read(
-        source: &TextSource,
-        tokenizer: &Tokenizer,
-        ctx: usize,
-        limit: usize,
-    ) -> Result<Self> {
-        let tokens = first_tokens(source, tokenizer, ctx + FORCED_TOKENS)?;
-        if tokens.len() < ctx + FORCED_TOKENS {
-            return Err(HandoffError::ShortText { text: source.name(), tokens: tokens.len(), ctx });
-        }
-        let needles = Needles::hide(&tokens[..ctx], tokenizer, limit - ctx)?;
-        Ok(Self { name: source.name(), tokens, needles })
-    }
-
-    pub fn hand_off(
+impl Handoff {
+    pub(super) fn hand_off(
         &self,
-        handoff: &Handoff,
+        text: &Passage,
         model: &Model,
         decoder: &mut Decoder<'_>,
         receiver: &mut Receiver,
         progress: &dyn Fn(f64),
     ) -> Result<Vec<HandoffResult>> {
-        let (config, options) = (model.config(), forward_options(handoff.precision)?);
-        let (prompt, forced) = self.tokens.split_at(handoff.ctx);
-        let codecs = Vec::from_iter(handoff.codecs.iter().map(|it| &it.codec));
+        let (config, options) = (model.config(), forward_options(self.precision)?);
+        let (prompt, forced) = text.tokens.split_at(self.ctx);
+        let codecs = Vec::from_iter(self.codecs.iter().map(|it| &it.codec));
         let layers = config.layers.len() as f64;
         let progress = |pass: u8| {
             move |layer: usize| progress((f64::from(pass) + layer as f64 / layers) / 3.0)
@@ -70,10 +47,10 @@ impl Text {
             let if_streamed = |figure| if results.is_empty() { figure } else { f64::NAN };
             results.push(HandoffResult {
                 format_version: HANDOFF_FORMAT_VERSION,
-                model: handoff.model.clone(),
+                model: self.model.clone(),
                 machine: host::describe(),
-                text: self.name.clone(),
-                ctx: handoff.ctx as u64,
+                text: text.name.clone(),
+                ctx: self.ctx as u64,
                 precision: options.context.arithmetic_name().into(),
                 codec: codec.to_string(),
                 raw_bytes: alone.bytes,
@@ -93,14 +70,16 @@ impl Text {
             });
         }
 
-        let Some(needles) = &self.needles else { return Ok(results) };
+        let Some(needles) = &text.needles else { return Ok(results) };
         let mut stream =
             receiver.stream(&needles.prompt, &Codec::Raw, codecs.len(), decoder, &progress(2))?;
-        let raw = needles.ask(decoder)?;
+        let raw = needles.answers(&decoder.forward(&needles.questions())?);
         for (codec, result) in codecs.iter().zip(&mut results) {
             receiver.pull_again(&mut stream, codec)?;
             receiver.restore_all(decoder)?;
-            result.retrieval = Some(needles.score(&raw, &needles.ask(decoder)?));
+            result.retrieval = Some(
+                needles.score(&raw, &needles.answers(&decoder.forward(&needles.questions())?)),
+            );
         }
         Ok(results)
     }

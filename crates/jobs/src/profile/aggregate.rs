@@ -13,7 +13,7 @@ use super::prompt::Prompt;
 
 const TERCILES: [&str; 3] = ["early", "mid", "late"];
 
-/// Fills the summaries of `profile`, whose `ctx` is set. `texts` has the layers of each prompt.
+/// Fills the summaries of `profile`. `texts` has the layers of each prompt.
 pub(super) fn summarise(
     profile: &mut AttentionProfile,
     prompts: &[Prompt],
@@ -21,16 +21,20 @@ pub(super) fn summarise(
 ) {
     let rows = || texts.iter().flatten().flat_map(|layer| &layer.rows);
     let metrics = |rows: &[&MeasuredRow]| table(METRICS, rows, |row| row.metrics.values());
-    let ctx = profile.ctx;
+    let thirds = prompts.iter().zip(texts).flat_map(|(prompt, layers)| {
+        layers.iter().flat_map(|it| &it.rows).map(|row| (3 * row.pos / prompt.ids.len(), row))
+    });
 
     profile.overall = metrics(&rows().collect::<Vec<_>>());
     profile.by_layer = group(rows(), |row| row.layer)
         .into_iter()
         .map(|(layer, rows)| (layer, metrics(&rows)))
         .collect();
-    profile.by_pos_tercile = group(rows(), |row| 3 * row.pos / ctx)
+    profile.by_pos_tercile = group(thirds, |it| it.0)
         .into_iter()
-        .map(|(tercile, rows)| (TERCILES[tercile].into(), metrics(&rows)))
+        .map(|(third, rows)| {
+            (TERCILES[third].into(), table(METRICS, &rows, |it| it.1.metrics.values()))
+        })
         .collect();
     profile.entropy_bits = Some(summary(rows().map(|row| row.metrics.entropy_bits)));
     profile.head_class_rule = Some(HeadClass::RULE.into());
@@ -53,7 +57,7 @@ fn summary(values: impl Iterator<Item = f64>) -> MetricSummary {
     MetricSummary { mean, median, p10, p90 }
 }
 
-fn table<T, const N: usize>(
+pub(super) fn table<T, const N: usize>(
     names: [&str; N],
     items: &[T],
     values: impl Fn(&T) -> [f64; N],
@@ -116,6 +120,7 @@ fn compare_texts(profile: &mut AttentionProfile, prompts: &[Prompt], texts: &[Ve
         TextProfile {
             name: prompt.name.clone(),
             token_ids_sha256_u32le: prompt.fingerprint(),
+            tokens: Some(prompt.ids.len()),
             mean: METRICS.iter().enumerate().map(|(i, &name)| (name.into(), column(i))).collect(),
         }
     };

@@ -27,6 +27,8 @@ pub(super) struct Done {
     pub texts: Vec<Vec<LayerResult>>,
     /// The layers of the prompt under way.
     pub layers: Vec<LayerResult>,
+    /// What the model generated after each prompt so far, if it was asked to.
+    pub answers: Vec<Vec<u32>>,
     /// The layer that this prompt enters next.
     pub next_layer: usize,
     pub prefill_s: f64,

@@ -20,6 +20,12 @@ pub enum ProfileError {
     ShortText { text: String, tokens: usize, ctx: usize, passages: usize },
     #[error("{0} is a conversation; pass --chat to put it through the model's chat template")]
     NeedsChat(String),
+    #[error("{text}: {cause}")]
+    Template { text: String, cause: kvferry_model::Error },
+    #[error(
+        "--ctx {ctx} and --generate {generate} are beyond the {limit} positions of this model; lower one"
+    )]
+    NoRoomToGenerate { ctx: usize, generate: usize, limit: usize },
     #[error("--ctx {ctx} is beyond the {limit} positions of this model; use {limit} or less")]
     BeyondModel { ctx: usize, limit: usize },
     #[error(

@@ -21,6 +21,8 @@ pub(super) struct LayerResult {
     pub layer: usize,
     /// In order of head, then position.
     pub rows: Vec<MeasuredRow>,
+    /// The rows of each of the sampling's further lists.
+    pub further: Vec<Vec<RowMetrics>>,
     pub last_queries: usize,
     pub scopes: BTreeMap<Scope, ScopeResult>,
 }
@@ -103,13 +105,16 @@ impl Layer<'_> {
     pub(super) fn measure(&self) -> Result<LayerResult, NotFinite> {
         let heads: Vec<_> = (0..self.heads.kv_heads)
             .into_par_iter()
-            .map(|index| KvHead::new(self, index).measure())
+            .map(|index| KvHead::new(self, index))
+            .map(|head| Ok((head.measure()?, head.further()?)))
             .collect::<Result<_, _>>()?;
-        let (rows, needs): (Vec<_>, Vec<_>) = heads.into_iter().unzip();
+        let ((rows, needs), further): ((Vec<_>, Vec<_>), Vec<_>) = heads.into_iter().unzip();
+        let of_all_heads = |list: usize| further.iter().flat_map(|it| &it[list]).copied().collect();
         let needs = Needs::of(needs, Scope::LayerAllQueries, self.kernels);
         Ok(LayerResult {
             layer: self.inputs.layer,
             rows: rows.into_iter().flatten().collect(),
+            further: (0..self.sampling.further.len()).map(of_all_heads).collect(),
             last_queries: self.sampling.last.len(),
             scopes: Scope::ALL.into_iter().map(|scope| (scope, needs.in_scope(scope))).collect(),
         })
@@ -147,6 +152,18 @@ impl<'a> KvHead<'a> {
         let mut rows: Vec<_> = rows?.into_iter().flatten().collect();
         rows.sort_by_key(|row| row.qhead);
         Ok((rows, Needs::of(needs?, Scope::KvHeadAllQueries, kernels)))
+    }
+
+    fn further(&self) -> Result<Vec<Vec<RowMetrics>>, NotFinite> {
+        let metrics = |blocks: Vec<Vec<MeasuredRow>>| {
+            blocks.into_iter().flatten().map(|it| it.metrics).collect()
+        };
+        self.layer
+            .sampling
+            .further
+            .iter()
+            .map(|list| self.in_blocks(list, Self::rows).map(metrics))
+            .collect()
     }
 
     fn in_blocks<T: Send>(

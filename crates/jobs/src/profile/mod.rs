@@ -7,6 +7,7 @@ mod aggregate;
 mod checkpoint;
 mod csv;
 mod error;
+mod generation;
 mod layer;
 mod options;
 mod plan;
@@ -14,6 +15,7 @@ mod prompt;
 mod recorder;
 mod run;
 mod sampling;
+mod scaling;
 mod text;
 
 use std::io::{self, Write};
@@ -28,9 +30,9 @@ pub use kvferry_model::{AttentionInputs, Download};
 pub use layer::Heads;
 pub use options::ProfileOptions;
 pub use plan::ProfileJob;
-pub(crate) use prompt::first_tokens;
+pub(crate) use prompt::{Prompter, fingerprint};
 pub use recorder::{Circumstances, Recorder};
-pub use text::{TextError, TextFormat, TextSource};
+pub use text::{TextError, TextFormat, TextOptions, TextSource};
 
 /// What a job has to say while it works.
 #[derive(Clone, Copy, Debug)]

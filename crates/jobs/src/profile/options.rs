@@ -3,12 +3,13 @@
 use kvferry_kernels::Precision;
 use kvferry_stats::MAX_KEYS;
 
-use super::{ProfileError, Resume, TextFormat, TextSource};
+use super::{ProfileError, Resume, TextOptions, TextSource};
 
 /// The shortest prompt in which every sampled query has a key besides its own, with a margin.
 pub(super) const LEAST_CTX: usize = 8;
 /// More threads than this are a typing mistake.
 const MOST_THREADS: usize = 1024;
+const MOST_LENGTHS: usize = 32;
 
 /// The options of a profile.
 #[derive(Clone, Debug)]
@@ -18,10 +19,14 @@ pub struct ProfileOptions {
     pub model: String,
     /// Where the texts come from.
     pub texts: Vec<TextSource>,
-    /// How to read them; `None` goes by name and content.
-    pub format: Option<TextFormat>,
-    /// Whether they go through the model's chat template.
-    pub chat: bool,
+    /// How to read them.
+    pub reading: TextOptions,
+    /// Whether each text is taken at its own length, up to `ctx` and the model's limit.
+    pub whole: bool,
+    /// Further context lengths to measure, rising and below `ctx`.
+    pub shorter: Vec<usize>,
+    /// The most tokens that the model adds to each prompt, whose queries are measured too.
+    pub generate: usize,
     /// Consecutive prompts to cut from each text.
     pub passages: usize,
     /// Tokens in a prompt.
@@ -41,6 +46,8 @@ pub struct ProfileOptions {
 }
 
 impl ProfileOptions {
+    /// The highest `ctx`.
+    pub const MOST_CTX: usize = MAX_KEYS;
     /// The default of `chunk`.
     pub const CHUNK: usize = 2048;
     /// The default of `queries`.
@@ -51,8 +58,10 @@ impl ProfileOptions {
         Self {
             model: model.into(),
             texts,
-            format: None,
-            chat: false,
+            reading: TextOptions::default(),
+            whole: false,
+            shorter: Vec::new(),
+            generate: 0,
             passages: 1,
             ctx,
             chunk: Self::CHUNK,
@@ -69,7 +78,12 @@ impl ProfileOptions {
         let stdins = self.texts.iter().filter(|&text| *text == TextSource::Stdin).count();
         let counts =
             [("--chunk", self.chunk), ("--queries", self.queries), ("--passages", self.passages)];
-        let mistake = if !(LEAST_CTX..=MAX_KEYS).contains(&self.ctx) {
+        let mistake = if !self
+            .shorter
+            .iter()
+            .chain([&self.ctx])
+            .all(|ctx| (LEAST_CTX..=MAX_KEYS).contains(ctx))
+        {
             format!("--ctx must be from {LEAST_CTX} to {MAX_KEYS}")
         } else if let Some((flag, _)) = counts.iter().find(|(_, count)| *count == 0) {
             format!("{flag} must be at least 1")
@@ -79,8 +93,12 @@ impl ProfileOptions {
             "there is no text to profile; pass --text".into()
         } else if stdins > 1 {
             "stdin can be read only once; pass `--text -` once".into()
-        } else if self.chat && self.passages > 1 {
+        } else if self.reading.chat && self.passages > 1 {
             "--passages would cut a chat from its template; pass only one of it and --chat".into()
+        } else if self.whole && (self.passages > 1 || !self.shorter.is_empty()) {
+            "--whole-records takes one prompt from each text, so it goes with neither --passages nor several --ctx".into()
+        } else if self.shorter.len() >= MOST_LENGTHS {
+            format!("--ctx takes at most {MOST_LENGTHS} lengths")
         } else {
             return Ok(());
         };

@@ -6,7 +6,8 @@ use kvferry_kernels::Context;
 use kvferry_model::{Config, Source};
 
 use super::layer::{BLOCK_ROWS, MeasuredRow};
-use super::prompt::{Prompt, Prompter};
+use super::options::LEAST_CTX;
+use super::prompt::{Cut, Prompt, Prompter};
 use super::sampling::Sampling;
 use super::{Event, Listener, ProfileError, ProfileOptions};
 use crate::host::{self, MIB};
@@ -18,7 +19,6 @@ pub struct ProfileJob {
     pub(super) config: Config,
     pub(super) forward: kvferry_model::Options,
     pub(super) prompts: Vec<Prompt>,
-    pub(super) sampling: Sampling,
     pub(super) threads: usize,
 }
 
@@ -26,55 +26,69 @@ impl ProfileJob {
     /// Reads the texts and the model's small files, and checks that the run can succeed.
     pub fn prepare(options: ProfileOptions, listener: Listener<'_>) -> Result<Self, ProfileError> {
         options.check()?;
-        let ProfileOptions { ctx, passages, chunk, nf4, .. } = options;
+        let ProfileOptions { ctx, passages, chunk, nf4, whole, generate, .. } = options;
         let forward =
             kvferry_model::Options { context: Context::new(options.precision)?, chunk, nf4 };
-        let read =
-            |text: &super::TextSource| text.read(options.format, ctx.saturating_mul(passages));
+        let read = |text: &super::TextSource| {
+            text.read(&options.reading, ctx.saturating_mul(passages), false)
+        };
         let contents = options.texts.iter().map(read).collect::<Result<Vec<_>, _>>()?;
 
         let source = Source::resolve(&options.model)?;
         let config = source.config()?;
-        if ctx > config.max_positions() {
-            return Err(ProfileError::BeyondModel { ctx, limit: config.max_positions() });
+        let limit = config.max_positions();
+        let room = limit.min(ProfileOptions::MOST_CTX).saturating_sub(generate);
+        let ctx = if whole { ctx.min(room).max(LEAST_CTX) } else { ctx };
+        if ctx > limit {
+            return Err(ProfileError::BeyondModel { ctx, limit });
+        } else if ctx > room {
+            return Err(ProfileError::NoRoomToGenerate { ctx, generate, limit });
         }
+
+        let (prompter, mut prompts) =
+            (Prompter::new(&source, &options.reading, listener)?, Vec::new());
+        for (text, contents) in options.texts.iter().zip(contents) {
+            prompts.extend(prompter.prompts(
+                &text.name(),
+                contents,
+                Cut { ctx, passages, whole },
+            )?);
+        }
+        drop(prompter);
+        let ctx = prompts.iter().map(|it| it.ids.len()).max().unwrap_or(ctx);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = options.threads.unwrap_or_else(cores);
         let mut job = Self {
             source,
             config,
             forward,
-            prompts: Vec::new(),
-            sampling: Sampling::new(ctx, options.queries),
-            threads: options.threads.unwrap_or_else(cores),
-            options,
+            prompts,
+            threads,
+            options: ProfileOptions { ctx, ..options },
         };
-
-        let prompter = Prompter {
-            tokenizer: job.source.tokenizer()?,
-            chat: job.options.chat.then(|| job.source.chat_template()).transpose()?,
-            ctx,
-            passages,
-            listener,
-        };
-        for (text, contents) in job.options.texts.iter().zip(contents) {
-            if job.options.format.is_none() && contents.is_json_read_as_text() {
-                listener(Event::Note(&format!(
-                    "{} starts like JSON, but with no record of text, so it is profiled as it \
-                     stands; --text-format jsonl says what is missing",
-                    text.name()
-                )));
-            }
-            job.prompts.extend(prompter.prompts(&text.name(), contents)?);
-        }
-        drop(prompter);
         job.check_memory()?;
         job.drop_repeats(listener);
-        let sampled = job.sampling.spaced.len();
+        let sampled = job.sampling(ctx, 0).spaced.len();
         if sampled < job.options.queries {
             let note = format!("--ctx {ctx} has only {sampled} positions to sample queries from");
             listener(Event::Note(&note));
         }
         Ok(job)
+    }
+
+    /// For a prompt of `tokens` that `generated` follow.
+    pub(super) fn sampling(&self, tokens: usize, generated: usize) -> Sampling {
+        let of = |ctx| Sampling::new(ctx, self.options.queries);
+        let sampling = self
+            .options
+            .shorter
+            .iter()
+            .fold(of(tokens), |all, &ctx| all.with_further(of(ctx).spaced));
+        if generated == 0 {
+            return sampling;
+        }
+        let end = tokens.saturating_sub(generated).max(1)..tokens;
+        sampling.with_further(end.collect()).with_further((tokens..tokens + generated).collect())
     }
 
     /// A repeated prompt is no new sample, and would make the confidence intervals too narrow.
@@ -103,8 +117,10 @@ impl ProfileJob {
 
     fn memory_needed(&self) -> u64 {
         let Config { heads, kv_heads, head_dim, .. } = self.config;
-        let (ctx, float) = (self.options.ctx as f64, size_of::<f32>() as f64);
-        let queries = self.sampling.all.len() as f64 * heads as f64;
+        let ProfileOptions { ctx, generate, .. } = self.options;
+        let (tokens, sampling) = (ctx + generate, self.sampling(ctx, generate));
+        let (ctx, float) = (tokens as f64, size_of::<f32>() as f64);
+        let queries = sampling.all.len() as f64 * heads as f64;
         let busy_heads = kv_heads.min(self.threads + 1) as f64;
         let scores = self.threads as f64 * 2.0 * BLOCK_ROWS as f64;
         let scratch =
@@ -112,7 +128,9 @@ impl ProfileJob {
         // The rows of every text stay, and a checkpoint copies them.
         let layers = (self.prompts.len() * self.config.kv_layers().len()) as f64;
         let rows = 2.0 * layers * queries * size_of::<MeasuredRow>() as f64;
-        let forward = self.config.prefill_memory(self.options.ctx, &self.forward);
-        forward.saturating_add((scratch + rows) as u64)
+        let forward = self.config.prefill_memory(tokens, &self.forward);
+        let decoder =
+            if generate > 0 { self.config.decoder_memory(tokens, &self.forward) } else { 0 };
+        forward.saturating_add(decoder).saturating_add((scratch + rows) as u64)
     }
 }

@@ -1,11 +1,12 @@
-//! From texts to prompts of exactly `ctx` tokens.
+//! From texts to prompts.
 
-use kvferry_model::{ChatTemplate, Tokenizer};
-use serde_json::json;
+use kvferry_model::{ChatTemplate, Conversation, Source, Tokenizer};
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::text::{Body, Contents, Turn};
-use super::{Event, Listener, ProfileError, TextFormat, TextSource};
+use super::options::LEAST_CTX;
+use super::text::{Body, Contents};
+use super::{Event, Listener, ProfileError, TextOptions, TextSource};
 
 /// What one forward pass reads.
 pub(super) struct Prompt {
@@ -14,98 +15,183 @@ pub(super) struct Prompt {
 }
 
 impl Prompt {
-    /// SHA-256 of the ids as little-endian `u32`, in hexadecimal.
     pub(super) fn fingerprint(&self) -> String {
-        let bytes: Vec<u8> = self.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-        Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+        fingerprint(&self.ids)
     }
 }
 
-/// Up to `count` tokens from the start of a source, read as plain text.
-pub(crate) fn first_tokens(
-    text: &TextSource,
-    tokenizer: &Tokenizer,
-    count: usize,
-) -> Result<Vec<u32>, ProfileError> {
-    let Contents::Text(text) = text.read(Some(TextFormat::Plain), count)? else {
-        unreachable!("plain text has no records");
-    };
-    Ok(tokenizer.first_tokens(&text, count)?)
+/// SHA-256 of the ids as little-endian `u32`, in hexadecimal.
+pub(crate) fn fingerprint(ids: &[u32]) -> String {
+    let bytes: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-pub(super) struct Prompter<'a> {
-    pub tokenizer: Tokenizer,
-    pub chat: Option<ChatTemplate>,
+/// How a profile cuts its prompts.
+#[derive(Clone, Copy)]
+pub(super) struct Cut {
     pub ctx: usize,
     pub passages: usize,
-    pub listener: Listener<'a>,
+    /// Each text is one prompt, of at most `ctx` tokens.
+    pub whole: bool,
 }
 
-impl Prompter<'_> {
+/// Turns sources into a model's tokens.
+pub(crate) struct Prompter<'a> {
+    pub tokenizer: Tokenizer,
+    options: &'a TextOptions,
+    chat: Option<ChatTemplate>,
+    listener: Listener<'a>,
+}
+
+impl<'a> Prompter<'a> {
+    pub fn new(
+        model: &Source,
+        options: &'a TextOptions,
+        listener: Listener<'a>,
+    ) -> Result<Self, ProfileError> {
+        let (tokenizer, chat) =
+            (model.tokenizer()?, options.chat.then(|| model.chat_template()).transpose()?);
+        if let Some(date) = chat.as_ref().and_then(ChatTemplate::fixed_date) {
+            let note =
+                format!("the chat template asks for today's date, and is told {date} on every run");
+            listener(Event::Note(&note));
+        }
+        Ok(Self { tokenizer, options, chat, listener })
+    }
+
+    /// Up to `count` tokens from the start of a source. Its records follow each other.
+    pub fn first_tokens(
+        &self,
+        source: &TextSource,
+        count: usize,
+    ) -> Result<Vec<u32>, ProfileError> {
+        let (name, mut ids) = (source.name(), Vec::new());
+        let (bodies, _) = self.bodies(&name, source.read(self.options, count, true)?);
+        for (index, body) in bodies.into_iter().enumerate() {
+            let gap = if index > 0 && self.chat.is_none() { "\n\n" } else { "" };
+            let text = format!("{gap}{}", self.render(&name, body)?);
+            ids.extend(self.tokenizer.first_tokens(&text, count - ids.len())?);
+            if ids.len() == count {
+                break;
+            }
+        }
+        Ok(ids)
+    }
+
     /// The prompts of one source. A short text is refused. Short records are passed over with a
     /// note, as most data sets have some, unless that leaves none.
     pub(super) fn prompts(
         &self,
         source: &str,
         contents: Contents,
+        cut: Cut,
     ) -> Result<Vec<Prompt>, ProfileError> {
-        let (bodies, are_records) = match contents {
-            Contents::Text(text) => (vec![Body::Plain(text)], false),
-            Contents::Records(records) => (records, true),
-        };
-        let wanted = self.ctx.saturating_mul(self.passages);
-        let (total, mut short, mut longest) = (bodies.len(), 0, 0);
+        let (bodies, are_records) = self.bodies(source, contents);
+        let wanted = cut.ctx.saturating_mul(cut.passages);
+        let least = if cut.whole { LEAST_CTX } else { wanted };
+        let (total, mut short, mut long, mut longest) = (bodies.len(), 0, 0, 0);
         let mut prompts = Vec::new();
         for (number, body) in (1..).zip(bodies) {
             let name =
                 if are_records { format!("{source}, record {number}") } else { source.into() };
-            let ids = self.tokenizer.first_tokens(&self.render(&name, body)?, wanted)?;
+            let ids = self
+                .tokenizer
+                .first_tokens(&self.render(&name, body)?, wanted + usize::from(cut.whole))?;
             longest = longest.max(ids.len());
-            if ids.len() < wanted {
+            long += usize::from(ids.len() > wanted);
+            if ids.len() < least {
                 short += 1;
-            } else {
-                prompts.extend(self.cut(&name, &ids));
+                continue;
             }
+            let passage = |(number, ids): (usize, &[u32])| Prompt {
+                name: if cut.passages > 1 {
+                    format!("{name}, passage {number}")
+                } else {
+                    name.clone()
+                },
+                ids: ids.into(),
+            };
+            prompts.extend((1..=cut.passages).zip(ids.chunks(cut.ctx)).map(passage));
         }
         if prompts.is_empty() {
             let text =
                 if total > 1 { format!("the longest record of {source}") } else { source.into() };
-            return Err(ProfileError::ShortText {
-                text,
-                tokens: longest,
-                ctx: self.ctx,
-                passages: self.passages,
-            });
+            let (ctx, passages) = (least / cut.passages, cut.passages);
+            return Err(ProfileError::ShortText { text, tokens: longest, ctx, passages });
         }
         if short > 0 {
-            (self.listener)(Event::Note(&format!(
-                "left out {short} of the {total} records of {source}: they have fewer than \
-                 {wanted} tokens"
-            )));
+            let remedy =
+                if cut.whole { "" } else { "; --whole-records takes each at its own length" };
+            self.note(format!("left out {short} of the {total} records of {source}: they have fewer than {least} tokens{remedy}"));
+        }
+        if long > 0 {
+            self.note(format!(
+                "cut {long} of the {total} texts of {source} to their first {wanted} tokens"
+            ));
         }
         Ok(prompts)
     }
 
-    fn render(&self, name: &str, body: Body) -> Result<String, ProfileError> {
-        let (chat, turns) = match (&self.chat, body) {
-            (None, Body::Plain(text)) => return Ok(text),
-            (None, Body::Conversation(_)) => return Err(ProfileError::NeedsChat(name.into())),
-            (Some(chat), Body::Plain(content)) => {
-                (chat, vec![Turn { role: "user".into(), content }])
-            }
-            (Some(chat), Body::Conversation(turns)) => (chat, turns),
-        };
-        let awaits_answer = turns.last().is_some_and(|turn| turn.role != "assistant");
-        let messages: Vec<_> =
-            turns.iter().map(|turn| json!({"role": turn.role, "content": turn.content})).collect();
-        Ok(chat.render(&messages, awaits_answer)?)
+    fn note(&self, note: String) {
+        (self.listener)(Event::Note(&note));
     }
 
-    fn cut(&self, name: &str, ids: &[u32]) -> Vec<Prompt> {
-        let passage = |(number, ids): (usize, &[u32])| Prompt {
-            name: if self.passages > 1 { format!("{name}, passage {number}") } else { name.into() },
-            ids: ids.into(),
+    /// And whether they are records. Says what of them the model will not see.
+    fn bodies(&self, source: &str, contents: Contents) -> (Vec<Body>, bool) {
+        let records = match contents {
+            Contents::Records(records) => records,
+            Contents::Text(text) => return (vec![Body::Plain(text)], false),
+            Contents::Structured(text, mut fields) => {
+                fields.truncate(20);
+                self.note(format!(
+                    "{source} starts like JSON or CSV with the fields {fields:.40?}, but is read as \
+                     plain text; choose one with --text-field NAME, and add --chat for messages"
+                ));
+                return (vec![Body::Plain(text)], false);
+            }
         };
-        (1..).zip(ids.chunks(self.ctx)).map(passage).collect()
+        let messages = || {
+            records.iter().flat_map(|body| match body {
+                Body::Conversation { conversation, .. } => &conversation.messages[..],
+                Body::Plain(_) => &[],
+            })
+        };
+        if self.chat.is_none()
+            && records.iter().any(|it| matches!(it, Body::Conversation { is_share_gpt: true, .. }))
+        {
+            self.note(format!("the turns of {source} are joined without their roles; --chat puts them through the chat template"));
+        }
+        let mut parts = messages().filter_map(|it| it.get("content")?.as_array()).flatten();
+        if let Some(kind) =
+            parts.find_map(|part| part["type"].as_str().filter(|&kind| kind != "text"))
+        {
+            self.note(format!("{source} has content of the type {kind:.40?}, of which only what the template writes is read"));
+        }
+        (records, true)
+    }
+
+    fn render(&self, name: &str, body: Body) -> Result<String, ProfileError> {
+        let (chat, conversation) = match (&self.chat, body) {
+            (None, Body::Plain(text)) => return Ok(text),
+            (None, Body::Conversation { conversation, is_share_gpt: true }) => {
+                let turns =
+                    conversation.messages.iter().filter_map(|it| it.get("content")?.as_str());
+                return Ok(turns.collect::<Vec<_>>().join("\n\n"));
+            }
+            (None, Body::Conversation { .. }) => return Err(ProfileError::NeedsChat(name.into())),
+            (Some(chat), Body::Plain(content)) => {
+                let message =
+                    [("role".into(), "user".into()), ("content".into(), Value::from(content))];
+                (
+                    chat,
+                    Conversation { messages: vec![Map::from_iter(message)], variables: Map::new() },
+                )
+            }
+            (Some(chat), Body::Conversation { conversation, .. }) => (chat, conversation),
+        };
+        let awaits_answer =
+            conversation.messages.last().is_some_and(|it| it["role"] != "assistant");
+        chat.render(&conversation, awaits_answer)
+            .map_err(|cause| ProfileError::Template { text: name.into(), cause })
     }
 }

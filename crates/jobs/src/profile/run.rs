@@ -8,7 +8,11 @@ use kvferry_results::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use super::checkpoint::{Checkpoint, Done};
 use super::layer::{Heads, Layer};
 use super::prompt::Prompt;
-use super::{Event, Listener, Profile, ProfileError, ProfileJob, TextSource, aggregate, csv};
+use super::sampling::Sampling;
+use super::{
+    Event, Listener, Profile, ProfileError, ProfileJob, TextSource, aggregate, csv, generation,
+    scaling,
+};
 use crate::host::{self, MIB};
 
 impl ProfileJob {
@@ -21,12 +25,24 @@ impl ProfileJob {
         let model = Model::open(&self.source, &mut |download| listener(Event::Download(download)))?;
         let checkpoint = (self.options.resume.as_ref())
             .map(|resume| Checkpoint::new(resume, &self.identity(&model), listener));
-        let mut run = Run { job: self, listener, checkpoint, done: Done::default() };
+        let sampling = self.sampling(self.options.ctx, 0);
+        let mut run = Run { job: self, listener, checkpoint, sampling, done: Done::default() };
         pool.install(|| run.finish(&model))?;
 
         let mut summary = self.describe(&run.done);
         summary.weights_fingerprint = Some(kvferry_model::fingerprint(model.files())?);
         aggregate::summarise(&mut summary, &self.prompts, &run.done.texts);
+        if !self.options.shorter.is_empty() {
+            let lengths = [&self.options.shorter[..], &[self.options.ctx]].concat();
+            summary.scaling = Some(scaling::summarise(&lengths, &run.done.texts));
+        }
+        if let Some(first) = run.done.answers.first() {
+            let (tokens, first) = (
+                run.done.answers.iter().map(Vec::len).sum(),
+                self.source.tokenizer()?.decode(first)?,
+            );
+            summary.generated = Some(generation::summarise(&run.done.texts, tokens, first));
+        }
         run.done.update_peaks();
         // Each peak stands in for the other where a system, or a host program, cannot give it.
         let (allocated, resident) = (run.done.peak_allocated_bytes, run.done.peak_resident_bytes);
@@ -41,8 +57,15 @@ impl ProfileJob {
     fn identity(&self, model: &Model) -> String {
         let kvferry_model::Options { context, chunk, nf4 } = self.forward;
         let prompts: Vec<_> = self.prompts.iter().map(Prompt::fingerprint).collect();
-        let parts =
-            (model.identity(), context.arithmetic_name(), chunk, nf4, &self.sampling.spaced);
+        let parts = (
+            model.identity(),
+            context.arithmetic_name(),
+            chunk,
+            nf4,
+            self.sampling(self.options.ctx, 0).spaced,
+            &self.options.shorter,
+            self.options.generate,
+        );
         format!("{parts:?} {prompts:?}")
     }
 
@@ -52,7 +75,7 @@ impl ProfileJob {
         let weights = if options.nf4 || config.prequantised { "nf4" } else { "native" };
         let precision = kernels.arithmetic_name();
         let sources: Vec<_> = options.texts.iter().map(TextSource::name).collect();
-        let template = if options.chat { ", through the chat template" } else { "" };
+        let template = if options.reading.chat { ", through the chat template" } else { "" };
         let window = |(layer, kind): (usize, &LayerKind)| match *kind {
             LayerKind::Attention { window } => Some((layer, window?)),
             LayerKind::DeltaNet => None,
@@ -62,8 +85,12 @@ impl ProfileJob {
             machine: format!("{}, {} kernels", host::describe(), kernels.isa_name()),
             ctx: options.ctx,
             chunk: options.chunk.min(options.ctx),
-            corpus: format!("{}{template}, first tokens", sources.join(" and ")),
-            query_positions: self.sampling.spaced.clone(),
+            corpus: format!(
+                "{}{template}, {}",
+                sources.join(" and "),
+                if options.whole { "whole" } else { "first tokens" }
+            ),
+            query_positions: self.sampling(options.ctx, 0).spaced,
             n_qheads: config.heads,
             n_kvheads: config.kv_heads,
             gqa_ratio: config.heads / config.kv_heads,
@@ -89,6 +116,8 @@ struct Run<'a> {
     job: &'a ProfileJob,
     listener: Listener<'a>,
     checkpoint: Option<Checkpoint<'a>>,
+    /// Of the prompt under way.
+    sampling: Sampling,
     done: Done,
 }
 
@@ -100,14 +129,30 @@ impl Run<'_> {
             self.done = done;
         }
         let job = self.job;
-        for prompt in &job.prompts[self.done.texts.len()..] {
-            let timing =
-                model.prefill(&prompt.ids, &job.sampling.all, &job.forward, resume.take(), self)?;
+        for (index, prompt) in job.prompts.iter().enumerate().skip(self.done.texts.len()) {
+            if job.options.generate > 0 && self.done.answers.len() == index {
+                let limits = (job.options.generate, &job.source.end_tokens()?[..]);
+                let answer = generation::answer(model, &job.forward, &prompt.ids, limits, |it| {
+                    self.advance(it / 2.0)
+                })?;
+                self.done.answers.push(answer);
+            }
+            let answer = self.done.answers.get(index).map_or(&[][..], Vec::as_slice);
+            self.sampling = job.sampling(prompt.ids.len(), answer.len());
+            // The answer's queries are those of decoding it, since each sees only what came before.
+            let (ids, positions) = ([&prompt.ids, answer].concat(), self.sampling.all.clone());
+            let timing = model.prefill(&ids, &positions, &job.forward, resume.take(), self)?;
             self.done.prefill_s += timing.compute.as_secs_f64();
             self.done.load_s += timing.load.as_secs_f64();
             self.done.texts.push(mem::take(&mut self.done.layers));
         }
         Ok(())
+    }
+
+    /// `share` is of the prompt under way.
+    fn advance(&self, share: f64) {
+        let (finished, prompts) = (self.done.texts.len(), self.job.prompts.len());
+        (self.listener)(Event::Progress((finished as f64 + share) / prompts as f64));
     }
 }
 
@@ -115,7 +160,7 @@ impl Observer for Run<'_> {
     type Error = ProfileError;
 
     fn attention(&mut self, inputs: AttentionInputs<'_>) -> Result<(), ProfileError> {
-        let ProfileJob { config, sampling, forward, .. } = self.job;
+        let (ProfileJob { config, forward, .. }, sampling) = (self.job, &self.sampling);
         let layer = Layer { heads: Heads::of(config), sampling, kernels: forward.context, inputs };
         let result =
             layer.measure().map_err(|_| ProfileError::NotFinite { layer: inputs.layer })?;
@@ -124,8 +169,7 @@ impl Observer for Run<'_> {
     }
 
     fn progress(&mut self, _layer: usize, share: f64) -> Result<(), ProfileError> {
-        let (finished, prompts) = (self.done.texts.len(), self.job.prompts.len());
-        (self.listener)(Event::Progress((finished as f64 + share) / prompts as f64));
+        self.advance(if self.job.options.generate > 0 { (1.0 + share) / 2.0 } else { share });
         Ok(())
     }
 

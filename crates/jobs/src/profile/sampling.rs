@@ -9,7 +9,9 @@ pub(super) struct Sampling {
     pub spaced: Vec<usize>,
     /// The end of the prompt, for the statistics of pages.
     pub last: Vec<usize>,
-    /// Both in one, without repeats: what the model is asked for.
+    /// Further lists, whose rows are summarised apart.
+    pub further: Vec<Vec<usize>>,
+    /// All in one, without repeats: what the model is asked for.
     pub all: Vec<usize>,
 }
 
@@ -23,10 +25,21 @@ impl Sampling {
             queries => (0..queries).map(|i| first + i * span / (queries - 1)).collect(),
         };
         let last: Vec<_> = (ctx.saturating_sub(LAST_QUERIES).max(first)..ctx).collect();
-        let mut all = [spaced.as_slice(), &last].concat();
-        all.sort_unstable();
-        all.dedup();
-        Self { spaced, last, all }
+        Self { all: spaced.clone(), spaced, last: last.clone(), further: Vec::new() }
+            .including(&last)
+    }
+
+    pub(super) fn with_further(mut self, positions: Vec<usize>) -> Self {
+        self = self.including(&positions);
+        self.further.push(positions);
+        self
+    }
+
+    fn including(mut self, positions: &[usize]) -> Self {
+        self.all.extend(positions);
+        self.all.sort_unstable();
+        self.all.dedup();
+        self
     }
 
     /// Where a sampled position is in `all`.

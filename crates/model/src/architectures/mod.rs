@@ -30,7 +30,10 @@ pub(crate) fn reader(fields: &mut Fields) -> Result<Reader> {
         let known: Vec<_> = READERS.iter().map(|&(known, _)| known).collect();
         Error::Unsupported(format!(
             "the architecture {name:?} (`model_type` in config.json) is not supported; the \
-             supported ones are {}",
+             supported ones are {}. Python profiles any model of transformers:\n  \
+             import kvferry, transformers\n  \
+             model = transformers.AutoModelForCausalLM.from_pretrained(NAME)\n  \
+             kvferry.profile(model, open(TEXT).read(), ctx=2048, out=\"attention.json\")",
             known.join(", ")
         ))
     })

@@ -81,6 +81,21 @@ impl Attention {
         angles: &Angles,
         scratch: &'a mut Scratch,
     ) -> Projected<'a> {
+        self.forward_with(hidden, angles, scratch, |store, new, mixed| {
+            let first = store.len();
+            store.append(new.keys, new.values);
+            store.attend(new.queries, first, mixed);
+        })
+    }
+
+    /// Likewise, but `attend` mixes the values.
+    pub(crate) fn forward_with<'a>(
+        &mut self,
+        hidden: &mut [f32],
+        angles: &Angles,
+        scratch: &'a mut Scratch,
+        attend: impl FnOnce(&mut KvStore, Projected<'_>, &mut [f32]),
+    ) -> Projected<'a> {
         let (wide, narrow) = (self.query.linear.outputs(), self.value.outputs());
         let gate_width = self.gate.as_ref().map_or(0, Linear::outputs);
         let widths = [self.norm.weight.len(), wide, narrow, narrow, wide, gate_width];
@@ -91,9 +106,7 @@ impl Attention {
         self.query.forward(x, angles, queries);
         self.key.forward(x, angles, keys);
         self.value.forward(x, values);
-        let first = self.store.len();
-        self.store.append(keys, values);
-        self.store.attend(queries, first, mixed);
+        attend(&mut self.store, Projected { queries, keys, values }, mixed);
         if let Some(projection) = &self.gate {
             projection.forward(x, gate);
             self.context.sigmoid_gate(mixed, gate);

@@ -1,10 +1,12 @@
 //! A model's weights on disk, checked against its config before any is read.
 
+mod adapter;
 mod fingerprint;
 mod layout;
 mod nf4;
 mod shard;
 
+pub(crate) use adapter::AdapterFiles;
 pub use fingerprint::fingerprint;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +15,7 @@ use std::path::PathBuf;
 use rayon::prelude::*;
 
 use crate::{Config, Error, Result};
+use adapter::Update;
 use layout::{EMBEDDINGS, Layout};
 use nf4::Quantised;
 use shard::Stored;
@@ -42,19 +45,31 @@ impl Tensor {
 #[derive(Debug)]
 pub(crate) struct Checkpoint {
     tensors: BTreeMap<String, Tensor>,
+    updates: BTreeMap<String, Update>,
 }
 
 impl Checkpoint {
-    pub(crate) fn open(files: &[PathBuf], config: &Config) -> Result<Self> {
+    pub(crate) fn open(
+        files: &[PathBuf],
+        adapter: Option<&AdapterFiles>,
+        config: &Config,
+    ) -> Result<Self> {
         let mut stored = BTreeMap::new();
         for file in files {
             for (name, tensor) in shard::open(file)? {
-                let short = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix));
-                if stored.insert(short.unwrap_or(&name).to_owned(), tensor).is_some() {
+                if stored.insert(short_name(&name).to_owned(), tensor).is_some() {
                     return Err(Error::Malformed(format!("the checkpoint holds {name:?} twice")));
                 }
             }
         }
+        // A tied table is saved once, under either of its names.
+        if config.tied_embeddings
+            && !stored.contains_key(EMBEDDINGS)
+            && let Some(table) = stored.remove("lm_head.weight")
+        {
+            stored.insert(EMBEDDINGS.into(), table);
+        }
+        let updates = adapter.map(|it| it.open(&mut stored)).transpose()?.unwrap_or_default();
         split_fused_experts(&mut stored, config);
 
         let quantised = stored.keys().filter_map(|name| name.strip_suffix(nf4::STATE_SUFFIX));
@@ -65,7 +80,14 @@ impl Checkpoint {
         }
         tensors.extend(stored.into_iter().map(|(name, tensor)| (name, Tensor::Plain(tensor))));
 
-        let this = Self { tensors };
+        let this = Self { tensors, updates };
+        for (name, update) in &this.updates {
+            let shape = this.shape(name).ok();
+            // The towers of a multimodal model are never run.
+            if shape.is_some() || name.starts_with("layers.") || name.starts_with("lm_head.") {
+                update.check(name, shape)?;
+            }
+        }
         this.expect(EMBEDDINGS, &[config.vocab_size, config.hidden_size])?;
         (0..config.layers.len()).try_for_each(|layer| this.check_layer(config, layer))?;
         Ok(this)
@@ -117,6 +139,10 @@ impl Checkpoint {
                     Ok(())
                 })?;
             }
+        }
+        if let Some(update) = self.updates.get(name) {
+            update.add_to(&mut values)?;
+            check_finite(name, &values)?;
         }
         Ok(values)
     }
@@ -170,6 +196,10 @@ impl Checkpoint {
             ))
         })
     }
+}
+
+fn short_name(name: &str) -> &str {
+    PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
 }
 
 /// Gives experts that are stacked in two tensors the names that they have when stored singly.

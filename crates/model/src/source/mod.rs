@@ -7,15 +7,18 @@ mod text_file;
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
 
 use serde_json::{Map, Value};
 
+use crate::checkpoint::AdapterFiles;
 use crate::{Cache, CacheDtype, ChatTemplate, Config, Error, KvShape, Result, Tokenizer};
 use hub::Repository;
 use settings::Settings;
 
 /// Where older ModelOpt checkpoints say how they and their cache are quantised.
 const QUANTISATION: &str = "hf_quant_config.json";
+const ADAPTER: &str = "adapter_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
@@ -35,6 +38,8 @@ pub struct Download<'a> {
 pub struct Source {
     name: String,
     place: Place,
+    /// The model that an adapter names, if it is saved without one.
+    base: OnceLock<Option<Box<Source>>>,
 }
 
 #[derive(Debug)]
@@ -66,7 +71,7 @@ impl Source {
                  HuggingFaceTB/SmolLM2-135M-Instruct"
             )));
         };
-        Ok(Self { name: name.to_owned(), place })
+        Ok(Self { name: name.to_owned(), place, base: OnceLock::new() })
     }
 
     /// The hub commit that the files come from; `None` for a folder.
@@ -115,16 +120,47 @@ impl Source {
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let advice = "`AutoTokenizer.from_pretrained(...).save_pretrained(...)` writes one";
         let path = self.required("tokenizer.json", advice, &mut |_| {})?;
-        Tokenizer::parse(&text_file::read(&path)?, &path)
+        Tokenizer::parse(&text_file::read(&path)?, &path, &self.tokenizer_settings()?)
+    }
+
+    /// Older tokenizers keep their special tokens in a file of their own.
+    fn tokenizer_settings(&self) -> Result<Map<String, Value>> {
+        let mut settings = optional_object(self.file("tokenizer_config.json", &mut |_| {})?)?;
+        if !settings.contains_key("added_tokens_decoder") {
+            settings.extend(optional_object(self.file("special_tokens_map.json", &mut |_| {})?)?);
+        }
+        Ok(settings)
+    }
+
+    /// The tokens with which the model ends an answer.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        let generation =
+            Value::from(optional_object(self.file("generation_config.json", &mut |_| {})?)?);
+        let config = Value::from(self.config_json()?);
+        let ids = [&generation, &config, &config["text_config"]].map(|it| &it["eos_token_id"]);
+        let ids = ids
+            .into_iter()
+            .flat_map(|it| it.as_array().map_or(std::slice::from_ref(it), Vec::as_slice));
+        Ok(ids.filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+    }
+
+    pub(crate) fn adapter(
+        &self,
+        progress: &mut dyn FnMut(Download<'_>),
+    ) -> Result<Option<AdapterFiles>> {
+        let Some(path) = self.own_file(ADAPTER, progress)? else { return Ok(None) };
+        let advice = "it has an adapter_config.json, and only safetensors adapters are read";
+        let weights = self.required("adapter_model.safetensors", advice, progress)?;
+        Ok(Some(AdapterFiles { config: text_file::read_object(&path)?, weights }))
     }
 
     /// Reads the chat template, from its own file or from `tokenizer_config.json`.
     pub fn chat_template(&self) -> Result<ChatTemplate> {
-        let settings = self.file("tokenizer_config.json", &mut |_| {})?;
-        let settings = settings.map(|path| text_file::read_object(&path)).transpose()?;
-        let own_file = self.file("chat_template.jinja", &mut |_| {})?;
-        let own_file = own_file.map(|path| text_file::read(&path)).transpose()?;
-        ChatTemplate::new(own_file, &settings.unwrap_or_default()).ok_or_else(|| {
+        let read =
+            |file| self.file(file, &mut |_| {})?.map(|path| text_file::read(&path)).transpose();
+        let own_files =
+            [read("chat_template.jinja")?, read("additional_chat_templates/tool_use.jinja")?];
+        ChatTemplate::new(own_files, &self.tokenizer_settings()?).ok_or_else(|| {
             Error::NotFound(format!(
                 "the model {:?} has no chat template, neither as chat_template.jinja nor in \
                  tokenizer_config.json; use plain text, or an instruction-tuned model",
@@ -179,11 +215,40 @@ impl Source {
     }
 
     fn file(&self, file: &str, progress: &mut dyn FnMut(Download<'_>)) -> Result<Option<PathBuf>> {
+        match self.own_file(file, progress)? {
+            None => self.base()?.map_or(Ok(None), |base| base.own_file(file, progress)),
+            own => Ok(own),
+        }
+    }
+
+    fn base(&self) -> Result<Option<&Self>> {
+        if let Some(known) = self.base.get() {
+            return Ok(known.as_deref());
+        }
+        let adapter = match self.own_file("config.json", &mut |_| {})? {
+            None => optional_object(self.own_file(ADAPTER, &mut |_| {})?)?,
+            Some(_) => Map::new(),
+        };
+        let name = adapter.get("base_model_name_or_path").and_then(Value::as_str);
+        let base = name.map(Self::resolve).transpose()?.map(Box::new);
+        Ok(self.base.get_or_init(|| base).as_deref())
+    }
+
+    fn own_file(
+        &self,
+        file: &str,
+        progress: &mut dyn FnMut(Download<'_>),
+    ) -> Result<Option<PathBuf>> {
         match &self.place {
             Place::Folder(folder) => Ok(Some(folder.join(file)).filter(|path| path.is_file())),
             Place::Hub(repository) => repository.file(file, progress),
         }
     }
+}
+
+/// Empty if there is no such file.
+fn optional_object(path: Option<PathBuf>) -> Result<Map<String, Value>> {
+    path.map_or(Ok(Map::new()), |path| text_file::read_object(&path))
 }
 
 #[cfg(test)]

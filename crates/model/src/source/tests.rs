@@ -187,7 +187,7 @@ fn a_damaged_download_is_replaced_once_the_named_file_is_deleted() {
     fs::write(&files[0], "cut").unwrap();
     let config = Config::from_json(serde_json::from_str(TINY_CONFIG).unwrap()).unwrap();
     let blob = files[0].canonicalize().unwrap();
-    assert_says(Checkpoint::open(&files, &config), &[&format!("delete {}", blob.display())]);
+    assert_says(Checkpoint::open(&files, None, &config), &[&format!("delete {}", blob.display())]);
     fs::remove_file(blob).unwrap();
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
 }

@@ -1,7 +1,8 @@
 //! From text or a conversation to token ids.
 
 mod chat;
+mod jinja;
 mod tokenizer;
 
-pub use chat::ChatTemplate;
+pub use chat::{ChatTemplate, Conversation};
 pub use tokenizer::Tokenizer;

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use kvferry_model::Source;
+use kvferry_model::{Conversation, Source};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
 use crate::support::{assert_refused, python_output, source};
@@ -52,7 +52,9 @@ fn a_damaged_tokenizer_is_named() {
 
 fn render(settings: &Value) -> kvferry_model::Result<String> {
     let (_folder, source) = folder_with("tokenizer_config.json", settings);
-    source.chat_template()?.render(&[json!({"role": "user", "content": "<{{ 1 }}>"})], false)
+    let messages =
+        serde_json::from_value(json!([{"role": "user", "content": "<{{ 1 }}>"}])).unwrap();
+    source.chat_template()?.render(&Conversation { messages, ..Default::default() }, false)
 }
 
 #[test]
@@ -74,10 +76,32 @@ fn a_missing_or_failing_template_is_explained() {
     assert_refused(render(&raising), &["roles must alternate"]);
 }
 
+#[test]
+fn a_template_is_told_the_same_date_on_every_day() {
+    assert_eq!(
+        render(&json!({"chat_template": "{{ strftime_now('%d %b %Y') }}"})).unwrap(),
+        "26 Jul 2024"
+    );
+    assert_refused(render(&json!({"chat_template": "{{ strftime_now('%!') }}"})), &["format"]);
+}
+
+#[test]
+fn merges_are_never_dropped_and_tokens_of_the_settings_are_added() {
+    let vocab = json!({"a": 0, "b": 1, "ab": 2});
+    let model = json!({"type": "BPE", "dropout": 0.9, "vocab": vocab, "merges": ["a b"]});
+    let (folder, source) = folder_with("tokenizer.json", &json!({"model": model}));
+    let settings = json!({"added_tokens_decoder": {"3": {"content": "<x>"}}, "eos_token": "<y>"});
+    fs::write(folder.path().join("tokenizer_config.json"), settings.to_string()).unwrap();
+    let ids = source.tokenizer().unwrap().first_tokens("ababab<y>ab<x>", 99).unwrap();
+    assert_eq!(ids, [2, 2, 2, 4, 2, 3]);
+}
+
+type Object = Map<String, Value>;
+
 #[derive(Deserialize)]
 struct Expected {
     ids: Vec<(String, Vec<u32>)>,
-    chats: Vec<(Vec<Value>, String)>,
+    chats: Vec<(Vec<Object>, Object, String)>,
 }
 
 #[test]
@@ -95,8 +119,15 @@ fn python_ids_and_chats_are_those_of_transformers() {
                 assert!(ours == ids[..count.min(ids.len())], "{name}: {count} ids of {text:.40}");
             }
         }
-        for (messages, text) in expected.chats {
-            assert_eq!(source.chat_template().unwrap().render(&messages, true).unwrap(), text);
+        for (messages, variables, text) in expected.chats {
+            assert_eq!(
+                source
+                    .chat_template()
+                    .unwrap()
+                    .render(&Conversation { messages, variables }, true)
+                    .unwrap(),
+                text
+            );
         }
     }
 }

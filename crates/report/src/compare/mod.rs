@@ -2,6 +2,7 @@
 
 mod handoff;
 mod profile;
+mod sparse;
 mod transfer;
 
 use kvferry_results::{Content, Document};
@@ -15,12 +16,16 @@ use crate::{Analysis, short_name};
 
 /// The table keeps this many changes, the worst.
 const MAX_ROWS: usize = 60;
+/// The summary names this many improvements, of at least this share.
+const MAX_NAMED: usize = 3;
+const NOTABLE: f64 = 0.01;
 
 /// One file against its baseline.
 pub(crate) struct Comparison<'a> {
     baseline: &'a str,
     file: &'a str,
-    title: String,
+    /// Of the baseline and of the file, for people.
+    names: [&'a str; 2],
     threshold: Option<f64>,
     pairing: Pairing,
 }
@@ -85,6 +90,7 @@ impl<'a> Comparison<'a> {
         let mut pairing = match (&baseline.content, &file.content) {
             (Content::Profile(a), Content::Profile(b)) => profile::pair(names, [a, b]),
             (Content::Transfer(a), Content::Transfer(b)) => transfer::pair(names, [a, b]),
+            (Content::Sparse(a), Content::Sparse(b)) => sparse::pair(names, [a, b]),
             (Content::Handoff(a), Content::Handoff(b)) if a.codec == b.codec => {
                 handoff::pair([a, b])
             }
@@ -94,13 +100,7 @@ impl<'a> Comparison<'a> {
             let badness = badness(pairing.either_way, change);
             change.regression = threshold.is_some_and(|threshold| badness > threshold);
         }
-        Some(Self {
-            baseline: &baseline.name,
-            file: &file.name,
-            title: format!("{} against {}", names[1], names[0]),
-            threshold,
-            pairing,
-        })
+        Some(Self { baseline: &baseline.name, file: &file.name, names, threshold, pairing })
     }
 
     /// Why this file fails the threshold, if it does. Having nothing to compare is a failure too,
@@ -149,7 +149,27 @@ impl<'a> Comparison<'a> {
 
     fn findings(&self) -> Vec<Finding> {
         let caveats = self.pairing.caveats.iter().map(|text| Finding::new("caveat", text.clone()));
-        std::iter::once(self.verdict()).chain(caveats).collect()
+        std::iter::once(self.verdict()).chain(self.improvements()).chain(caveats).collect()
+    }
+
+    /// A profile is neither better nor worse for a change, so it lists what fell.
+    fn improvements(&self) -> Option<Finding> {
+        let mut falls: Vec<_> =
+            self.pairing.changes.iter().filter(|it| it.change <= -NOTABLE).collect();
+        falls.sort_by(|a, b| a.change.total_cmp(&b.change));
+        let named = falls
+            .iter()
+            .take(MAX_NAMED)
+            .map(|it| format!("{} ({})", it.cells[0], units::change(it.change)));
+        let (topic, verb) =
+            if self.pairing.either_way { ("fell", "fell") } else { ("better", "got better") };
+        let most = if falls.len() > MAX_NAMED { ", most of all" } else { "" };
+        let text = format!(
+            "{} {verb}{most}: {}.",
+            counted(falls.len(), self.pairing.noun),
+            Vec::from_iter(named).join("; ")
+        );
+        (!falls.is_empty()).then(|| Finding::new(topic, text))
     }
 
     fn table(&self) -> Table {
@@ -172,7 +192,7 @@ impl<'a> Comparison<'a> {
                 .chain([units::change(change.change), verdict.into()])
                 .collect()
         });
-        let header = [self.pairing.noun, "baseline", "this file", "change", "verdict"];
+        let header = [self.pairing.noun, self.names[0], self.names[1], "change", "verdict"];
         Table::new("Side by side", &header).caption(caption).word_columns(1).rows(rows)
     }
 }
@@ -190,7 +210,7 @@ impl Analysis for Comparison<'_> {
     fn section(&self) -> Section {
         Section {
             kind: self.pairing.title,
-            file: self.title.clone(),
+            file: format!("{} against {}", self.names[1], self.names[0]),
             findings: self.findings(),
             charts: self.pairing.charts.clone(),
             tables: vec![self.table()],

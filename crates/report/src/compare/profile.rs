@@ -30,7 +30,7 @@ pub(super) fn pair(names: [&str; 2], both: Both) -> Pairing {
     };
     let mut charts = Vec::from(KEYS_NEEDED.map(by_depth));
     if let [Some(old), Some(new)] = [0, 1].map(|side| head_map(both[side], names[side])) {
-        charts.extend([old, new]);
+        charts.extend([old, new].map(|map| Chart { file: Some(map.title.clone()), ..map }));
     }
     charts.extend(curves(names, both));
     Pairing {

@@ -4,6 +4,7 @@
 
 use kvferry_results::profile::{AttentionProfile, HeadClass, Scope};
 
+use super::further;
 use super::metrics::{mass_by_place, mean};
 use crate::view::Finding;
 use crate::view::units::{count, counted, share};
@@ -17,7 +18,17 @@ const VERDICTS: [(f64, &str); 3] =
 const LITTLE_TO_SKIP: f64 = 0.75;
 
 pub(super) fn of(profile: &AttentionProfile) -> Vec<Finding> {
-    let rules = [concentration, place, layers, heads, texts, allowance];
+    let rules = [
+        concentration,
+        place,
+        layers,
+        extreme_heads,
+        heads,
+        texts,
+        further::scaling_finding,
+        further::generated_finding,
+        allowance,
+    ];
     rules.iter().filter_map(|rule| rule(profile)).collect()
 }
 
@@ -68,6 +79,23 @@ fn layers(profile: &AttentionProfile) -> Option<Finding> {
         share(broadest.1)
     );
     Some(Finding::new("layers", text))
+}
+
+fn extreme_heads(profile: &AttentionProfile) -> Option<Finding> {
+    let heads = || profile.by_head.iter().filter(|head| head.f90.is_finite());
+    let sharpest = heads().min_by(|a, b| a.f90.total_cmp(&b.f90))?;
+    let broadest = heads().max_by(|a, b| a.f90.total_cmp(&b.f90)).filter(|it| *it != sharpest)?;
+    let text = format!(
+        "The most concentrated head is head {} of layer {}, needing {} of the keys for 90% of the \
+         mass; the least is head {} of layer {}, needing {}.",
+        sharpest.qhead,
+        sharpest.layer,
+        share(sharpest.f90),
+        broadest.qhead,
+        broadest.layer,
+        share(broadest.f90),
+    );
+    Some(Finding::new("extreme_heads", text))
 }
 
 fn heads(profile: &AttentionProfile) -> Option<Finding> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod charts;
 mod findings;
+mod further;
 pub(crate) mod metrics;
 mod tables;
 
@@ -72,8 +73,8 @@ impl Analysis for ProfileAnalysis<'_> {
             facts: self.facts(),
             headlines: self.headlines(),
             findings: findings::of(self.0),
-            charts: charts::all(self.0),
-            tables: tables::all(self.0),
+            charts: charts::all(self.0).into_iter().chain(further::chart(self.0)).collect(),
+            tables: tables::all(self.0).into_iter().chain(further::tables(self.0)).collect(),
             ..Section::default()
         }
     }
@@ -106,6 +107,11 @@ impl Analysis for ProfileAnalysis<'_> {
             out.add("", "by_head", format_args!("{}/{}", head.layer, head.qhead), head);
         }
         profile.by_text.iter().for_each(|text| out.add("", "by_text", &text.name, &text.mean));
+        if let Some(scaling) = &profile.scaling {
+            scaling.by_length.iter().for_each(|it| out.add("", "by_length", it.ctx, &it.overall));
+            out.add("", "exponent", "", &scaling.exponent);
+        }
+        out.add("", "generated", "", &profile.generated);
         let Some(pages) = &profile.pages else { return };
         out.add("", "pages_needed", "", &pages.needed);
         for (layer, scopes) in &pages.pages99_by_layer {

@@ -31,7 +31,7 @@ pub(crate) fn page(sections: &[Section]) -> String {
 <head>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'unsafe-inline'">
 <title>kvferry report</title>
 <style>{STYLE}</style>
 </head>
@@ -72,7 +72,7 @@ fn section(index: usize, section: &Section) -> String {
             each(&section.warnings, |text| format!("<p class=\"warning\">{}</p>", html(text))),
         headlines = each(&section.headlines, headline),
         findings = each(section.findings.chunk_by(|a, b| a.group == b.group), findings),
-        charts = each(&section.charts, chart),
+        charts = each(&section.charts, |shown| chart(shown, &section.file)),
         tables = each(tables.enumerate(), |(index, shown)| table(shown, index == 0)),
     )
 }
@@ -94,11 +94,12 @@ fn findings(group: &[Finding]) -> String {
     format!("<div>{heading}<dl>{items}</dl></div>")
 }
 
-fn chart(chart: &Chart) -> String {
+fn chart(chart: &Chart, file: &str) -> String {
     format!(
-        "<figure{}><figcaption><h3>{}</h3><p>{}</p></figcaption>\
+        "<figure{} data-file=\"{}\"><figcaption><h3>{}</h3><p>{}</p></figcaption>\
          <script type=\"application/json\">{}</script></figure>\n",
         if chart.wide { r#" class="wide""# } else { "" },
+        html(chart.file.as_deref().unwrap_or(file)),
         html(&chart.title),
         html(&chart.caption),
         escape::json(&json!(chart.plots).to_string()),

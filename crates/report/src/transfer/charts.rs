@@ -3,20 +3,21 @@
 use crate::view::units::{bytes, seconds, speed};
 use crate::view::{Axis, Chart, Mark, Plot, Trace, Unit};
 use kvferry_results::diagnosis::{Diagnosis, Request, SizeFigures};
+use kvferry_results::transfer::TransferRow;
 
 /// A plot draws at most this many sound requests and as many slow ones, so that any page opens.
 const MAX_DOTS: usize = 600;
 
-pub(super) fn all(all: &[Diagnosis]) -> Vec<Chart> {
+pub(super) fn all(all: &[Diagnosis], rows: &[TransferRow]) -> Vec<Chart> {
     let is_sampled = all.iter().any(|series| series.requests.len() > MAX_DOTS / all.len());
     let dots =
         if is_sampled { "Dots are a sample of the requests" } else { "Each dot is a request" };
     vec![
-        Chart::new("Time by size", format!("{dots}; lines join the medians."), time(all)),
+        Chart::new("Time by size", format!("{dots}; lines join the medians."), time(all, rows)),
         Chart::new(
             "Speed on the wire",
             "Bytes over the time for which payload moved.",
-            wire_speed(all),
+            wire_speed(all, rows),
         ),
         Chart::switched(
             "Where the time goes",
@@ -26,12 +27,12 @@ pub(super) fn all(all: &[Diagnosis]) -> Vec<Chart> {
         Chart::new(
             "Requests in order",
             format!("{dots}, against the usual time for its size."),
-            in_order(all),
+            in_order(all, rows),
         ),
     ]
 }
 
-fn time(all: &[Diagnosis]) -> Plot {
+fn time(all: &[Diagnosis], rows: &[TransferRow]) -> Plot {
     let mut traces = medians(all, |size| size.total_s.median);
     if let [only] = all
         && let Some(fit) = only.fit
@@ -40,11 +41,11 @@ fn time(all: &[Diagnosis]) -> Plot {
         let points = only.sizes.iter().map(|size| [size.bytes, fit.seconds(size.bytes)]);
         traces.push(Trace::new(name, Mark::Dashed, 2, points));
     }
-    traces.extend(dots(all, |request| [request.bytes, request.total_s]));
+    traces.extend(dots(all, rows, |request| [request.bytes, request.total_s]));
     Plot::Traces { x: size_axis(), y: Axis::log("total time", Unit::Seconds), traces }
 }
 
-fn wire_speed(all: &[Diagnosis]) -> Plot {
+fn wire_speed(all: &[Diagnosis], rows: &[TransferRow]) -> Plot {
     let mut traces = medians(all, |size| size.gb_per_s);
     if let [only] = all
         && let Some(plateau) = only.plateau
@@ -54,7 +55,7 @@ fn wire_speed(all: &[Diagnosis]) -> Plot {
         let points = sizes.map(|size| [size.bytes, level.1]);
         traces.push(Trace::new(format!("plateau, {}", speed(level.1)), Mark::Dashed, 2, points));
     }
-    traces.extend(dots(all, |request| [request.bytes, request.speed()]));
+    traces.extend(dots(all, rows, |request| [request.bytes, request.speed()]));
     Plot::Traces { x: size_axis(), y: Axis::linear("speed", Unit::GigabytesPerSecond), traces }
 }
 
@@ -80,11 +81,11 @@ fn phases(series: &Diagnosis) -> Plot {
     }
 }
 
-fn in_order(all: &[Diagnosis]) -> Plot {
+fn in_order(all: &[Diagnosis], rows: &[TransferRow]) -> Plot {
     Plot::Traces {
         x: Axis::linear("row", Unit::Number),
         y: Axis::log("against the usual", Unit::Times),
-        traces: dots(all, |request| [request.row as f64, request.total_s / request.usual_s]),
+        traces: dots(all, rows, |request| [request.row as f64, request.total_s / request.usual_s]),
     }
 }
 
@@ -101,22 +102,25 @@ fn medians(all: &[Diagnosis], figure: fn(&SizeFigures) -> f64) -> Vec<Trace> {
 }
 
 /// The sound requests of each series, and the slow ones of all.
-fn dots(all: &[Diagnosis], point: fn(&Request) -> [f64; 2]) -> Vec<Trace> {
+fn dots(all: &[Diagnosis], rows: &[TransferRow], point: fn(&Request) -> [f64; 2]) -> Vec<Trace> {
+    let label = |it: &Request| match rows[it.row].req_ids.first() {
+        Some(id) => format!("{id:.80} (row {})", it.row),
+        None => format!("row {}", it.row),
+    };
+    let trace = |name: &str, mark, colour, requests: &[&Request], most| {
+        Trace::new(name, mark, colour, sample(requests, most).map(point))
+            .labelled(sample(requests, most).map(label))
+    };
     let mut traces = Vec::new();
     for (colour, series) in all.iter().enumerate() {
         let sound: Vec<_> = series.requests.iter().filter(|r| r.slow.is_none()).collect();
-        traces.push(Trace::new(
-            series.name(),
-            Mark::Dots,
-            colour,
-            sample(&sound, MAX_DOTS / all.len()).map(point),
-        ));
+        traces.push(trace(&series.name(), Mark::Dots, colour, &sound, MAX_DOTS / all.len()));
     }
     let mut slow: Vec<_> =
         all.iter().flat_map(|s| &s.requests).filter(|r| r.slow.is_some()).collect();
     // Worst first, so that a sample holds the worst.
     slow.sort_by(|a, b| (a.usual_s / a.total_s).total_cmp(&(b.usual_s / b.total_s)));
-    traces.push(Trace::new("cold or stalled", Mark::Flags, 0, sample(&slow, MAX_DOTS).map(point)));
+    traces.push(trace("cold or stalled", Mark::Flags, 0, &slow, MAX_DOTS));
     traces.retain(|trace| !trace.is_empty());
     traces
 }

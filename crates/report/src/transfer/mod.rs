@@ -121,7 +121,7 @@ impl Analysis for TransferAnalysis<'_> {
             facts: self.facts(),
             headlines: self.headlines(),
             findings: loads::findings(&peers).into_iter().chain(findings).collect(),
-            charts: charts::all(shown),
+            charts: charts::all(shown, &self.result.rows),
             tables: tables::all(shown).into_iter().chain(loads::table(&peers)).collect(),
             ..Section::default()
         }

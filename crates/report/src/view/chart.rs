@@ -9,6 +9,8 @@ pub(crate) struct Chart {
     pub caption: String,
     /// Takes the page's whole width.
     pub wide: bool,
+    /// The file that a map shows, if it is not its section's.
+    pub file: Option<String>,
     /// Each plot, with the name on its button.
     pub plots: Vec<(String, Plot)>,
 }
@@ -23,7 +25,7 @@ impl Chart {
         caption: impl Into<String>,
         plots: Vec<(String, Plot)>,
     ) -> Self {
-        Self { title: title.into(), caption: caption.into(), wide: false, plots }
+        Self { title: title.into(), caption: caption.into(), wide: false, file: None, plots }
     }
 }
 
@@ -83,6 +85,8 @@ pub(crate) struct Trace {
     /// An index into the page's palette.
     colour: usize,
     points: Vec<Vec<f64>>,
+    /// If there are any, the request that each point stands for.
+    labels: Vec<String>,
 }
 
 impl Trace {
@@ -97,7 +101,12 @@ impl Trace {
             mark,
             colour,
             points: points.into_iter().map(Vec::from).collect(),
+            labels: Vec::new(),
         }
+    }
+
+    pub(crate) fn labelled(self, labels: impl IntoIterator<Item = String>) -> Self {
+        Self { labels: labels.into_iter().collect(), ..self }
     }
 
     pub(crate) fn is_empty(&self) -> bool {

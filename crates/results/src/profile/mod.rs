@@ -2,6 +2,7 @@
 //!
 //! `docs/formats/profile.md` describes every key. Those after `columns` are optional for readers.
 
+mod further;
 mod heads;
 mod pages;
 mod summary;
@@ -12,6 +13,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use further::{Exponent, Generated, LengthProfile, Scaling};
 pub use heads::{HeadClass, HeadProfile};
 pub use pages::{MassCurves, PageProfile, Scope};
 pub use summary::{Interval, MetricSummary, MetricTable};
@@ -112,6 +114,12 @@ pub struct AttentionProfile {
     /// The 95% confidence interval of each `overall` mean, when there are several texts.
     #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
     pub overall_mean_ci95: IndexMap<String, Interval>,
+    /// How attention changes with the length, if several were asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scaling: Option<Scaling>,
+    /// How generated tokens attend, if any were asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generated: Option<Generated>,
 }
 
 /// One text of a run over several.
@@ -121,6 +129,9 @@ pub struct TextProfile {
     pub name: String,
     /// SHA-256 of its `ctx` token ids, as little-endian `u32`.
     pub token_ids_sha256_u32le: String,
+    /// Its length, which is below `ctx` where texts are taken whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tokens: Option<usize>,
     /// The mean of each metric over this text's rows.
     pub mean: IndexMap<String, f64>,
 }

@@ -18,6 +18,7 @@ pub use encoding::{EncodingError, decode_text};
 use crate::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use crate::handoff_set::HandoffSet;
 use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
+use crate::sparse::{SPARSE_FORMAT_VERSION, SparseResult};
 use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
 use json::Json;
 
@@ -46,6 +47,8 @@ pub enum Content {
     Handoff(Box<HandoffResult>),
     /// Handoffs of several codecs or texts.
     HandoffSet(HandoffSet),
+    /// A study of sparse attention.
+    Sparse(Box<SparseResult>),
 }
 
 /// A file could not be read as a result.
@@ -110,6 +113,7 @@ struct Telltales {
     top1_agreement: Option<IgnoredAny>,
     runs: Option<IgnoredAny>,
     rows: Option<IgnoredAny>,
+    results: Option<IgnoredAny>,
     summary: Option<IgnoredAny>,
     input_tokens_est: Option<IgnoredAny>,
     total_bytes: Option<IgnoredAny>,
@@ -117,7 +121,7 @@ struct Telltales {
 
 fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, String> {
     const EXPECTED: &str =
-        "a result is the JSON that `kvferry profile`, `bench` or `handoff` writes";
+        "a result is the JSON that `kvferry profile`, `bench`, `handoff` or `sparse` writes";
     let json = Json::new(decode_text(bytes).map_err(|error| error.to_string())?);
     match json.first_character() {
         Some('{') => {}
@@ -163,6 +167,13 @@ fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, 
     } else if keys.input_tokens_est.is_some() || keys.total_bytes.is_some() {
         known_version(TRANSFER_FORMAT_VERSION)?;
         transfer::from_rows(json.each()?, warnings).map(Content::Transfer)
+    } else if keys.results.is_some() {
+        known_version(SPARSE_FORMAT_VERSION)?;
+        let result: SparseResult = json.whole_with_loose_counts()?;
+        match result.fault() {
+            Some(fault) => Err(format!("{fault}; run the study again, or correct the file")),
+            None => Ok(Content::Sparse(result.with_advice().into())),
+        }
     } else if keys.summary.is_some() {
         Err("it has a `summary` but no `rows`, from which every figure is computed".into())
     } else {

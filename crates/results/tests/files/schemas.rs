@@ -5,6 +5,7 @@ use std::path::Path;
 use kvferry_results::handoff::HandoffResult;
 use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::profile::AttentionProfile;
+use kvferry_results::sparse::SparseResult;
 use kvferry_results::transfer::TransferResult;
 use schemars::schema_for;
 use serde_json::{Value, json};
@@ -16,6 +17,7 @@ fn the_published_schemas_are_current() {
         ("handoff.schema.json", schema_for!(HandoffResult)),
         ("handoff-set.schema.json", schema_for!(HandoffSet)),
         ("profile.schema.json", schema_for!(AttentionProfile)),
+        ("sparse.schema.json", schema_for!(SparseResult)),
         ("transfer.schema.json", schema_for!(TransferResult)),
     ] {
         let path = folder.join(name);

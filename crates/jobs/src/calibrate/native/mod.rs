@@ -11,7 +11,7 @@ use super::fitting::Fitting;
 use super::passages::Passages;
 use super::{CalibrateError, Calibration, MOST_TOKENS, Result, Shape, built_in_text};
 use crate::host::{self, MIB};
-use crate::profile::{Event, Listener, ProfileError, TextSource, first_tokens};
+use crate::profile::{Event, Listener, ProfileError, Prompter, TextOptions, TextSource};
 
 /// Of the whole job's time.
 const FIRST_PASS: f64 = 0.45;
@@ -23,6 +23,8 @@ pub struct Calibrate {
     pub model: String,
     /// If there are none, the built-in mix is used.
     pub texts: Vec<TextSource>,
+    /// How to read them.
+    pub reading: TextOptions,
     /// The most mean KL on held-out passages, in nats; positive.
     pub max_kl: Option<f64>,
     /// The codebook serves this degree, and those that divide it.
@@ -33,7 +35,8 @@ impl Calibrate {
     /// Runs it on the current rayon pool.
     pub fn run(&self, listener: Listener<'_>) -> Result<Calibration> {
         let source = Source::resolve(&self.model)?;
-        let (config, tokenizer) = (source.config()?, source.tokenizer()?);
+        let (config, prompter) =
+            (source.config()?, Prompter::new(&source, &self.reading, listener)?);
         let shape =
             Shape { heads: config.heads, kv_heads: config.kv_heads, head_dim: config.head_dim };
         let flops = config.prefill_flops(2048).iter().sum::<f64>()
@@ -42,10 +45,10 @@ impl Calibrate {
         let group_heads = shape.group_heads(flops, self.tensor_parallel)?;
         let mut ids = Vec::new();
         for text in &self.texts {
-            ids.extend(first_tokens(text, &tokenizer, MOST_TOKENS / self.texts.len())?);
+            ids.extend(prompter.first_tokens(text, MOST_TOKENS / self.texts.len())?);
         }
         if self.texts.is_empty() {
-            ids = tokenizer.first_tokens(built_in_text(), MOST_TOKENS)?;
+            ids = prompter.tokenizer.first_tokens(built_in_text(), MOST_TOKENS)?;
         }
         let passages = &Passages::cut(&ids, config.max_positions(), listener)?;
         let context = Context::new(Precision::F32).map_err(ProfileError::from)?;

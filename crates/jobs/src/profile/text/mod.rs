@@ -1,11 +1,13 @@
-//! The texts to profile: plain or JSONL, from a file, stdin or the built-in sample.
+//! The texts to profile: plain or as records, from a file, stdin or the built-in sample.
 
 mod decode;
-mod jsonl;
+mod records;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
+
+use kvferry_model::Conversation;
 
 use crate::host::MIB;
 
@@ -32,29 +34,29 @@ pub enum TextFormat {
     Jsonl,
 }
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Turn {
-    pub role: String,
-    pub content: String,
+/// How to read the texts. Every command that takes text has these.
+#[derive(Clone, Debug, Default)]
+pub struct TextOptions {
+    /// `None` goes by name and content.
+    pub format: Option<TextFormat>,
+    /// The field, or the column of CSV, that holds each record's text.
+    pub field: Option<String>,
+    /// Whether texts go through the model's chat template.
+    pub chat: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Body {
     Plain(String),
-    Conversation(Vec<Turn>),
+    Conversation { conversation: Conversation, is_share_gpt: bool },
 }
 
 /// What a source held.
 pub(super) enum Contents {
     Text(String),
+    /// Read as plain text, though it has records with these fields.
+    Structured(String, Vec<String>),
     Records(Vec<Body>),
-}
-
-impl Contents {
-    pub(super) fn is_json_read_as_text(&self) -> bool {
-        matches!(self, Self::Text(text) if text.trim_start().starts_with("{\""))
-    }
 }
 
 /// A source could not be read as text.
@@ -77,8 +79,10 @@ enum Problem {
     TooLarge,
     #[error("{0}; mend the JSON, or pass --text-format plain to profile the file as it stands")]
     Json(#[from] serde_json::Error),
-    #[error("record {record} {fault}; {}", jsonl::EXPECTED)]
-    Record { record: usize, fault: &'static str },
+    #[error(transparent)]
+    Csv(#[from] csv::Error),
+    #[error("record {record} {fault} among its fields {fields:.40?}; {}", records::EXPECTED)]
+    Record { record: usize, fault: &'static str, fields: Vec<String> },
 }
 
 impl TextSource {
@@ -94,59 +98,109 @@ impl TextSource {
         }
     }
 
-    /// Reads all the records, or as much of a plain text as `tokens` tokens could span.
+    /// Reads all the records, or as much of a plain text as `tokens` tokens could span. With
+    /// `lenient`, records that no flag asked for are read as plain text unless they can be used.
     pub(super) fn read(
         &self,
-        format: Option<TextFormat>,
+        options: &TextOptions,
         tokens: usize,
+        lenient: bool,
     ) -> Result<Contents, TextError> {
+        let mut reading = Reading { options, tokens, lenient, extension: String::new() };
         let (name, contents) = match self {
             Self::BuiltIn => return Ok(Contents::Text(include_str!("built_in.txt").into())),
-            Self::Stdin => (self.name(), read(io::stdin().lock(), format, tokens)),
+            Self::Stdin => (self.name(), reading.read(io::stdin().lock())),
             Self::File(path) => {
-                let named_jsonl = path.extension().is_some_and(|extension| {
-                    ["jsonl", "ndjson"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-                });
-                let format = format.or(named_jsonl.then_some(TextFormat::Jsonl));
+                reading.extension =
+                    path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
                 let file = File::open(path).map_err(Problem::Io);
-                (path.display().to_string(), file.and_then(|file| read(file, format, tokens)))
+                (path.display().to_string(), file.and_then(|file| reading.read(file)))
             }
         };
         contents.map_err(|problem| TextError { name, problem })
     }
 }
 
-fn read(
-    mut input: impl Read,
-    format: Option<TextFormat>,
+struct Reading<'a> {
+    options: &'a TextOptions,
     tokens: usize,
-) -> Result<Contents, Problem> {
-    // Ordinary text takes about 4 bytes a token.
-    const MOST_BYTES_PER_TOKEN: u64 = 64;
-    let mut bytes = Vec::new();
-    let mut read_up_to = |bytes: &mut Vec<u8>, limit: u64| -> io::Result<bool> {
-        input.by_ref().take(limit.saturating_sub(bytes.len() as u64)).read_to_end(bytes)?;
-        Ok((bytes.len() as u64) < limit)
-    };
-    let enough = (tokens as u64).saturating_mul(MOST_BYTES_PER_TOKEN).saturating_add(2 * MIB);
-    let whole = read_up_to(&mut bytes, enough)?;
-    let mut text = decode::decode(&bytes, whole)?;
-    let looks_like_jsonl = || jsonl::starts_with_record(&text, whole);
-    if !format.map_or_else(looks_like_jsonl, |given| given == TextFormat::Jsonl) {
-        return Ok(Contents::Text(text));
+    lenient: bool,
+    extension: String,
+}
+
+impl Reading<'_> {
+    fn read(&self, mut input: impl Read) -> Result<Contents, Problem> {
+        // Ordinary text takes about 4 bytes a token.
+        const MOST_BYTES_PER_TOKEN: u64 = 64;
+        let TextOptions { format, field, chat } = self.options;
+        let enough =
+            (self.tokens as u64).saturating_mul(MOST_BYTES_PER_TOKEN).saturating_add(2 * MIB);
+        let mut bytes = Vec::new();
+        let whole = read_up_to(&mut input, &mut bytes, enough)?;
+        let start = decode::decode(&bytes, whole)?;
+        if *format == Some(TextFormat::Plain) {
+            return Ok(Contents::Text(start));
+        }
+        let asked = format.is_some() || field.is_some();
+        let named = ["jsonl", "ndjson"].contains(&&*self.extension);
+        if !asked && !named && !records::starts_with_record(&start, whole) {
+            return Ok(self.as_plain(start));
+        }
+        let bodies = self.records(input, bytes, whole);
+        let needs_template =
+            |it: &Body| matches!(it, Body::Conversation { is_share_gpt: false, .. });
+        let usable = bodies.as_ref().is_ok_and(|all| *chat || !all.iter().any(needs_template));
+        if usable || asked || *chat || !self.lenient {
+            return bodies.map(Contents::Records);
+        }
+        Ok(self.as_plain(start))
     }
-    if !whole {
-        if !read_up_to(&mut bytes, MAX_JSONL_BYTES + 1)? {
+
+    fn records(
+        &self,
+        input: impl Read,
+        mut bytes: Vec<u8>,
+        whole: bool,
+    ) -> Result<Vec<Body>, Problem> {
+        if !whole && !read_up_to(input, &mut bytes, MAX_JSONL_BYTES + 1)? {
             return Err(Problem::TooLarge);
         }
-        text = decode::decode(&bytes, true)?;
+        let text = decode::decode(&bytes, true)?;
+        let is_table = self.options.format.is_none() && !text.trim_start().starts_with(['{', '[']);
+        match self.options.field.as_deref() {
+            Some(name) if is_table => records::column(&text, name),
+            name => records::records(&text, name),
+        }
     }
-    jsonl::records(&text).map(Contents::Records)
+
+    fn as_plain(&self, text: String) -> Contents {
+        let is_table = ["csv", "tsv"].contains(&&*self.extension);
+        match is_table.then(|| records::column_names(&text)).or_else(|| records::field_names(&text))
+        {
+            Some(fields) => Contents::Structured(text, fields),
+            None => Contents::Text(text),
+        }
+    }
+}
+
+/// Whether the input ended before the limit.
+fn read_up_to(input: impl Read, bytes: &mut Vec<u8>, limit: u64) -> io::Result<bool> {
+    input.take(limit.saturating_sub(bytes.len() as u64)).read_to_end(bytes)?;
+    Ok((bytes.len() as u64) < limit)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn read(
+        input: impl Read,
+        format: Option<TextFormat>,
+        tokens: usize,
+    ) -> Result<Contents, Problem> {
+        let options = &TextOptions { format, ..Default::default() };
+        Reading { options, tokens, lenient: false, extension: String::new() }.read(input)
+    }
 
     #[test]
     fn an_endless_text_is_read_only_as_far_as_needed() {

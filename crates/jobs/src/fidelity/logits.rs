@@ -1,33 +1,35 @@
 //! How far two runs' predictions are apart.
 
-use super::{HandoffError, Result};
+use rayon::prelude::*;
 
-pub(super) struct Fidelity {
+use super::{FidelityError, Result};
+
+pub(crate) struct Fidelity {
     pub mean_kl: f64,
     pub max_kl: f64,
     pub top1_agreement: f64,
     pub identical: bool,
 }
 
-pub(super) fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
+pub(crate) fn log_softmax(logits: &[f32]) -> impl Iterator<Item = f64> {
     let largest = f64::from(logits[likeliest(logits)]);
     let total: f64 = logits.iter().map(|&logit| (f64::from(logit) - largest).exp()).sum();
     let shift = largest + total.ln();
     logits.iter().map(move |&logit| f64::from(logit) - shift)
 }
 
-pub(super) fn likeliest(logits: &[f32]) -> usize {
+pub(crate) fn likeliest(logits: &[f32]) -> usize {
     (0..logits.len())
         .max_by(|&a, &b| logits[a].total_cmp(&logits[b]))
         .expect("a vocabulary has words")
 }
 
 /// Both have a row of `vocabulary` logits for each token. KL is from `exact` to `coded`, in nats.
-pub(super) fn compare(exact: &[f32], coded: &[f32], vocabulary: usize) -> Result<Fidelity> {
+pub(crate) fn compare(exact: &[f32], coded: &[f32], vocabulary: usize) -> Result<Fidelity> {
     if !exact.iter().chain(coded).all(|logit| logit.is_finite()) {
-        return Err(HandoffError::NotFinite);
+        return Err(FidelityError::NotFinite);
     }
-    let rows = || exact.chunks(vocabulary).zip(coded.chunks(vocabulary));
+    let rows = || exact.par_chunks(vocabulary).zip(coded.par_chunks(vocabulary));
     let kl =
         |(p, q)| log_softmax(p).zip(log_softmax(q)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>();
     let kls: Vec<f64> = rows().map(|pair| kl(pair).max(0.0)).collect();

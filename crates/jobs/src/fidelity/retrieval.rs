@@ -1,10 +1,10 @@
-//! Codes hidden in a prompt, and asked for only after its cache has been transferred.
+//! Codes hidden in a prompt, and asked for after it.
 
-use kvferry_model::{Decoder, Tokenizer};
+use kvferry_model::Tokenizer;
 use kvferry_results::handoff::Retrieval;
 
 use super::Result;
-use super::fidelity::{likeliest, log_softmax};
+use super::logits::{likeliest, log_softmax};
 
 const CODES: [(&str, &str); 8] = [
     ("lighthouse", "48213"),
@@ -19,7 +19,7 @@ const CODES: [(&str, &str); 8] = [
 /// The needles take at most this part of the prompt.
 const SPACING: usize = 3;
 
-pub(super) struct Needles {
+pub(crate) struct Needles {
     /// As long as the prompt that it was made from.
     pub prompt: Vec<u32>,
     needles: Vec<Needle>,
@@ -32,7 +32,7 @@ struct Needle {
 }
 
 /// Whether greedy decoding gives a code, and its log-probability.
-pub(super) type Answer = (bool, f64);
+pub(crate) type Answer = (bool, f64);
 
 impl Needles {
     /// Writes as many as fit over evenly spaced parts of `prompt`. `room` tokens may follow it.
@@ -57,20 +57,27 @@ impl Needles {
         Ok((!needles.is_empty()).then_some(Self { prompt, needles }))
     }
 
-    /// Asks for the last one first, so that copying what came next in the prompt is no help.
-    pub fn ask(&self, decoder: &mut Decoder<'_>) -> Result<Vec<Answer>> {
-        let ask = |Needle { tokens, answer }: &Needle| {
-            let logits = decoder.forward(tokens)?;
-            let rows = logits.chunks(logits.len() / tokens.len()).skip(answer.start - 1);
-            let steps = rows.zip(&tokens[answer.clone()]).map(|(row, &id)| {
-                (
-                    likeliest(row) == id as usize,
-                    log_softmax(row).nth(id as usize).unwrap_or(f64::NAN),
-                )
-            });
-            Ok(steps.fold((true, 0.0), |all, step| (all.0 && step.0, all.1 + step.1)))
+    /// What follows the prompt. It asks for the last code first, so that copying what came next in
+    /// the prompt is no help.
+    pub fn questions(&self) -> Vec<u32> {
+        self.needles.iter().rev().flat_map(|needle| needle.tokens.clone()).collect()
+    }
+
+    /// From the logits after each token of [`Self::questions`].
+    pub fn answers(&self, logits: &[f32]) -> Vec<Answer> {
+        let mut rows = logits.chunks(logits.len() / self.questions().len());
+        let answer = |Needle { tokens, answer }: &Needle| {
+            let rows: Vec<_> = rows.by_ref().take(tokens.len()).collect();
+            let steps =
+                rows[answer.start - 1..].iter().zip(&tokens[answer.clone()]).map(|(row, &id)| {
+                    (
+                        likeliest(row) == id as usize,
+                        log_softmax(row).nth(id as usize).unwrap_or(f64::NAN),
+                    )
+                });
+            steps.fold((true, 0.0), |all, step| (all.0 && step.0, all.1 + step.1))
         };
-        self.needles.iter().rev().map(ask).collect()
+        self.needles.iter().rev().map(answer).collect()
     }
 
     pub fn score(&self, raw: &[Answer], coded: &[Answer]) -> Retrieval {
