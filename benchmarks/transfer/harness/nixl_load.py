@@ -141,11 +141,20 @@ def take_part(
         seconds = {}
         for other in others:
             seconds |= assist(agent, polls, other)
-    room = len(pool.pieces) // 2
-    for it in [] if is_source else reversed(requests):
-        if (room := room - len(it.target)) >= 0:
-            pool.check_and_wipe(it.source, it.target)
+    if not is_source:
+        check(pool, requests, seconds)
     return seconds
+
+
+def check(pool: Pool, requests: list[Request], seconds: dict[int, float]) -> None:
+    """Checks the requests that are still in the pool, and that had their pages to themselves."""
+    busy_until, owner = np.zeros(len(pool.pieces)), np.full(len(pool.pieces), -1)
+    for it in requests:
+        owner[it.target] = it.index if busy_until[it.target].max() <= it.at_s else -1
+        busy_until[it.target] = np.maximum(busy_until[it.target], it.at_s + seconds[it.index])
+    for it in requests:
+        if (owner[it.target] == it.index).all():
+            pool.check_and_wipe(it.source, it.target)
 
 
 def read_schedule(path: Path, layout: str) -> list[Request]:
@@ -172,10 +181,14 @@ def main() -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # where the library's chatter belongs
     *arguments, schedule = sys.argv[1:]
     requests = read_schedule(Path(schedule), arguments[2])
-    number, others = None, []
+    number: int | None = None
+    others: list[Connection] = []
     for sender in range(1 + max(request.sender for request in requests)):
         ours, theirs = multiprocessing.Pipe()
         if os.fork() == 0:
+            # Only then does the receiver's end show here.
+            for end in (*others, ours):
+                end.close()
             number, others = sender, [theirs]
             break
         theirs.close()

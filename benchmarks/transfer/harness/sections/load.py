@@ -3,8 +3,11 @@
 import functools
 import json
 import os
+import statistics
 import tempfile
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from .. import kvferry, rivals
 from ..links import far_host
@@ -16,6 +19,8 @@ SENDERS = 8
 # A burst fills the receiver's pool once, so nobody checks or waits for pages during it.
 BURST_TOKENS = 512
 BURST_REQUESTS = POOL_PAGES * PAGE_TOKENS // BURST_TOKENS
+# A burst is short and noisy, and two of kvferry's are compared, so it runs this many for each round.
+OWN_TURNS = 4
 MIX = {16: 0.5, 128: 0.3, 512: 0.2}
 REQUESTS = 1000
 NIXL_WAYS = [("read", "thread"), ("write", "thread"), ("write", "poll"), ("read", "poll")]
@@ -55,20 +60,22 @@ def fan_in(plan: Plan, targets: Targets) -> None:
 
 def _bursts(plan: Plan, targets: Targets, layout: str) -> dict[tuple[str, str], float]:
     """Returns NIXL's GB/s from many senders, in each of its ways."""
-    speeds: dict[tuple[object, int], float] = {}
-
-    def keep(name: object, senders: int, speed: float) -> None:
-        speeds[name, senders] = max(speed, speeds.get((name, senders), 0))
-
-    for _ in range(plan.rounds):
+    runs: dict[tuple[object, int], list[float]] = defaultdict(list)
+    for turn in range(plan.rounds * OWN_TURNS):
         in_turn = kvferry.bench(layout, BURST_REQUESTS * [BURST_TOKENS]).speed(BURST_TOKENS)
-        keep("in turn", 1, in_turn)
+        runs["in turn", 1].append(in_turn)
         for senders in (1, SENDERS):
             ours = kvferry.load(senders, 1e9, BURST_REQUESTS, {BURST_TOKENS: 1}, "--layout", layout)
-            keep("kvferry", senders, ours.speed())
-            for way in NIXL_WAYS:
-                keep(way, senders, rivals.nixl_load(*way, layout, ours).speed())
-    names = {"kvferry": "kvferry"} | {way: "NIXL, {}, {}".format(*way) for way in NIXL_WAYS}
+            runs["kvferry", senders].append(ours.speed())
+            for way in [] if turn % OWN_TURNS else NIXL_WAYS:
+                runs[way, senders].append(rivals.nixl_load(*way, layout, ours).speed())
+    # NIXL keeps its best round, and kvferry its median.
+    speeds = {
+        key: max(own) if key[0] in NIXL_WAYS else statistics.median(own)
+        for key, own in runs.items()
+    }
+    names: dict[object, str] = {"kvferry": "kvferry"}
+    names |= {way: "NIXL, {}, {}".format(*way) for way in NIXL_WAYS}
     rows = [[names[it], *(f"{speeds[it, count]:.2f}" for count in (1, SENDERS))] for it in names]
     rows.insert(1, ["kvferry, one request at a time", f"{speeds['in turn', 1]:.2f}", ""])
     title = f"A burst of {BURST_REQUESTS} requests of {BURST_TOKENS} tokens, {layout}, GB/s"
@@ -105,9 +112,10 @@ def planned(_: Plan, targets: Targets) -> None:
     print_table(f"{LINK_SENDERS} senders on a link of {LINK_GBIT} Gbit/s", header, rows)
 
 
-def _predict(model: Path, rate: float, *link: object) -> dict[str, float]:
+def _predict(model: Path, rate: float, *link: object) -> dict[str, Any]:
     """What `plan` says of raw pages that leave after prefill."""
     traffic = kvferry.traffic(rate, LINK_REQUESTS, LINK_MIX)
     command = [os.environ["KVFERRY"], "plan", "--model", model, *traffic, *link, "--json"]
-    options = json.loads(output_of([*command, "--prefill-workers", LINK_SENDERS]))["traffic"]
-    return next(it for it in options["options"] if it["codec"] == "raw" and not it["streamed"])
+    printed = output_of([*command, "--prefill-workers", LINK_SENDERS])
+    options: list[dict[str, Any]] = json.loads(printed)["traffic"]["options"]
+    return next(it for it in options if it["codec"] == "raw" and not it["streamed"])

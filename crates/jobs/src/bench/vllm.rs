@@ -125,6 +125,7 @@ impl Servers {
                     let (prefill, done) = (&self.prefill[sender % self.prefill.len()], &done);
                     let request = move || {
                         done.send((started, self.request(prefill, tokens, Some(clock + at))))
+                            .is_ok()
                     };
                     thread::Builder::new().spawn_scoped(scope, request).map_err(|cause| {
                         Error::Server(format!("cannot start a thread for a request: {cause}"))
