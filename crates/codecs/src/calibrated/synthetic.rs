@@ -77,8 +77,8 @@ impl<'a> Synthetic<'a> {
 
     /// Whether `landed` is as close to `sent` as the codec keeps every token of this layer.
     pub fn is_close(self, index: u32, tokens: Range<u32>, sent: &Rows, landed: &Rows) -> bool {
-        // Rounding leaves about 0.3 steps in the mean square, and never more than 0.58.
-        const TOLERANCE: f32 = 0.6;
+        // Rounding leaves about 0.3 steps in a token's root mean square; a wrong page far more.
+        const TOLERANCE: f32 = 0.5;
         let (layer, block) = (self.layer(index), self.block(tokens, FINENESS));
         // The transforms are affine, so each side's symbols are off by the same amount.
         let [sent, landed] = [sent, landed].map(|it| Chain::default().quantise(layer, &block, it));
