@@ -1,8 +1,8 @@
 //! The timed part of a load. One thread starts requests as they arrive and sees them end, as a
-//! serving loop would; another checks what has landed.
+//! serving loop would; others check what has landed.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -20,6 +20,8 @@ use super::session::{Link, Session, Times};
 const LEAD_TIME: Duration = Duration::from_millis(100);
 /// How often a request that is held back looks for pages or for its offer.
 const RETRY: Duration = Duration::from_micros(200);
+/// The most threads that check. One alone cannot keep up with the engine.
+const CHECKERS: usize = 8;
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// The receiver's pages that no request holds, for each group, longest free first.
@@ -53,15 +55,20 @@ pub(super) fn on_schedule(
     let (mut started, mut ended, mut short_of_pages) = (0, 0, 0);
     let mut last_shortage = None;
     let (landed, to_check) = mpsc::channel::<(Request, &Link)>();
+    let to_check = &Mutex::new(to_check);
     let (done, checked) = mpsc::channel();
 
     thread::scope(|scope| {
-        scope.spawn(move || {
-            // The check is no part of a transfer, so it takes only the CPU that is left over.
-            let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19);
-            let check = |(request, link)| session.check(&request, link).map(|()| request.to);
-            to_check.into_iter().map(check).try_for_each(|pages| done.send(pages)).is_ok()
-        });
+        for done in vec![done; thread::available_parallelism().map_or(1, usize::from).min(CHECKERS)]
+        {
+            let next = || to_check.lock().ok()?.recv().ok();
+            scope.spawn(move || {
+                // The check is no part of a transfer, so it takes only the CPU that is left over.
+                let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), 19);
+                let check = |(request, link)| session.check(&request, link).map(|()| request.to);
+                std::iter::from_fn(next).map(check).try_for_each(|it| done.send(it)).is_ok()
+            });
+        }
         let (landed, checked) = (landed, checked);
         let (wall, clock) = (SystemTime::now() + LEAD_TIME, Instant::now() + LEAD_TIME);
         while ended < schedule.len() {
@@ -95,7 +102,9 @@ pub(super) fn on_schedule(
                 let (asked, total) = (wall + at, now - (clock + at));
                 let times = Times { asked, held, total, receipt: receipt? };
                 rows[index] = session.row(index, &links[sender], tokens, &times);
-                landed.send((request, &links[sender])).expect("the checker outlives this loop");
+                landed
+                    .send((request, &links[sender]))
+                    .expect("the receiving end outlives this loop");
                 ended += 1;
                 progress(ended as f64 / schedule.len() as f64);
             }

@@ -55,7 +55,7 @@ impl Cache {
     /// After a lossy codec the bytes must be exactly what that codec makes of the sender's. What
     /// the calibrated codec has coded is only cleared.
     pub fn check_and_clear(&self, request: &Request, source: &Extent, codec: &Codec) -> Result<()> {
-        let (geometry, mut landed) = (&self.geometry, Vec::new());
+        let (geometry, mut landed, mut zeros) = (&self.geometry, Vec::new(), Vec::new());
         let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
         for (region, tensor) in geometry.tensors.iter().enumerate() {
             let pages = request.from[tensor.group].iter().zip(&request.to[tensor.group]);
@@ -73,8 +73,8 @@ impl Cache {
                 if !right {
                     return Err(Error::WrongBytes { tokens: request.tokens, region, page });
                 }
-                landed.fill(0);
-                self.pool.write(offset, &landed)?;
+                zeros.resize(landed.len(), 0);
+                self.pool.write(offset, &zeros)?;
             }
         }
         Ok(())

@@ -75,7 +75,7 @@ impl Load {
         }
         let served_rate = requests as f64 / end;
         let overloaded =
-            requests >= FEWEST_TO_JUDGE && idle < requests / 4 && end > (1.0 + OVERRUN) * last;
+            requests >= FEWEST_TO_JUDGE && idle < requests / 2 && end > (1.0 + OVERRUN) * last;
         let mut notes = vec![format!(
             "{requests} requests arrived at {rate} a second (seed {seed}), from {senders} sender{}. \
              Each one's time counts from its arrival.",
