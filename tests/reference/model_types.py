@@ -24,13 +24,45 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 FOLDER = Path(__file__).parents[2] / "crates/model/src/config/cache"
 WORDS = json.loads((FOLDER / "words.json").read_text())
 # Their layers do not follow from `layer_types` alone.
-OWN_RULES = """bamba deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 falcon falcon_h1 falcon_mamba
-gemma3n_text gemma4_text glm4_moe_lite glm_moe_dsa granitemoehybrid jamba kimi_linear lfm2 lfm2_moe
-llama4_text mamba mamba2 mimo_v2_flash minicpm3 mistral4 nemotron_h qwen3_5_moe_text qwen3_5_text
-qwen3_next""".split()
+OWN_RULES = [
+    "bamba",
+    "deepseek_v2",
+    "deepseek_v3",
+    "deepseek_v32",
+    "deepseek_v4",
+    "falcon",
+    "falcon_h1",
+    "falcon_mamba",
+    "gemma3n_text",
+    "gemma4_text",
+    "glm4_moe_lite",
+    "glm_moe_dsa",
+    "granitemoehybrid",
+    "jamba",
+    "kimi_linear",
+    "lfm2",
+    "lfm2_moe",
+    "llama4_text",
+    "mamba",
+    "mamba2",
+    "mimo_v2_flash",
+    "minicpm3",
+    "mistral4",
+    "nemotron_h",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_next",
+]
 # The text halves of multimodal models, which are not causal language models by themselves.
-TEXT_HALVES = """glm4v_moe_text glm4v_text qwen2_5_vl_text qwen2_vl_text qwen3_omni_moe_text
-qwen3_vl_moe_text qwen3_vl_text""".split()
+TEXT_HALVES = [
+    "glm4v_moe_text",
+    "glm4v_text",
+    "qwen2_5_vl_text",
+    "qwen2_vl_text",
+    "qwen3_omni_moe_text",
+    "qwen3_vl_moe_text",
+    "qwen3_vl_text",
+]
 SIZES = {"hidden_size", "num_hidden_layers", "intermediate_size", "moe_intermediate_size"}
 SIZES |= {"num_experts_per_tok", "n_groups", "expand", "mamba_expand", "new_decoder_architecture"}
 # Types whose defaults alone do not make a model.
@@ -115,7 +147,7 @@ def real_bytes(name: str) -> int | None:
             ]
             total += sum(2 * tokens * it[0, :, 0].numel() for it in (layer.keys, layer.values))
         return total
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         print(f"{name} is left out: {error!r:.100}", file=sys.stderr)
         return None
 
@@ -161,7 +193,9 @@ def check(kvferry: str) -> None:
             with tempfile.NamedTemporaryFile("w") as file:
                 print(json.dumps(fields | {"model_type": name}), file=file, flush=True)
                 flags = f"plan --model {file.name} --tokens {TOKENS} --link 1 --requests 1 --json"
-                ran = subprocess.run([kvferry, *flags.split()], capture_output=True, text=True)
+                ran = subprocess.run(
+                    [kvferry, *flags.split()], capture_output=True, text=True, check=False
+                )
             if (
                 ran.returncode
                 and "`layer_types` is missing" in ran.stderr

@@ -16,6 +16,8 @@ const sample = (kind) => readJson(`../../results/tests/samples/${kind}.json`);
 const folder = mkdtempSync(join(tmpdir(), "kvferry-page-"));
 let browser;
 
+// Firefox cannot be made to emulate these.
+const NO_EMULATION = { colorScheme: null, contrast: null, forcedColors: null, reducedMotion: null };
 const inFirefox = process.env.BROWSER_KIND === "firefox";
 
 before(async () => {
@@ -39,7 +41,7 @@ async function withPage(results, options, check) {
   });
   execFileSync(kvferry, ["report", ...names, "--html", "page.html"], { cwd: folder, stdio: "pipe" });
   const url = pathToFileURL(join(folder, "page.html")).href;
-  const page = await browser.newPage({ offline: !inFirefox, ...options });
+  const page = await browser.newPage({ ...(inFirefox ? NO_EMULATION : { offline: true }), ...options });
   const trouble = [];
   page.on("pageerror", (error) => trouble.push(error.message));
   page.on("console", (message) => ["error", "warning"].includes(message.type()) && trouble.push(message.text()));
@@ -54,10 +56,10 @@ const pairs = () => ["profile", "profile", "transfer", "transfer"].map(sample);
 const figure = (page, title) => page.locator("figure", { has: page.getByRole("heading", { name: title }) }).first();
 
 /** The tooltip's text with the pointer at a share of the plot's width. */
-async function tipAt(shown, share) {
+async function tipAt(shown, share, down = 0.25) {
   const plot = shown.locator(".plot");
   const { width, height } = await plot.boundingBox();
-  await plot.hover({ position: { x: width * share, y: height / 4 } });
+  await plot.hover({ position: { x: width * share, y: height * down } });
   return (await shown.locator(".tip").innerText()).replace(/\s+/g, " ");
 }
 
@@ -185,7 +187,7 @@ test("a request's tooltip has its id", () => {
   transfer.rows.forEach((row, index) => (row.req_ids = [`id-${index}`]));
   const slowest = transfer.rows.findIndex((row) => row.rx_total_s > 0.5);
   return withPage([transfer], {}, async (page) =>
-    assert.ok((await tipAt(figure(page, "Time by size"), 0.95)).includes(`request id-${slowest} (row ${slowest})`)),
+    assert.match(await tipAt(figure(page, "Time by size"), 0.95, 0.06), new RegExp(`request id-${slowest} \\(row ${slowest}\\)`)),
   );
 });
 
