@@ -213,9 +213,10 @@ fn a_synthetic_cache_shrinks_as_asked_and_only_its_own_decoding_is_close() {
             bytes += coded.len();
             let landed = receiver.decode(layer, &block, &coded).unwrap();
             assert!(synthetic.is_close(index, tokens.clone(), &rows, &landed));
-            // A page of values that never came, one of keys from elsewhere, and one bad number.
-            let damages: [fn(&mut Rows); 3] = [
-                |rows| rows.values[2048..4096].fill(0.0),
+            // A page that never came, one a step off, one from elsewhere, and one bad number.
+            let damages: [fn(&mut Rows); 4] = [
+                |rows| rows.keys[2048..4096].fill(0.0),
+                |rows| rows.values[2048..4096].iter_mut().for_each(|it| *it += 0.5),
                 |rows| rows.keys.copy_within(2048..4096, 4096),
                 |rows| rows.keys[700] = f32::NAN,
             ];
