@@ -76,7 +76,6 @@ class Variant:
         return kept if page == 1 else kept[..., places // page]
 
 
-@torch.inference_mode()
 def study(model: Any, ids: Any, variants: list[tuple[str, float]], page: int) -> list[Any]:
     prompt, ctx = {}, ids.shape[1] - FORCED
 
@@ -122,6 +121,7 @@ def main() -> None:
     tokens = AutoTokenizer.from_pretrained(args.model).encode(text, add_special_tokens=False)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     variants = [(it, float(keep)) for it in args.policy.split(",") for keep in args.keep.split(",")]
+    torch.set_grad_enabled(False)
     start = time.perf_counter()
     results = study(model, torch.tensor([tokens[: args.ctx + FORCED]]), variants, args.page_tokens)
     print(json.dumps({"elapsed_s": time.perf_counter() - start, "results": results}))

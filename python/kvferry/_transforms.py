@@ -49,7 +49,8 @@ class TorchTransforms:
             raise ValueError("TorchTransforms needs pools that are contiguous torch tensors")
         self._torch, self._device = torch, pools[0].device
         self._pools = [pool.view(-1).view(torch.uint8) for pool in pools]
-        self._file: Any = safetensors.safe_open(codebook, "pt")
+        open_file: Any = safetensors.safe_open
+        self._file = open_file(codebook, "pt")
         if self._file.metadata()["id"] != codebook_id:
             raise ValueError(f"{codebook} has changed since it was opened")
         self._facts = json.loads(self._file.metadata()["facts"])

@@ -154,9 +154,9 @@ def real_bytes(name: str) -> int | None:
 
 def described_bytes(name: str) -> int:
     fields = defaults(name) | small(name)
-    heads = fields["num_attention_heads"]
-    kv_heads = 1 if fields.get("multi_query") else fields.get("num_key_value_heads", heads)
-    width = fields.get("head_dim") or fields["hidden_size"] // heads
+    heads: int = fields["num_attention_heads"]
+    kv_heads: int = 1 if fields.get("multi_query") else fields.get("num_key_value_heads", heads)
+    width: int = fields.get("head_dim") or fields["hidden_size"] // heads
     types = getattr(CONFIG_MAPPING[name](**small(name)), "layer_types", None)
     windowed = fields.get("sliding_window") and fields.get("use_sliding_window", True)
     types = types or ["sliding_attention" if windowed else ""] * LAYERS

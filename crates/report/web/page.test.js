@@ -7,7 +7,9 @@ import { delimiter, join, resolve } from "node:path";
 import { after, before, test } from "node:test";
 import { pathToFileURL } from "node:url";
 import Ajv from "ajv/dist/2020.js";
-import { chromium, firefox } from "playwright-core";
+import { chromium } from "playwright-core";
+// Newer versions send a command that Firefox ESR lacks.
+import { firefox } from "playwright-for-firefox";
 
 const kvferry = resolve(process.env.KVFERRY ?? "../../../target/debug/kvferry");
 const onPath = (name) => process.env.PATH.split(delimiter).map((folder) => join(folder, name)).find(existsSync);
@@ -16,8 +18,6 @@ const sample = (kind) => readJson(`../../results/tests/samples/${kind}.json`);
 const folder = mkdtempSync(join(tmpdir(), "kvferry-page-"));
 let browser;
 
-// Firefox cannot be made to emulate these.
-const NO_EMULATION = { colorScheme: null, contrast: null, forcedColors: null, reducedMotion: null };
 const inFirefox = process.env.BROWSER_KIND === "firefox";
 
 before(async () => {
@@ -41,7 +41,7 @@ async function withPage(results, options, check) {
   });
   execFileSync(kvferry, ["report", ...names, "--html", "page.html"], { cwd: folder, stdio: "pipe" });
   const url = pathToFileURL(join(folder, "page.html")).href;
-  const page = await browser.newPage({ ...(inFirefox ? NO_EMULATION : { offline: true }), ...options });
+  const page = await browser.newPage({ offline: !inFirefox, ...options });
   const trouble = [];
   page.on("pageerror", (error) => trouble.push(error.message));
   page.on("console", (message) => ["error", "warning"].includes(message.type()) && trouble.push(message.text()));
@@ -113,7 +113,7 @@ test("the theme follows the system until the button is pressed", { skip: inFiref
 test("nothing is wider than a phone", () =>
   withPage(pairs(), { viewport: { width: 360, height: 740 } }, async (page) => {
     await page.$$eval("details", (all) => all.forEach((details) => (details.open = true)));
-    assert.equal(await page.evaluate(() => document.documentElement.scrollWidth), 360);
+    assert.equal(await page.$eval("html", (root) => root.scrollWidth - root.clientWidth), 0);
   }));
 
 test("print is light, unfolded and as narrow as paper, and the screen comes back", { skip: inFirefox && "only Chromium prints to PDF" }, () =>
@@ -187,7 +187,7 @@ test("a request's tooltip has its id", () => {
   transfer.rows.forEach((row, index) => (row.req_ids = [`id-${index}`]));
   const slowest = transfer.rows.findIndex((row) => row.rx_total_s > 0.5);
   return withPage([transfer], {}, async (page) =>
-    assert.match(await tipAt(figure(page, "Time by size"), 0.95, 0.06), new RegExp(`request id-${slowest} \\(row ${slowest}\\)`)),
+    assert.match(await tipAt(figure(page, "Time by size"), 0.95, 0.12), new RegExp(`request id-${slowest} \\(row ${slowest}\\)`)),
   );
 });
 
