@@ -23,7 +23,7 @@ mod text;
 
 pub use blocks::Head;
 pub use checkpoint::fingerprint;
-pub use config::{Cache, CacheDtype, CellContent, Config, KvShape, LayerKind, Part, Span};
+pub use config::{Cache, CacheDtype, CellContent, Config, LayerKind, Part, Span};
 pub use decoder::Decoder;
 pub use error::{Error, Result};
 pub use layerwise::{LoadedLayer, Projections, Sequence};

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::Retrieval;
-use crate::number::or_nan;
+use crate::number::{optional, or_nan};
 use crate::transfer::Spread;
 
 /// The `format_version` that this build writes, and the newest that it reads.
@@ -36,12 +36,15 @@ pub struct SparseResult {
     /// The arithmetic of the forward pass.
     pub precision: String,
     /// Seconds that the study took, with reading the weights.
+    #[serde(default, deserialize_with = "optional")]
     pub elapsed_s: Option<f64>,
     /// The layers that attended to everything.
     pub dense_layers: Vec<usize>,
     /// The bytes of bf16 keys and values that a dense decoding step reads.
+    #[serde(default, deserialize_with = "optional")]
     pub dense_bytes_per_step: Option<f64>,
     /// The budget for `mean_kl`, in nats.
+    #[serde(default, deserialize_with = "optional")]
     pub kl_budget: Option<f64>,
     /// One for each policy and page size. Readers compute it again.
     #[serde(skip_deserializing)]
@@ -64,16 +67,20 @@ pub struct SparseEntry {
     #[serde(deserialize_with = "or_nan")]
     pub mean_kl: f64,
     /// The largest KL of one token.
+    #[serde(default, deserialize_with = "optional")]
     pub max_kl: Option<f64>,
     /// The share of tokens whose likeliest successor is the dense model's.
     #[serde(deserialize_with = "or_nan")]
     pub top1_agreement: f64,
     /// The mean share of a query's attention that lay on the keys that it kept.
+    #[serde(default, deserialize_with = "optional")]
     pub mass_kept: Option<f64>,
     /// The bytes of bf16 keys and values that a step attends to. A key that any query head of a KV
     /// head keeps counts once.
+    #[serde(default, deserialize_with = "optional")]
     pub bytes_per_step: Option<f64>,
     /// What a step reads besides to make its choice: the other keys, or Quest's bounds.
+    #[serde(default, deserialize_with = "optional")]
     pub choosing_bytes_per_step: Option<f64>,
     /// The hidden codes. Here `raw` means dense attention.
     pub retrieval: Option<Retrieval>,

@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use kvferry_jobs::bench::{self, CacheDtype, Shape, Sweep, Transport};
 use kvferry_jobs::host::MIB;
 use kvferry_jobs::profile::{ProfileOptions, TextSource};
-use kvferry_results::transfer::TransferResult;
 use kvferry_results::{Content, Document, write_atomically, write_json};
 
 use super::bench::run_locally;
 use super::profile::{self, CHECKPOINT_SECONDS};
+use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::output;
 
@@ -35,6 +35,8 @@ pub(crate) struct Args {
     /// A text or JSONL file, or - for stdin [default: a built-in text of about 3,000 tokens]
     #[arg(long, value_name = "FILE")]
     text: Option<PathBuf>,
+    #[command(flatten)]
+    reading: TextFlags,
     /// Tokens to take from the start of the text
     #[arg(long, value_name = "N", default_value_t = 2048)]
     ctx: usize,
@@ -48,6 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let [attention_path, tcp_path, shm_path, report_path] = &paths;
     let text = args.text.as_deref().map_or(TextSource::BuiltIn, profile::text_source);
     let mut options = ProfileOptions::new(&args.model, vec![text], args.ctx);
+    options.reading = args.reading.options()?;
     options.resume = profile::checkpoint_beside(attention_path, CHECKPOINT_SECONDS);
     let job = profile::prepare(options, &paths.each_ref().map(PathBuf::as_path))?;
     let mut sweep = plan_sweep(bench::model_shape(&args.model, CacheDtype::Auto)?)?;
@@ -63,12 +66,13 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     sweep.transport = Transport::Shm;
     let shm = run_locally(&sweep)?;
     write_json(shm_path, &shm)?;
-    let transfer = side_by_side(tcp, shm);
-    output::print(kvferry_report::transfer_text(&transfer))?;
+    // Apart, so that a row's number is its place in its own file.
+    output::print([&tcp, &shm].map(kvferry_report::transfer_text).join("\n"))?;
 
     let page = kvferry_report::html_page(&[
         Document::new(ATTENTION, Content::Profile(Box::new(attention.summary))),
-        Document::new(format!("{TCP}, {SHM}"), Content::Transfer(transfer)),
+        Document::new(TCP, Content::Transfer(tcp)),
+        Document::new(SHM, Content::Transfer(shm)),
     ]);
     write_atomically(report_path, |out| out.write_all(page.as_bytes()))?;
     output::tell(format_args!("\nThe plots are in {}", report_path.display()));
@@ -89,13 +93,4 @@ fn plan_sweep(shape: Shape) -> Result<Sweep, Failure> {
             checked => return Ok(checked.map(|()| sweep)?),
         }
     }
-}
-
-fn side_by_side(first: TransferResult, second: TransferResult) -> TransferResult {
-    let TransferResult { rows, summary, .. } =
-        TransferResult::new([first.rows, second.rows].concat());
-    let mut notes = first.notes;
-    let more: Vec<_> = second.notes.into_iter().filter(|note| !notes.contains(note)).collect();
-    notes.extend(more);
-    TransferResult { rows, summary, notes, ..first }
 }

@@ -30,6 +30,9 @@ fn one_command_writes_the_profile_the_timings_and_the_page() {
     }
     let page = folder.read("new/results/report.html");
     assert!(["<figure", "attention.json", "transfer.json"].iter().all(|part| page.contains(part)));
+    // Each file's rows are numbered from 0.
+    let rows = folder.json("new/results/transfer-shm.json")["rows"].as_array().unwrap().len();
+    assert!(page.contains(&format!("row {}", rows - 1)) && !page.contains(&format!("row {rows}")));
     assert_eq!(folder.path("new/results").read_dir().unwrap().count(), 4);
 }
 

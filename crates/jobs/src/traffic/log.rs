@@ -83,6 +83,11 @@ fn table(text: &str) -> Result<Vec<u32>, String> {
     let header = rows.next().ok_or("it is empty")?;
     let at = column(header.iter()).map_err(|it| format!("the header: {it}"))?;
     let length = |(number, row): (usize, csv::StringRecord)| {
+        if ["total", "totals", "sum", "grand total"]
+            .contains(&&*row[0].trim_end_matches(':').to_lowercase())
+        {
+            return Err(format!("row {number} is a total and no request; remove it"));
+        }
         let cell = row.get(at).filter(|_| row.iter().skip(header.len()).all(str::is_empty));
         let cell = cell.ok_or(format!("it has {} cells for {} columns", row.len(), header.len()));
         cell.and_then(count).map_err(|it| format!("request {number}: {it}"))
@@ -134,6 +139,7 @@ mod tests {
             ("input_length\n", "no request"),
             ("a,b\n1,2", "header"),
             ("input_length\n8\n1,024", "request 2"),
+            ("time,input_length\n1,8\nTotal,8", "a total"),
             ("input_length;a\n1.000;2", "1.000"),
             ("input_length,prompt_tokens\n1,2", "both"),
             ("{\"input_length\":8}\n{\"input_length\":-1}", "request 2"),

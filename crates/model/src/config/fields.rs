@@ -148,7 +148,10 @@ impl Fields {
     }
 
     pub(crate) fn optional_size(&mut self, name: &str) -> Result<Option<usize>> {
-        match self.optional(name)? {
+        // Some tools write 36 as 36.0.
+        let whole = self.get(name).as_f64().filter(|it| it.fract() == 0.0 && *it >= 0.0);
+        self.ignore(&[name]);
+        match whole.map_or_else(|| self.optional(name), |it| Ok(Some(it as usize)))? {
             Some(size) if !(1..=LARGEST_SIZE).contains(&size) => {
                 Err(self.invalid(name, &format!("is {size}, outside 1 to {LARGEST_SIZE}")))
             }

@@ -26,32 +26,6 @@ pub enum LayerKind {
     DeltaNet,
 }
 
-/// The shape of a model's KV cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvShape {
-    /// Layers that have a KV cache.
-    pub layers: usize,
-    /// KV heads in each.
-    pub kv_heads: usize,
-    /// Elements in one head of K, and of V.
-    pub head_dim: usize,
-}
-
-impl KvShape {
-    /// Bytes of K and V that one token adds to a bf16 cache.
-    pub fn bytes_per_token(&self) -> usize {
-        2 * self.layers * self.kv_heads * self.head_dim * size_of::<half::bf16>()
-    }
-
-    /// Needs less of a config than a forward pass does: a model that is refused for its
-    /// quantisation, activation or RoPE still has a cache of this shape.
-    pub(crate) fn from_json(json: Map<String, Value>) -> Result<Self> {
-        let (read, mut fields, _) = text_model(json)?;
-        fields.ignore(&["hidden_act", "rope_scaling", "rope_parameters", "partial_rotary_factor"]);
-        Ok(read(&mut fields)?.kv_shape())
-    }
-}
-
 /// A model's shape and arithmetic.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -155,11 +129,6 @@ impl Config {
     /// Indices of the layers that have a KV cache. Never empty.
     pub fn kv_layers(&self) -> Vec<usize> {
         (0..self.layers.len()).filter(|&layer| self.layers[layer] != LayerKind::DeltaNet).collect()
-    }
-
-    /// The shape of the KV cache.
-    pub fn kv_shape(&self) -> KvShape {
-        KvShape { layers: self.kv_layers().len(), kv_heads: self.kv_heads, head_dim: self.head_dim }
     }
 
     /// Elements in the two parts of a layer's [`crate::LayerCache`] after `tokens` tokens.

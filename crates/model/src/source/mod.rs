@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use serde_json::{Map, Value};
 
 use crate::checkpoint::AdapterFiles;
-use crate::{Cache, CacheDtype, ChatTemplate, Config, Error, KvShape, Result, Tokenizer};
+use crate::{Cache, CacheDtype, ChatTemplate, Config, Error, Result, Tokenizer};
 use hub::Repository;
 use settings::Settings;
 
@@ -85,11 +85,6 @@ impl Source {
     /// Reads `config.json`, and refuses a model whose forward pass is not supported.
     pub fn config(&self) -> Result<Config> {
         Config::from_json(self.config_json()?)
-    }
-
-    /// The shape of the KV cache, from `config.json` alone and whatever the quantisation.
-    pub fn kv_shape(&self) -> Result<KvShape> {
-        KvShape::from_json(self.config_json()?)
     }
 
     /// The cache of a model of any known type, from its config alone. `name` may also be a file

@@ -34,6 +34,7 @@ fn each_way_to_describe_layers_gives_their_tokens() {
     let block = |no_op| json!({"attention": {"no_op": no_op, "n_heads_in_group": 4}});
     for (changes, cells) in [
         (json!({}), 400),
+        (json!({"num_hidden_layers": 4.0}), 400),
         (json!({"model_type": null, "num_key_value_heads": null}), 800),
         (json!({"model_type": "mistral", "sliding_window": 10}), 40),
         (json!({"model_type": "mistral", "sliding_window": null}), 400),

@@ -48,7 +48,7 @@ fn qwen3_5_4b() -> Value {
 fn qwen3_5_4b_is_described_from_its_config_alone() {
     let config = read(&qwen3_5_4b()).unwrap();
     assert_eq!(config.kv_layers(), [3, 7, 11, 15, 19, 23, 27, 31]);
-    assert_eq!(config.kv_shape().bytes_per_token(), 32 << 10);
+    assert_eq!(config.cache_lengths(3, 1), [1024; 2]);
     assert_eq!((config.scale(), config.max_positions()), (0.0625, 262_144));
     assert_eq!(
         config.query_description(),
@@ -188,7 +188,7 @@ proptest! {
         let fixture = Fixture::llama().with(json!({"model_type": model_type})).with(json!(fields));
         match read(&fixture.config) {
             Ok(config) => {
-                prop_assert!(config.kv_shape().bytes_per_token() > 0);
+                prop_assert!(config.cache_lengths(config.kv_layers()[0], 1)[0] > 0);
                 prop_assert!(config.prefill_flops(100).iter().all(|&flops| flops > 0.0));
                 prop_assert!(config.prefill_memory(100, &options(Precision::F32, 64)) > 0);
             }
