@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use kvferry_results::check_writable;
+use kvferry_files::check_writable;
 
 use crate::failure::Failure;
 

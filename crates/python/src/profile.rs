@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
+use kvferry_files::{write_atomically, write_json};
 use kvferry_jobs::host;
 use kvferry_jobs::profile::{self as job, AttentionInputs, Circumstances, Heads};
-use kvferry_results::{write_atomically, write_json};
 use pyo3::{exceptions::PyOSError, prelude::*};
 
 use crate::errors::invalid;
@@ -15,7 +15,7 @@ pub(crate) fn unwritable(error: impl ToString) -> PyErr {
 
 #[pyfunction]
 pub(crate) fn check_writable(path: PathBuf) -> PyResult<()> {
-    kvferry_results::check_writable(&path).map_err(unwritable)
+    kvferry_files::check_writable(&path).map_err(unwritable)
 }
 
 #[pyclass(module = "kvferry._native")]

@@ -1,4 +1,4 @@
-//! The result formats of kvferry: their types, their summaries, and how they are read and written.
+//! The result formats of kvferry: their types, their summaries, and how they are read.
 //!
 //! This crate is internal. The files are promised to users; these types are not.
 
@@ -11,9 +11,7 @@ pub mod profile;
 mod read;
 pub mod sparse;
 pub mod transfer;
-mod write;
 
-pub use read::{Content, Document, EncodingError, ReadError, decode_text};
-pub use write::{WriteError, check_writable, write_atomically, write_json};
+pub use read::{Content, Document, ReadError};
 
 pub(crate) use read::number;

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use kvferry_files::write_atomically;
 use kvferry_jobs::calibrate::{Calibrate, Calibration};
-use kvferry_results::write_atomically;
 
 use super::profile::{input_files, text_source, with_progress};
 use super::text::TextFlags;

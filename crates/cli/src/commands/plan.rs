@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::{ArgGroup, value_parser};
+use kvferry_files::write_atomically;
 use kvferry_jobs::plan::{CacheDtype, Link, Plan};
 use kvferry_jobs::traffic::{Lengths, Traffic};
 use kvferry_results::plan::Workers;
-use kvferry_results::write_atomically;
 use kvferry_transfer::Codebook;
 
 use crate::failure::Failure;

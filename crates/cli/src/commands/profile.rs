@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use kvferry_files::{write_atomically, write_json};
 use kvferry_jobs::profile::{
     Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextSource,
 };
-use kvferry_results::{write_atomically, write_json};
 
 use super::text::TextFlags;
 use crate::failure::Failure;

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
+use kvferry_files::{check_writable, write_atomically};
 use kvferry_report::Report;
-use kvferry_results::{Document, check_writable, write_atomically};
+use kvferry_results::Document;
 
 use crate::failure::Failure;
 use crate::output;

@@ -95,7 +95,7 @@ impl<'a> Checkpoint<'a> {
     pub(super) fn save(&mut self, done: &Done, hidden: &[f32]) {
         let began = Instant::now();
         let path = &self.resume.path;
-        match kvferry_results::write_atomically(path, |out| self.write(out, done, hidden)) {
+        match kvferry_files::write_atomically(path, |out| self.write(out, done, hidden)) {
             Ok(()) => self.owned = true,
             Err(cause) => (self.listener)(Event::Note(&format!(
                 "no checkpoint was saved, so an interruption would lose more work: {cause}"

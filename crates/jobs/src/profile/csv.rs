@@ -14,24 +14,29 @@ pub(super) fn columns(texts: usize) -> Vec<String> {
 }
 
 pub(super) fn write(out: &mut dyn Write, texts: &[Vec<LayerResult>]) -> io::Result<()> {
-    writeln!(out, "{}", columns(texts.len()).join(","))?;
+    let mut out = csv::WriterBuilder::new().has_headers(false).from_writer(out);
+    out.write_record(columns(texts.len()))?;
     for (text, layers) in texts.iter().enumerate() {
+        let text = (texts.len() > 1).then_some(text);
         for row in layers.iter().flat_map(|layer| &layer.rows) {
             let MeasuredRow { layer, qhead, kvgroup, pos, metrics } = row;
-            write!(out, "{layer},{qhead},{kvgroup},{pos}")?;
-            for value in metrics.values() {
-                // Without an exponent a tiny mass takes hundreds of digits.
-                if value > 0.0 && value < 1e-5 {
-                    write!(out, ",{value:e}")?;
-                } else {
-                    write!(out, ",{value}")?;
-                }
-            }
-            if texts.len() > 1 {
-                write!(out, ",{text}")?;
-            }
-            writeln!(out)?;
+            let figures = metrics.values().map(Figure::from);
+            out.serialize((layer, qhead, kvgroup, pos, figures, text.as_slice()))?;
         }
     }
-    Ok(())
+    out.flush()
+}
+
+/// A count has no decimal point, so that it reads back as an integer.
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+enum Figure {
+    Whole(u32),
+    Real(f64),
+}
+
+impl From<f64> for Figure {
+    fn from(value: f64) -> Self {
+        if f64::from(value as u32) == value { Self::Whole(value as u32) } else { Self::Real(value) }
+    }
 }

@@ -1,15 +1,13 @@
 //! The prompt lengths in a request log: JSON, JSON Lines or CSV.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
-use kvferry_results::decode_text;
+use kvferry_files::{csv_rows, read_text};
 use serde_json::{Deserializer, Value};
 
 use super::Lengths;
 
-const LARGEST_LOG: u64 = 256 << 20;
+const LARGEST_LOG_MIB: u64 = 256;
 /// What logs call a prompt's length, in lower case and with only the letters.
 const NAMES: [&str; 8] = [
     "inputlength",
@@ -36,14 +34,8 @@ impl Lengths {
     /// The lengths in a request log, or in kvferry's own timings.
     pub fn read(path: &Path) -> Result<Self, LogError> {
         let failed = |problem| LogError { name: path.display().to_string(), problem };
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(LARGEST_LOG + 1).read_to_end(&mut bytes))
-            .map_err(|cause| failed(format!("cannot read it: {cause}")))?;
-        if bytes.len() as u64 > LARGEST_LOG {
-            return Err(failed("it is larger than 256 MiB; give a part of it".into()));
-        }
-        parse(&decode_text(bytes).map_err(|it| failed(it.to_string()))?).map_err(failed)
+        let text = read_text(path, LARGEST_LOG_MIB, "give a part of it");
+        parse(&text.map_err(|cause| failed(format!("cannot read it: {cause}")))?).map_err(failed)
     }
 }
 
@@ -69,20 +61,11 @@ fn json(text: &str) -> Result<Vec<u32>, String> {
 }
 
 fn table(text: &str) -> Result<Vec<u32>, String> {
-    // Excel's hint of the separator stands above the header.
-    let lines = text.trim_start();
-    let lines = if lines.starts_with("sep=") { lines.get(5..).unwrap_or("") } else { lines };
-    let rows = |separator| {
-        let mut reader = csv::ReaderBuilder::new();
-        reader.delimiter(separator).has_headers(false).flexible(true).trim(csv::Trim::All);
-        let records = reader.from_reader(lines.as_bytes()).into_records().flatten();
-        records.filter(|row| row.iter().any(|cell| !cell.is_empty()))
-    };
-    let columns = |&separator: &u8| rows(separator).next().map_or(0, |header| header.len());
-    let mut rows = rows(b"|\t;,".iter().copied().max_by_key(columns).unwrap_or(b','));
+    let mut rows = csv_rows(text);
     let header = rows.next().ok_or("it is empty")?;
     let at = column(header.iter()).map_err(|it| format!("the header: {it}"))?;
-    let length = |(number, row): (usize, csv::StringRecord)| {
+    let length = |(number, mut row): (usize, csv::StringRecord)| {
+        row.trim();
         if ["total", "totals", "sum", "grand total"]
             .contains(&&*row[0].trim_end_matches(':').to_lowercase())
         {

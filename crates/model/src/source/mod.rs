@@ -93,7 +93,7 @@ impl Source {
         let (mut json, beside) = match Path::new(name) {
             file if file.is_file() => {
                 let own = file.ends_with("config.json").then(|| file.with_file_name(QUANTISATION));
-                (text_file::read_config(file)?, own.filter(|path| path.is_file()))
+                (text_file::read_object(file)?, own.filter(|path| path.is_file()))
             }
             _ => {
                 let source = Self::resolve(name)?;
@@ -101,14 +101,14 @@ impl Source {
             }
         };
         if let Some(path) = beside {
-            json.entry("quantization_config").or_insert(text_file::read_config(&path)?.into());
+            json.entry("quantization_config").or_insert(text_file::read_object(&path)?.into());
         }
         Cache::from_json(json, dtype)
     }
 
     fn config_json(&self) -> Result<Map<String, Value>> {
         let advice = "a model in the format of `transformers` has one";
-        text_file::read_config(&self.required("config.json", advice, &mut |_| {})?)
+        text_file::read_object(&self.required("config.json", advice, &mut |_| {})?)
     }
 
     /// Reads `tokenizer.json`.

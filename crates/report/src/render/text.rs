@@ -1,5 +1,6 @@
 //! A section for a terminal: plain text, with no colour to spoil a log or a paste.
 
+use comfy_table::{CellAlignment, LineStyle, TableStyle};
 use unicode_width::UnicodeWidthStr;
 
 use crate::escape::printable;
@@ -7,6 +8,7 @@ use crate::view::{Section, Table};
 
 /// Sentences wrap at this column.
 const WIDTH: usize = 100;
+const STYLE: TableStyle = TableStyle::new().header_separator(LineStyle::none().fill('-'));
 
 pub(crate) fn section(section: &Section) -> String {
     let mut title = section.kind.to_owned();
@@ -33,31 +35,21 @@ pub(crate) fn section(section: &Section) -> String {
 fn table(table: &Table) -> String {
     // A line break in a heading stacks it, which keeps columns of short figures narrow.
     let depth = table.header.iter().map(|name| name.lines().count()).max().unwrap_or(0);
-    let header = (0..depth).rev().map(|from_bottom| {
-        let line = |name: &String| name.lines().nth_back(from_bottom).map(String::from);
-        table.header.iter().map(|name| line(name).unwrap_or_default()).collect()
-    });
-    let mut lines: Vec<Vec<String>> = header.chain(table.rows.iter().cloned()).collect();
-    lines.iter_mut().flatten().for_each(|cell| *cell = printable(cell).into_owned());
-    let widths: Vec<_> = (0..table.header.len())
-        .map(|column| lines.iter().map(|line| line[column].width()).max().unwrap_or(0))
-        .collect();
-    lines.insert(depth, widths.iter().map(|&width| "-".repeat(width)).collect());
-
-    let mut out = wrap(&table.title, "", "");
-    for line in lines {
-        let cells = line.iter().zip(&widths).enumerate().map(|(column, (cell, width))| {
-            let padding = " ".repeat(width - cell.width());
-            if column < table.word_columns {
-                format!("  {cell}{padding}")
-            } else {
-                format!("  {padding}{cell}")
-            }
-        });
-        out += cells.collect::<String>().trim_end();
-        out.push('\n');
+    let at_bottom = |name: &String| {
+        let lines: Vec<_> = name.lines().map(printable).collect();
+        "\n".repeat(depth - lines.len().max(1).min(depth)) + &lines.join("\n")
+    };
+    let mut grid = comfy_table::Table::new();
+    grid.load_style(STYLE).set_header(table.header.iter().map(at_bottom));
+    grid.add_rows(table.rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+    for column in grid.column_iter_mut() {
+        column.set_padding((if column.index == 0 { 0 } else { 2 }, 0));
+        if column.index >= table.word_columns {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
     }
-    out + &wrap(&table.caption, "  ", "  ")
+    let lines: String = grid.lines().map(|line| format!("  {}\n", line.trim_end())).collect();
+    wrap(&table.title, "", "") + &lines + &wrap(&table.caption, "  ", "  ")
 }
 
 /// `text` in whole lines, or nothing if it is empty.

@@ -1,29 +1,23 @@
 //! Opens result files as people have them, and names the place and the cause when it cannot.
 
-mod encoding;
-mod json;
 pub(crate) mod number;
 mod profile;
 mod transfer;
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
+use kvferry_files::{Json, decode_text, read_text};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-
-pub use encoding::{EncodingError, decode_text};
 
 use crate::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use crate::handoff_set::HandoffSet;
 use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use crate::sparse::{SPARSE_FORMAT_VERSION, SparseResult};
 use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
-use json::Json;
 
 /// The largest file that is opened: about five million transfer rows.
-const MAX_FILE_BYTES: u64 = 2 << 30;
+const MAX_FILE_MIB: u64 = 2048;
 
 /// A result, with the name under which reports show it.
 #[derive(Debug, Clone, PartialEq)]
@@ -67,41 +61,26 @@ impl Document {
 
     /// Reads a result file of any kind.
     pub fn read(path: &Path) -> Result<Self, ReadError> {
-        let name = path.display().to_string();
-        match read_bounded(path) {
-            Ok(bytes) => Self::parse(name, bytes),
-            Err(error) => Err(ReadError { name, problem: format!("cannot read it: {error}") }),
-        }
+        let text = match path.is_dir() {
+            true => Err("it is a folder; name the result files in it".into()),
+            false => read_text(path, MAX_FILE_MIB, "split its rows into several files")
+                .map_err(|cause| format!("cannot read it: {cause}")),
+        };
+        Self::from_text(path.display().to_string(), text)
     }
 
     /// Reads the bytes of a result file of any kind.
     pub fn parse(name: impl Into<String>, bytes: Vec<u8>) -> Result<Self, ReadError> {
-        let name = name.into();
+        Self::from_text(name.into(), decode_text(&bytes).map_err(|cause| cause.to_string()))
+    }
+
+    fn from_text(name: String, text: Result<String, String>) -> Result<Self, ReadError> {
         let mut warnings = Vec::new();
-        match parse_content(bytes, &mut warnings) {
+        match text.and_then(|text| parse_content(&text, &mut warnings)) {
             Ok(content) => Ok(Self { name, content, warnings }),
             Err(problem) => Err(ReadError { name, problem }),
         }
     }
-}
-
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    let too_large =
-        || io::Error::other("it is larger than 2 GiB; split its rows into several files");
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    if metadata.is_dir() {
-        return Err(io::Error::other("it is a folder; name the result files in it"));
-    }
-    if metadata.len() > MAX_FILE_BYTES {
-        return Err(too_large());
-    }
-    let mut bytes = Vec::with_capacity(metadata.len() as usize);
-    // A pipe has no length to check beforehand.
-    if file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
-        return Err(too_large());
-    }
-    Ok(bytes)
 }
 
 /// The keys of a file's first object that tell its kind.
@@ -119,11 +98,11 @@ struct Telltales {
     total_bytes: Option<IgnoredAny>,
 }
 
-fn parse_content(bytes: Vec<u8>, warnings: &mut Vec<String>) -> Result<Content, String> {
+fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, String> {
     const EXPECTED: &str =
         "a result is the JSON that `kvferry profile`, `bench`, `handoff` or `sparse` writes";
-    let json = Json::new(decode_text(bytes).map_err(|error| error.to_string())?);
-    match json.first_character() {
+    let json = Json(text);
+    match text.trim_ascii_start().chars().next() {
         Some('{') => {}
         Some('[') => return transfer::from_rows(json.whole()?, warnings).map(Content::Transfer),
         Some(_) => {

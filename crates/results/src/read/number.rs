@@ -49,6 +49,10 @@ impl Visitor<'_> for Number {
         Ok(Some(value as f64))
     }
 
+    fn visit_i128<E>(self, value: i128) -> Result<Self::Value, E> {
+        Ok(Some(value as f64))
+    }
+
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
         Ok(None)
     }

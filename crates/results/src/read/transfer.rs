@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use kvferry_files::is_missing_value;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -101,7 +102,6 @@ impl TryFrom<StoredRow> for CheckedRow {
             ));
         }
         let has_size = row.input_tokens_est.is_some() && row.total_bytes.is_some();
-        let label = |text: Option<String>| text.filter(|text| !text.is_empty());
         Ok(Self(TransferRow {
             input_tokens_est: row.input_tokens_est.unwrap_or(0),
             total_bytes: row.total_bytes.unwrap_or(0),
@@ -131,6 +131,10 @@ impl TryFrom<StoredRow> for CheckedRow {
     }
 }
 
+fn label(text: Option<String>) -> Option<String> {
+    text.filter(|text| !is_missing_value(text))
+}
+
 /// A list of texts, from a list or from a single value.
 fn texts(value: Value) -> Vec<String> {
     let text = |item| if let Value::String(text) = item { text } else { item.to_string() };
@@ -156,8 +160,8 @@ pub(super) fn from_file(
         warn_once(warnings, mismatches.into_iter(), "the figures shown come from the rows");
     }
     Ok(TransferResult {
-        machine: file.machine,
-        model: file.model,
+        machine: label(file.machine),
+        model: label(file.model),
         cache_shape: file.cache_shape,
         load: serde_json::from_value(file.load).ok(),
         notes: texts(file.notes),

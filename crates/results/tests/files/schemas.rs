@@ -22,7 +22,7 @@ fn the_published_schemas_are_current() {
     ] {
         let path = folder.join(name);
         if std::env::var_os("KVFERRY_UPDATE_SCHEMAS").is_some() {
-            kvferry_results::write_json(&path, &schema).unwrap();
+            kvferry_files::write_json(&path, &schema).unwrap();
         }
         let published: Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
         assert!(published == json!(schema), "{name} is stale: rerun with KVFERRY_UPDATE_SCHEMAS=1");

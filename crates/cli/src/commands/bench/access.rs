@@ -1,18 +1,14 @@
 //! The flags that say who may take part in a sweep.
 
 use std::ffi::OsStr;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use kvferry_jobs::bench::{Access, Tls};
-use kvferry_results::decode_text;
 
 use crate::failure::Failure;
 
 /// The secret is never a flag, since other users can read a command line.
 const SECRET_VARIABLE: &str = "KVFERRY_SECRET";
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "Access")]
@@ -80,15 +76,6 @@ impl AccessArgs {
 }
 
 fn read_text(path: &Path) -> Result<String, Failure> {
-    let failure = |cause: &dyn std::fmt::Display| {
-        Failure::new(format_args!("cannot read {}: {cause}", path.display()))
-    };
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .map_err(|cause| failure(&cause))?;
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(failure(&"it is larger than 1 MiB, which no secret or certificate is"));
-    }
-    decode_text(bytes).map_err(|cause| failure(&cause))
+    kvferry_files::read_text(path, 1, "no secret or certificate is that long")
+        .map_err(|cause| Failure::new(format_args!("cannot read {}: {cause}", path.display())))
 }

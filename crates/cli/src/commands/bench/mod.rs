@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{ArgGroup, ValueEnum};
+use kvferry_files::write_json;
 use kvferry_jobs::bench::{
     self, Codebook, Listener, Load, Placement, Sender, Servers, Sweep, Transport, Visit,
 };
 use kvferry_jobs::host::MIB;
 use kvferry_results::transfer::TransferResult;
-use kvferry_results::write_json;
 
 use self::access::AccessArgs;
 use self::load::LoadArgs;

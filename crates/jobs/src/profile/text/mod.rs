@@ -1,6 +1,5 @@
 //! The texts to profile: plain or as records, from a file, stdin or the built-in sample.
 
-mod decode;
 mod records;
 
 use std::fs::File;
@@ -72,15 +71,13 @@ enum Problem {
     #[error("{0}; --text takes a text or JSONL file, or - for stdin")]
     Io(#[from] io::Error),
     #[error(transparent)]
-    Encoding(#[from] kvferry_results::EncodingError),
-    #[error("it holds binary data, not text; unpack or export it as UTF-8 text or JSONL")]
-    Binary,
+    Encoding(#[from] kvferry_files::EncodingError),
     #[error("JSONL is limited to {} MiB; keep the records you need", MAX_JSONL_BYTES / MIB)]
     TooLarge,
     #[error("{0}; mend the JSON, or pass --text-format plain to profile the file as it stands")]
     Json(#[from] serde_json::Error),
-    #[error(transparent)]
-    Csv(#[from] csv::Error),
+    #[error("row {0} does not have as many cells as the header; put texts in double quotes")]
+    RaggedRow(usize),
     #[error("record {record} {fault} among its fields {fields:.40?}; {}", records::EXPECTED)]
     Record { record: usize, fault: &'static str, fields: Vec<String> },
 }
@@ -137,7 +134,7 @@ impl Reading<'_> {
             (self.tokens as u64).saturating_mul(MOST_BYTES_PER_TOKEN).saturating_add(2 * MIB);
         let mut bytes = Vec::new();
         let whole = read_up_to(&mut input, &mut bytes, enough)?;
-        let start = decode::decode(&bytes, whole)?;
+        let start = decode(&bytes, whole)?;
         if *format == Some(TextFormat::Plain) {
             return Ok(Contents::Text(start));
         }
@@ -165,7 +162,7 @@ impl Reading<'_> {
         if !whole && !read_up_to(input, &mut bytes, MAX_JSONL_BYTES + 1)? {
             return Err(Problem::TooLarge);
         }
-        let text = decode::decode(&bytes, true)?;
+        let text = decode(&bytes, true)?;
         let is_table = self.options.format.is_none() && !text.trim_start().starts_with(['{', '[']);
         match self.options.field.as_deref() {
             Some(name) if is_table => records::column(&text, name),
@@ -181,6 +178,12 @@ impl Reading<'_> {
             None => Contents::Text(text),
         }
     }
+}
+
+/// Text with `\n` line ends.
+fn decode(bytes: &[u8], whole: bool) -> Result<String, Problem> {
+    let text = kvferry_files::decode_prefix(bytes, whole)?;
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
 /// Whether the input ended before the limit.
@@ -206,6 +209,11 @@ mod tests {
     fn an_endless_text_is_read_only_as_far_as_needed() {
         let Ok(Contents::Text(text)) = read(io::repeat(b'a'), None, 100) else { panic!() };
         assert!((6_400..3 << 20).contains(&text.len()));
+    }
+
+    #[test]
+    fn every_line_end_becomes_a_line_feed() {
+        assert_eq!(decode(b"a\r\nb\rc\n", true).unwrap(), "a\nb\nc\n");
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Data sets: JSON records, one to a line, spread over lines or in an array; or rows of CSV.
 
+use kvferry_files::csv_rows;
 use kvferry_model::Conversation;
 use serde_json::{Deserializer, Map, Value};
 
@@ -55,23 +56,20 @@ pub(super) fn records(text: &str, name: Option<&str>) -> Result<Vec<Body>, Probl
     Ok(bodies)
 }
 
-/// With the separator that gives the header the most columns.
-fn table(text: &str) -> csv::Reader<&[u8]> {
-    let with =
-        |separator| csv::ReaderBuilder::new().delimiter(separator).from_reader(text.as_bytes());
-    let columns = |&separator: &u8| with(separator).headers().map_or(0, |header| header.len());
-    with(b"\t;,".iter().copied().max_by_key(columns).unwrap_or(b','))
-}
-
 pub(super) fn column_names(text: &str) -> Vec<String> {
-    table(text).headers().into_iter().flatten().map(String::from).collect()
+    csv_rows(text).next().iter().flatten().map(String::from).collect()
 }
 
 pub(super) fn column(text: &str, name: &str) -> Result<Vec<Body>, Problem> {
     let fields = column_names(text);
-    let at = fields.iter().position(|it| it.trim().eq_ignore_ascii_case(name));
+    let (width, at) =
+        (fields.len(), fields.iter().position(|it| it.trim().eq_ignore_ascii_case(name)));
     let at = at.ok_or(Problem::Record { record: 1, fault: "has no text", fields })?;
-    table(text).into_records().map(|row| Ok(Body::Plain(row?[at].into()))).collect()
+    let cell = |(number, row): (usize, csv::StringRecord)| match row.len() == width {
+        true => Ok(Body::Plain(row[at].into())),
+        false => Err(Problem::RaggedRow(number)),
+    };
+    csv_rows(text).enumerate().skip(1).map(cell).collect()
 }
 
 fn body(record: &Value, name: Option<&str>) -> Result<Body, &'static str> {

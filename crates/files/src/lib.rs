@@ -1,0 +1,13 @@
+//! Reads text, JSON and CSV as people save them, and writes files atomically.
+//!
+//! This crate is internal to kvferry and promises no stable interface.
+
+mod json;
+mod table;
+mod text;
+mod write;
+
+pub use json::{Json, is_missing_value};
+pub use table::csv_rows;
+pub use text::{EncodingError, decode_prefix, decode_text, read_text};
+pub use write::{WriteError, check_writable, write_atomically, write_json};
