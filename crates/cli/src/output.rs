@@ -33,15 +33,38 @@ pub(crate) fn tell(message: impl Display) {
 
 /// Sends the libraries' logs to stderr: warnings, or what `RUST_LOG` asks for.
 pub fn start_logging() {
-    let warnings = || Targets::new().with_default(LevelFilter::WARN);
-    let filter = match std::env::var("RUST_LOG") {
-        Ok(wanted) if !wanted.is_empty() => wanted.parse().unwrap_or_else(|error| {
-            tell(format_args!("note: ignoring RUST_LOG: {error}"));
-            warnings()
-        }),
-        _ => warnings(),
-    };
+    let wanted = std::env::var_os("RUST_LOG").unwrap_or_default();
+    let filter = log_filter(wanted.to_string_lossy().trim()).unwrap_or_else(|| {
+        tell(format_args!(
+            "note: ignoring RUST_LOG={wanted:?}; give a level such as debug, or TARGET=LEVEL"
+        ));
+        Targets::new().with_default(LevelFilter::WARN)
+    });
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
     // A host program, or an earlier call, may have set up logging already; that one stays.
     let _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
+}
+
+fn log_filter(wanted: &str) -> Option<Targets> {
+    // A misspelt level would be taken for a target, and turn the warnings off.
+    let is_clear = |part: &str| {
+        part.contains('=') || part.starts_with("kvferry") || part.parse::<LevelFilter>().is_ok()
+    };
+    let wanted = if wanted.is_empty() { "warn" } else { wanted };
+    wanted.parse().ok().filter(|_| wanted.split(',').all(is_clear))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_log_level_is_not_taken_for_a_target() {
+        for wanted in ["", "DEBUG", "warn,kvferry_transfer=trace", "kvferry_transfer"] {
+            assert!(log_filter(wanted).is_some(), "{wanted}");
+        }
+        for wanted in ["dbug", "info,verbose", "kvferry=loud"] {
+            assert!(log_filter(wanted).is_none(), "{wanted}");
+        }
+    }
 }

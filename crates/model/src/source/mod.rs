@@ -1,8 +1,6 @@
 //! Where a model's files come from: a folder, or the hub through its cache.
 
-mod cache;
 mod hub;
-mod settings;
 mod text_file;
 
 use std::collections::BTreeSet;
@@ -13,25 +11,14 @@ use serde_json::{Map, Value};
 
 use crate::checkpoint::AdapterFiles;
 use crate::{Cache, CacheDtype, ChatTemplate, Config, Error, Result, Tokenizer};
-use hub::Repository;
-use settings::Settings;
+pub use hub::Download;
+use hub::{Repository, Settings};
 
 /// Where older ModelOpt checkpoints say how they and their cache are quantised.
 const QUANTISATION: &str = "hf_quant_config.json";
 const ADAPTER: &str = "adapter_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-
-/// How far the download of one file has come.
-#[derive(Clone, Copy, Debug)]
-pub struct Download<'a> {
-    /// The file's name in the repository.
-    pub file: &'a str,
-    /// Bytes on disk so far.
-    pub done: u64,
-    /// The file's size, if the hub gave it.
-    pub total: Option<u64>,
-}
 
 /// A model's files. Each is fetched when it is first needed, the weights by [`crate::Model::open`].
 #[derive(Debug)]
@@ -54,7 +41,7 @@ impl Source {
         Self::resolve_with(name, Settings::from_environment)
     }
 
-    fn resolve_with(name: &str, settings: impl FnOnce() -> Settings) -> Result<Self> {
+    fn resolve_with(name: &str, settings: impl FnOnce() -> Result<Settings>) -> Result<Self> {
         let path = Path::new(name);
         let place = if path.is_dir() {
             Place::Folder(path.to_owned())
@@ -64,7 +51,7 @@ impl Source {
                  tokenizer.json and the safetensors weights"
             )));
         } else if hub::is_repository_name(name) {
-            Place::Hub(Box::new(Repository::open(name, settings())?))
+            Place::Hub(Box::new(Repository::open(name, settings()?)?))
         } else {
             return Err(Error::NotFound(format!(
                 "the model {name:?} is neither a folder nor a hub name such as \

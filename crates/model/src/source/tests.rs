@@ -24,7 +24,13 @@ struct Behaviour {
     token: Option<&'static str>,
     /// Closes the connection after this many bytes of the weights.
     cut_after: Option<usize>,
+    /// Keeps it open instead, and sends no more.
+    stalls: bool,
     ignores_ranges: bool,
+    /// Answers this many of every three requests with 429.
+    throttles: usize,
+    /// Where `old/name` has moved, if not within this hub.
+    moved_to: String,
     /// The method, path and range of each request.
     log: Vec<String>,
 }
@@ -45,6 +51,9 @@ impl Behaviour {
         if let Some(refusal) = self.refusal {
             return reply(refusal, "", 0);
         }
+        if (self.log.len() - 1) % 3 < self.throttles {
+            return reply("429 Too Many Requests\r\nretry-after: 0", "", 0);
+        }
         if path == "/storage" {
             let cut = self.cut_after.unwrap_or(usize::MAX);
             return match range.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>() {
@@ -56,7 +65,7 @@ impl Behaviour {
             return reply("401 Unauthorized\r\nx-error-code: GatedRepo", "", 0);
         }
         if let Some(rest) = path.strip_prefix("/old/name") {
-            return reply(&format!("307 Moved\r\nlocation: /{NAME}{rest}"), "", 0);
+            return reply(&format!("307 Moved\r\nlocation: {}/{NAME}{rest}", self.moved_to), "", 0);
         }
         match path.rsplit('/').next() {
             Some("config.json") => {
@@ -71,7 +80,7 @@ impl Behaviour {
                 );
                 reply(&head, "", 0)
             }
-            _ => reply("404 Not Found", "", 0),
+            _ => reply("404 Not Found\r\nx-error-code: EntryNotFound", "", 0),
         }
     }
 }
@@ -123,11 +132,15 @@ fn serve(mut stream: &TcpStream, behaviour: &Mutex<Behaviour>) {
         (lines.map_while(header).collect(), request.split(' ').collect::<Vec<_>>());
     let answer = behaviour.lock().unwrap().answer(request[0], request[1], &headers);
     stream.write_all(answer.as_bytes()).unwrap();
+    if behaviour.lock().unwrap().stalls {
+        // Until the client gives up.
+        let _ = std::io::copy(&mut stream, &mut std::io::sink());
+    }
 }
 
-fn settings(variables: &[(&str, &str)]) -> Settings {
-    Settings::from_variables(|name| {
-        variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).to_owned())
+fn settings(variables: &[(&str, &str)]) -> Result<Settings> {
+    Settings::from_variables(&|name| {
+        variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.into())
     })
 }
 
@@ -213,7 +226,7 @@ fn offline_uses_the_cache_and_sends_nothing() {
 fn a_failing_hub_falls_back_on_the_cache() {
     let hub = Hub::start();
     hub.weights(&[]).unwrap();
-    hub.behaviour().refusal = Some("503 Unavailable");
+    hub.behaviour().refusal = Some("503 Unavailable\r\nretry-after: 0");
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
     assert_says(hub.resolve("team/other", &[]), &["503", "try again"]);
 }
@@ -272,7 +285,89 @@ fn an_unwritable_cache_is_named() {
 #[test]
 fn the_cache_follows_the_most_specific_variable() {
     let all = [("HF_HUB_CACHE", "/c"), ("HF_HOME", "/h"), ("XDG_CACHE_HOME", "/x")];
-    let caches =
-        [0, 1, 2].map(|first| settings(&[&all[first..], &[("HF_TOKEN", "unused")]].concat()).cache);
+    let caches = [0, 1, 2]
+        .map(|first| settings(&[&all[first..], &[("HF_TOKEN", "unused")]].concat()).unwrap().cache);
     assert_eq!(caches, ["/c", "/h/hub", "/x/huggingface/hub"].map(PathBuf::from));
+}
+
+#[test]
+fn a_404_that_is_not_the_hubs_own_is_not_remembered() {
+    let hub = Hub::start();
+    let source = hub.resolve(NAME, &[]).unwrap();
+    for refusal in ["404 Not Found", "404 Not Found\r\nx-error-code: RevisionNotFound"] {
+        hub.behaviour().refusal = Some(refusal);
+        assert_says(source.weights(&mut |_| {}), &["has no"]);
+        assert_eq!(hub.resolve(NAME, &[]).unwrap().revision(), Some("c1"));
+    }
+    hub.behaviour().refusal = None;
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+}
+
+#[test]
+fn a_busy_hub_is_asked_again_but_not_for_ever() {
+    let hub = Hub::start();
+    hub.behaviour().throttles = 2;
+    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    hub.behaviour().throttles = 3;
+    assert_says(hub.resolve("team/other", &[]), &["429", "try again"]);
+    hub.behaviour().refusal = Some("429 Too Many Requests\r\nretry-after: 86400");
+    assert_says(hub.resolve("team/other", &[]), &["429", "try again"]);
+}
+
+#[test]
+fn an_absolute_redirect_is_followed_and_keeps_the_token_only_within_the_hub() {
+    let (hub, other) = (Hub::start(), Hub::start());
+    let open = || hub.resolve("old/name", &[("HF_TOKEN", "right")]);
+    hub.behaviour().moved_to = other.endpoint.trim_end_matches('/').into();
+    other.behaviour().token = Some("right");
+    assert_says(open(), &["gated"]);
+    other.behaviour().token = None;
+    assert_eq!(open().unwrap().config_json().unwrap()["commit"], "c1");
+
+    hub.behaviour().moved_to = hub.endpoint.trim_end_matches('/').into();
+    hub.behaviour().token = Some("right");
+    assert_eq!(
+        fs::read_to_string(&open().unwrap().weights(&mut |_| {}).unwrap()[0]).unwrap(),
+        CONTENT
+    );
+}
+
+#[test]
+fn a_stalled_download_is_resumed_or_given_up() {
+    for ignores_ranges in [false, true] {
+        let hub = Hub::start();
+        *hub.behaviour() = Behaviour {
+            commit: "c1",
+            cut_after: Some(12),
+            stalls: true,
+            ignores_ranges,
+            ..Behaviour::default()
+        };
+        let outcome = hub.weights(&[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
+        match ignores_ranges {
+            true => assert_says(outcome, &["download", WEIGHTS, "timeout"]),
+            false => assert_eq!(outcome.unwrap(), CONTENT),
+        }
+    }
+}
+
+#[test]
+fn a_malformed_variable_is_refused_by_name() {
+    let home = tempfile::tempdir().unwrap();
+    let with = |variable| settings(&[variable, ("HF_HOME", home.path().to_str().unwrap())]);
+    for variable in [
+        ("HF_HUB_OFFLINE", "ture"),
+        ("TRANSFORMERS_OFFLINE", "2"),
+        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "please"),
+        ("HF_HUB_ETAG_TIMEOUT", "10s"),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "-1"),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "nan"),
+        ("HF_ENDPOINT", "mirror.test"),
+        ("HF_TOKEN", "two words"),
+        ("HTTPS_PROXY", "http://no such:port"),
+    ] {
+        assert_says(with(variable), &[variable.0, "unset it"]);
+    }
+    assert_eq!(with(("HF_HUB_ETAG_TIMEOUT", " 2.5 ")).unwrap().metadata_timeout.as_millis(), 2500);
+    assert!(!with(("HF_HUB_OFFLINE", "")).unwrap().offline);
 }

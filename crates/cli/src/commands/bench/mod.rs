@@ -215,7 +215,10 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let load = args.load.load(&args.sweep.tokens, args.connect.len() + args.prefill.len())?;
     let mut sweep =
         args.sweep.sweep(load, args.codebook.as_ref().map(Codebook::open).transpose()?)?;
-    let api_key = std::env::var("VLLM_API_KEY").ok();
+    let api_key = std::env::var_os("VLLM_API_KEY").filter(|_| args.decode.is_some());
+    let api_key = api_key.map(|it| it.into_string()).transpose().map_err(|_| {
+        Failure::usage("the variable VLLM_API_KEY is not valid text; correct it or unset it")
+    })?;
     let find = |decode| Servers::find(&args.prefill, decode, api_key.as_deref());
     let servers = args.decode.as_deref().map(find).transpose()?;
     let by_default = args.sweep.tokens.is_empty() && sweep.load.is_none();

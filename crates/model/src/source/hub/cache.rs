@@ -7,41 +7,45 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use hf_hub::{CacheRepo, Repo};
+
 use crate::{Error, Result};
 
 const WRITE: &str = "write to the model cache (HF_HOME moves it) at";
 
 #[derive(Debug)]
 pub(super) struct Cache {
+    layout: CacheRepo,
     folder: PathBuf,
     locks: PathBuf,
 }
 
 impl Cache {
     pub(super) fn new(root: &Path, repository: &str) -> Self {
-        let name = format!("models--{}", repository.replace('/', "--"));
-        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+        let repository = Repo::model(repository.into());
+        let name = repository.folder_name();
+        Self {
+            layout: hf_hub::Cache::new(root.into()).repo(repository),
+            folder: root.join(&name),
+            locks: root.join(".locks").join(name),
+        }
     }
 
     pub(super) fn newest_commit(&self) -> Option<String> {
+        // `CacheRepo::get` would miss a reference that an editor ended with a line break.
         let commit = fs::read_to_string(self.folder.join("refs/main")).ok()?;
-        Some(commit.trim().to_owned())
+        Some(commit.trim().to_owned()).filter(|commit| !commit.is_empty())
     }
 
     pub(super) fn set_newest_commit(&self, commit: &str) -> Result<()> {
         if self.newest_commit().as_deref() == Some(commit) {
             return Ok(());
         }
-        let _lock = self.lock("main")?;
-        let (draft, path) = (self.locks.join("main.draft"), self.folder.join("refs/main"));
-        create_parent(&path)?;
-        fs::write(&draft, commit)
-            .and_then(|()| fs::rename(&draft, &path))
-            .map_err(write_error(&path))
+        self.layout.create_ref(commit).map_err(write_error(&self.folder))
     }
 
     pub(super) fn snapshot(&self, commit: &str, file: &str) -> PathBuf {
-        self.folder.join("snapshots").join(commit).join(file)
+        self.layout.pointer_path(commit).join(file)
     }
 
     pub(super) fn is_known_absent(&self, commit: &str, file: &str) -> bool {
