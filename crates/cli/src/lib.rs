@@ -45,6 +45,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         }
     };
     output::start_logging();
+    kvferry_files::finish_writes_before_exit();
     cli.command.run().map_or_else(Failure::report, |()| 0)
 }
 

@@ -3,11 +3,13 @@
 //! This crate is internal to kvferry and promises no stable interface.
 
 mod json;
+mod signals;
 mod table;
 mod text;
 mod write;
 
 pub use json::{Json, is_missing_value};
+pub use signals::finish_writes_before_exit;
 pub use table::csv_rows;
 pub use text::{EncodingError, decode_prefix, decode_text, read_text};
 pub use write::{WriteError, check_writable, write_atomically, write_json};

@@ -4,22 +4,31 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use atomic_write_file::AtomicWriteFile;
 use serde::Serialize;
-use tempfile::NamedTempFile;
+
+use crate::signals::uninterrupted;
 
 /// A result could not be written.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write {}: {source}; choose another path", path.display())]
+#[error("cannot write {}: {source}; {}choose another path", path.display(), remedy(source))]
 pub struct WriteError {
     path: PathBuf,
     source: io::Error,
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    use io::ErrorKind::{QuotaExceeded, StorageFull};
+    if matches!(cause.kind(), StorageFull | QuotaExceeded) { "free some space, or " } else { "" }
 }
 
 /// Fails now if [`write_atomically`] would fail later for want of a folder or of permission.
 ///
 /// Creates missing folders, and leaves an existing file as it is.
 pub fn check_writable(path: &Path) -> Result<(), WriteError> {
-    Destination::open(path).map(drop).map_err(|source| WriteError { path: path.into(), source })
+    let try_out = |target| uninterrupted(|| AtomicWriteFile::open(target)?.discard());
+    (replaceable(path).and_then(|target| target.map_or(Ok(()), try_out)))
+        .map_err(|source| WriteError { path: path.into(), source })
 }
 
 /// Gives `path` what `fill` writes, whole or not at all. Creates missing folders.
@@ -27,9 +36,21 @@ pub fn write_atomically(
     path: &Path,
     fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<(), WriteError> {
-    Destination::open(path)
-        .and_then(|destination| destination.write(fill))
-        .map_err(|source| WriteError { path: path.into(), source })
+    let buffered = |file: &File| {
+        let mut out = BufWriter::new(file);
+        fill(&mut out)?;
+        out.flush()
+    };
+    let write = |target| match target {
+        None => buffered(&File::options().write(true).open(path)?),
+        // Where the file system allows, the draft has no name, and even SIGKILL leaves nothing.
+        Some(target) => uninterrupted(|| {
+            let draft = AtomicWriteFile::open(target)?;
+            buffered(draft.as_file())?;
+            draft.commit()
+        }),
+    };
+    replaceable(path).and_then(write).map_err(|source| WriteError { path: path.into(), source })
 }
 
 /// Writes `value` to `path` as indented JSON, whole or not at all.
@@ -40,56 +61,27 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<(), WriteError>
     })
 }
 
-enum Destination {
-    /// A draft beside the target, which replaces it once complete.
-    Replace { draft: NamedTempFile, target: PathBuf },
-    /// A pipe or a device such as `/dev/stdout`, which a rename would destroy.
-    Stream(PathBuf),
-}
-
-impl Destination {
-    fn open(path: &Path) -> io::Result<Self> {
-        let existing = fs::metadata(path).ok();
-        let names_a_folder = path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if names_a_folder || existing.as_ref().is_some_and(fs::Metadata::is_dir) {
-            return Err(io::Error::other("it is a folder, and a file name is needed"));
-        }
-        if existing.as_ref().is_some_and(|found| !found.is_file()) {
-            return Ok(Self::Stream(path.into()));
-        }
-        // A symbolic link stays one: the file that it points to is replaced.
-        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let folder = target.parent().unwrap_or(Path::new("/"));
-        if folder.ancestors().any(Path::is_file) {
-            return Err(io::Error::other("a part of the path is a file, not a folder"));
-        }
-        fs::create_dir_all(folder)?;
-        // `File::create_new` honours the umask, where a temporary file's default mode is 0600.
-        let draft = tempfile::Builder::new()
-            .prefix(".kvferry-")
-            .make_in(folder, |name| File::create_new(name))?;
-        if let Some(found) = existing {
-            draft.as_file().set_permissions(found.permissions())?;
-        }
-        Ok(Self::Replace { draft, target })
+/// The file to replace, whose folder now exists. `None` stands for a pipe or a device such as
+/// `/dev/stdout`, which a rename would destroy.
+fn replaceable(path: &Path) -> io::Result<Option<PathBuf>> {
+    if path.as_os_str().as_encoded_bytes().ends_with(b"/") || path.is_dir() {
+        return Err(io::Error::other("it is a folder, and a file name is needed"));
     }
-
-    fn write(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
-        let buffered = |file: &File| {
-            let mut out = BufWriter::new(file);
-            fill(&mut out)?;
-            out.flush()
-        };
-        match self {
-            Self::Stream(path) => buffered(&File::options().write(true).open(path)?),
-            Self::Replace { draft, target } => {
-                buffered(draft.as_file())?;
-                draft.as_file().sync_all()?;
-                draft.persist(target)?;
-                Ok(())
-            }
-        }
+    if path.exists() && !path.is_file() {
+        return Ok(None);
     }
+    // A symbolic link stays one: the file that it points to is replaced.
+    let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    // The draft's name is 8 bytes longer, and Linux allows 255.
+    if target.file_name().is_some_and(|name| name.len() > 247) {
+        return Err(io::Error::other("its name is longer than 247 bytes"));
+    }
+    let folder = target.parent().unwrap_or(Path::new("/"));
+    if folder.ancestors().any(Path::is_file) {
+        return Err(io::Error::other("a part of the path is a file, not a folder"));
+    }
+    fs::create_dir_all(folder)?;
+    Ok(Some(target))
 }
 
 #[cfg(test)]
@@ -108,6 +100,20 @@ mod tests {
         assert!(failed.unwrap_err().to_string().contains("result.json: disk full"));
         assert_eq!(fs::read_to_string(&path).unwrap(), "1\n");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_new_file_follows_the_umask_and_an_old_one_keeps_its_mode() {
+        use std::os::unix::fs::PermissionsExt;
+        let folder = tempfile::tempdir().unwrap();
+        let [plain, path] = ["plain", "result"].map(|name| folder.path().join(name));
+        let mode = |path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        fs::write(&plain, "").unwrap();
+        write_json(&path, &1).unwrap();
+        assert_eq!(mode(&path), mode(&plain));
+        fs::set_permissions(&path, fs::Permissions::from_mode(0o640)).unwrap();
+        write_json(&path, &2).unwrap();
+        assert_eq!(mode(&path), 0o640);
     }
 
     #[test]
