@@ -79,7 +79,12 @@ def profile(
     written = recorder.finish(json.dumps(circumstances), out, rows)
     if written is None:
         raise ValueError(f"{type(model).__name__} ran no attention layer that can be observed")
-    result: dict[str, Any] = json.loads(written)
+    summary, failure = written
+    result: dict[str, Any] = json.loads(summary)
+    if failure:
+        # A full disk must not cost the run.
+        vars(failure)["profile"] = result
+        raise failure
     return result
 
 

@@ -120,3 +120,9 @@ def test_compiled_and_wrapped_models_give_the_profile_of_the_model_within(seeded
         assert kvferry.profile(wrapped, ids, ctx=64)["overall"] == expected
     model.base_model.compile(backend="eager")
     assert kvferry.profile(model, ids, ctx=64)["overall"] == expected
+
+
+def test_a_full_disk_leaves_the_profile_on_the_exception(seeded):
+    with pytest.raises(OSError, match="free some space") as raised:
+        kvferry.profile(seeded("llama").eval(), IDS, ctx=64, out="/dev/full")
+    assert raised.value.profile["ctx"] == 64

@@ -3,13 +3,11 @@
 use std::error::Error;
 use std::fmt::Display;
 
-use crate::output;
-
 /// Why a command stopped. Any error converts into one with `?`.
 #[derive(Debug)]
 pub(crate) struct Failure {
-    message: String,
-    status: u8,
+    pub message: String,
+    pub status: u8,
 }
 
 impl Failure {
@@ -25,10 +23,14 @@ impl Failure {
         Self { message: message.to_string(), status: Self::USAGE_STATUS }
     }
 
-    /// Tells the user, and returns the exit status.
-    pub(crate) fn report(self) -> u8 {
-        output::tell(format_args!("error: {}", self.message));
-        self.status
+    /// Names each of `outcomes` that failed. A command tries all its outputs and then calls this,
+    /// so that a full disk or a closed terminal costs no other output.
+    pub(crate) fn unless_all(
+        outcomes: impl IntoIterator<Item = Result<(), Self>>,
+    ) -> Result<(), Self> {
+        let messages =
+            Vec::from_iter(outcomes.into_iter().filter_map(|it| Some(it.err()?.message)));
+        if messages.is_empty() { Ok(()) } else { Err(Self::new(messages.join("\n"))) }
     }
 }
 

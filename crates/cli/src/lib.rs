@@ -46,7 +46,10 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     };
     output::start_logging();
     kvferry_files::finish_writes_before_exit();
-    cli.command.run().map_or_else(Failure::report, |()| 0)
+    kvferry_jobs::host::exit_cleanly_when_out_of_memory();
+    let Err(Failure { message, status }) = cli.command.run() else { return 0 };
+    output::tell(format_args!("error: {message}"));
+    status
 }
 
 /// Like [`run`], inside an interpreter. `launcher` is it and the script that calls this.

@@ -1,8 +1,10 @@
 //! The two streams: results go to stdout; notes, errors and logs go to stderr.
 
 use std::fmt::Display;
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::Path;
 
+use kvferry_files::{WriteError, write_atomically};
 use kvferry_report::printable;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
@@ -13,13 +15,36 @@ use crate::failure::Failure;
 ///
 /// A reader that has left (`| head`) is no failure: the command goes on to write its files.
 pub(crate) fn print(result: impl Display) -> Result<(), Failure> {
-    let mut out = io::stdout().lock();
-    match out.write_all(result.to_string().as_bytes()).and_then(|()| out.flush()) {
+    print_with(|out| write!(out, "{result}"))
+}
+
+/// As [`print`], for a result that is too large to build in memory.
+pub(crate) fn print_with(
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<(), Failure> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match fill(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::new(format_args!("cannot write to stdout: {error}")))
         }
         _ => Ok(()),
     }
+}
+
+/// Prints a result's tables, whether or not its file was `saved`.
+pub(crate) fn print_after(
+    saved: Result<(), WriteError>,
+    tables: impl Display,
+) -> Result<(), Failure> {
+    Failure::unless_all([saved.map_err(Into::into), print(tables)])
+}
+
+/// Writes a file that was asked for besides the result, and says so.
+pub(crate) fn save(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<(), WriteError> {
+    write_atomically(path, fill).inspect(|()| tell(format_args!("wrote {}", path.display())))
 }
 
 /// Writes a message and a newline to stderr, with control characters made visible.

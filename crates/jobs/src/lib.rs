@@ -10,6 +10,7 @@ pub mod doctor;
 pub mod fidelity;
 pub mod handoff;
 pub mod host;
+mod json_list;
 pub mod plan;
 pub mod profile;
 pub mod sparse;

@@ -61,27 +61,24 @@ impl Recorder {
         added.map_err(invalid)
     }
 
-    /// Returns the profile as JSON, or `None` if no layer was added.
+    /// Returns the profile as JSON with any failure to write it, or `None` if no layer was added.
     fn finish(
         &mut self,
         py: Python<'_>,
         circumstances: &str,
         out: Option<PathBuf>,
         rows: Option<PathBuf>,
-    ) -> PyResult<Option<String>> {
+    ) -> PyResult<Option<(String, Option<PyErr>)>> {
         let mut run: Circumstances = serde_json::from_str(circumstances).map_err(invalid)?;
         run.machine = format!("{}{}", run.machine, host::describe());
         let recorder = self.0.take();
         py.detach(|| {
             let Some(profile) = recorder.and_then(|it| it.finish(run)) else { return Ok(None) };
-            out.iter()
-                .try_for_each(|path| write_json(path, &profile.summary))
-                .map_err(unwritable)?;
-            (rows
-                .iter()
-                .try_for_each(|path| write_atomically(path, |out| profile.write_rows(out))))
-            .map_err(unwritable)?;
-            serde_json::to_string(&profile.summary).map(Some).map_err(invalid)
+            let summary = out.iter().try_for_each(|path| write_json(path, &profile.summary));
+            let write_rows = |path: &PathBuf| write_atomically(path, |out| profile.write_rows(out));
+            let failure = summary.and(rows.iter().try_for_each(write_rows)).err();
+            let json = serde_json::to_string(&profile.summary).map_err(invalid)?;
+            Ok(Some((json, failure.map(unwritable))))
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Keeps text from a result file as text, wherever it is shown.
 
 use std::borrow::Cow;
+use std::io::{self, Write};
 
 /// `text` with every character that a terminal would obey written as an escape such as `\u{1b}`.
 pub fn printable(text: &str) -> Cow<'_, str> {
@@ -37,6 +38,20 @@ pub(crate) fn json(json: &str) -> String {
         }
     }
     safe
+}
+
+/// Applies [`json`] to what `serde_json` writes, which is always whole characters.
+pub(crate) struct JsonWriter<'a>(pub &'a mut dyn Write);
+
+impl Write for JsonWriter<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = str::from_utf8(bytes).map_err(io::Error::other)?;
+        self.0.write_all(json(text).as_bytes()).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// `text` for a CSV cell, with an apostrophe wherever a spreadsheet could start a formula: at the

@@ -1,9 +1,9 @@
 //! Explains one handoff, and sets several side by side.
 
 use kvferry_results::handoff::{HandoffResult, LayerTimes};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::Analysis;
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::units::{MISSING, bytes, fixed, percent, seconds, share, significant};
 use crate::view::{Axis, Chart, Finding, Headline, Mark, Plot, Section, Table, Trace, Unit};
@@ -117,11 +117,8 @@ impl Analysis for HandoffAnalysis<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        let mut entry = json!(self.0);
-        entry["kind"] = json!("handoff");
-        entry["findings"] = json!(self.findings());
-        entry
+    fn json(&self) -> JsonObject<'_> {
+        Box::new(joined(self.0, json!({ "kind": "handoff", "findings": self.findings() })))
     }
 
     fn figures(&self, out: &mut Figures) {

@@ -1,9 +1,9 @@
 //! Explains the handoffs of several codecs on several texts, and names the codec to choose.
 
 use kvferry_results::handoff_set::{CodecSummary, HandoffSet};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::Analysis;
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::handoff::overview;
 use crate::render::csv::Figures;
 use crate::view::units::{fixed, significant};
@@ -59,11 +59,8 @@ impl Analysis for HandoffSetAnalysis<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        let mut entry = json!(self.0);
-        entry["kind"] = json!("handoff_set");
-        entry["findings"] = json!([self.finding()]);
-        entry
+    fn json(&self) -> JsonObject<'_> {
+        Box::new(joined(self.0, json!({ "kind": "handoff_set", "findings": [self.finding()] })))
     }
 
     fn figures(&self, out: &mut Figures) {

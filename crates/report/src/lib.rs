@@ -6,6 +6,7 @@
 //!
 //! This crate is internal: the `kvferry report` command is what users are promised.
 
+mod analysis;
 mod compare;
 mod escape;
 mod handoff;
@@ -17,6 +18,8 @@ mod sparse;
 mod transfer;
 mod view;
 
+use std::io::{self, Write};
+
 use kvferry_results::handoff::HandoffResult;
 use kvferry_results::handoff_set::HandoffSet;
 use kvferry_results::plan::PlanResult;
@@ -24,11 +27,13 @@ use kvferry_results::profile::AttentionProfile;
 use kvferry_results::sparse::SparseResult;
 use kvferry_results::transfer::TransferResult;
 use kvferry_results::{Content, Document};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 pub use escape::printable;
 
-use compare::Comparison;
+use analysis::{Analysis, joined};
+use compare::{Comparison, short_name};
 use handoff::HandoffAnalysis;
 use handoff_set::HandoffSetAnalysis;
 use profile::ProfileAnalysis;
@@ -37,18 +42,8 @@ use sparse::SparseAnalysis;
 use transfer::TransferAnalysis;
 use view::Section;
 
-/// The `format_version` of [`Report::json`].
+/// The `format_version` of [`Report::write_json`].
 const JSON_FORMAT_VERSION: u32 = 1;
-
-/// What was learnt from one result, or from a pair, in each form that a report takes.
-trait Analysis {
-    /// For people.
-    fn section(&self) -> Section;
-    /// For scripts: an object.
-    fn json(&self) -> Value;
-    /// For spreadsheets: the figures of [`Analysis::json`].
-    fn figures(&self, out: &mut Figures);
-}
 
 fn analyse(content: &Content) -> Box<dyn Analysis + '_> {
     match content {
@@ -90,22 +85,28 @@ impl<'a> Report<'a> {
     }
 
     /// The figures and the sentences, as indented JSON.
-    pub fn json(&self) -> String {
+    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
+        #[derive(Serialize)]
+        struct Whole<F, C> {
+            format_version: u32,
+            files: Vec<F>,
+            comparisons: Vec<C>,
+        }
         let files = self.files.iter().map(|(file, analysis)| {
-            let mut entry = analysis.json();
-            entry["file"] = json!(file.name);
-            entry["warnings"] = json!(file.warnings);
-            entry
+            joined(analysis.json(), json!({ "file": file.name, "warnings": file.warnings }))
         });
-        let mut report = json!({ "format_version": JSON_FORMAT_VERSION });
-        report["files"] = files.collect();
-        report["comparisons"] = self.comparisons.iter().map(Analysis::json).collect();
-        json_text(&report)
+        let report = Whole {
+            format_version: JSON_FORMAT_VERSION,
+            files: files.collect(),
+            comparisons: self.comparisons.iter().map(Analysis::json).collect(),
+        };
+        serde_json::to_writer_pretty(escape::JsonWriter(out), &report)?;
+        out.write_all(b"\n")
     }
 
     /// The figures as CSV, one on each line.
-    pub fn csv(&self) -> Vec<u8> {
-        let mut figures = Figures::new();
+    pub fn write_csv(&self, out: &mut dyn Write) -> io::Result<()> {
+        let mut figures = Figures::new(out);
         for (file, analysis) in &self.files {
             figures.start_file(&file.name, "");
             analysis.figures(&mut figures);
@@ -145,10 +146,6 @@ fn common_folder(documents: &[Document]) -> &str {
     let first = documents.first().map_or("", |file| &file.name);
     let mut folders = first.rmatch_indices('/').map(|(at, _)| &first[..=at]);
     folders.find(|folder| documents.iter().all(|file| file.name.starts_with(folder))).unwrap_or("")
-}
-
-fn short_name<'a>(name: &'a str, folder: &str) -> &'a str {
-    name.strip_prefix(folder).unwrap_or(name)
 }
 
 /// A profile's sentences and tables, for a terminal.

@@ -1,9 +1,9 @@
 //! Explains a study of sparse attention.
 
 use kvferry_results::sparse::{PolicyAdvice, SparseEntry, SparseResult};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::Analysis;
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::units::{MISSING, bytes, counted, percent, share, significant};
 use crate::view::{Axis, Chart, Finding, Mark, Plot, Section, Table, Trace, Unit};
@@ -155,11 +155,8 @@ impl Analysis for SparseAnalysis<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        let mut entry = json!(self.0);
-        entry["kind"] = json!("sparse");
-        entry["findings"] = json!(self.findings());
-        entry
+    fn json(&self) -> JsonObject<'_> {
+        Box::new(joined(self.0, json!({ "kind": "sparse", "findings": self.findings() })))
     }
 
     fn figures(&self, out: &mut Figures) {

@@ -49,8 +49,8 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     };
     destinations::check(&[&args.out], &input_files(&job.model, &job.texts))?;
     let calibration = with_progress("Calibrating", |listener| job.run(listener))?;
-    write_atomically(&args.out, |out| out.write_all(&calibration.file))?;
-    output::print(summary(&calibration))
+    let saved = write_atomically(&args.out, |out| out.write_all(&calibration.file));
+    output::print_after(saved, summary(&calibration))
 }
 
 fn summary(Calibration { file, facts, int4_kl, passage_tokens, passages }: &Calibration) -> String {

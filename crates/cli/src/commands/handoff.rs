@@ -86,14 +86,14 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     destinations::check(&[&args.out], &inputs)?;
     let prefill = second_process::command("handoff")?;
     let runs = with_progress("Handing off", |listener| job.run(prefill, listener))?;
-    let (printed, written) = if let [only] = &runs[..] {
-        (output::print(kvferry_report::handoff_text(only)), write_json(&args.out, only))
-    } else {
-        let set = HandoffSet::new(runs, args.max_kl);
-        (output::print(kvferry_report::handoff_set_text(&set)), write_json(&args.out, &set))
-    };
-    written?;
-    printed
+    if let [only] = &runs[..] {
+        return output::print_after(
+            write_json(&args.out, only),
+            kvferry_report::handoff_text(only),
+        );
+    }
+    let set = HandoffSet::new(runs, args.max_kl);
+    output::print_after(write_json(&args.out, &set), kvferry_report::handoff_set_text(&set))
 }
 
 /// Each that is named, once.

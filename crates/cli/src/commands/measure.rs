@@ -58,17 +58,15 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     sweep.model = Some(args.model.clone());
 
     let attention = profile::run_job(&job)?;
-    write_json(attention_path, &attention.summary)?;
-    attention.remove_checkpoint();
-    output::print(kvferry_report::profile_text(&attention.summary) + "\n")?;
+    let saved = write_json(attention_path, &attention.summary);
+    let saved = saved.inspect(|()| attention.remove_checkpoint());
+    output::print_after(saved, kvferry_report::profile_text(&attention.summary) + "\n")?;
 
     let tcp = run_locally(&sweep)?;
-    write_json(tcp_path, &tcp)?;
+    output::print_after(write_json(tcp_path, &tcp), kvferry_report::transfer_text(&tcp) + "\n")?;
     sweep.transport = Transport::Shm;
     let shm = run_locally(&sweep)?;
-    write_json(shm_path, &shm)?;
-    // Apart, so that a row's number is its place in its own file.
-    output::print([&tcp, &shm].map(kvferry_report::transfer_text).join("\n"))?;
+    output::print_after(write_json(shm_path, &shm), kvferry_report::transfer_text(&shm))?;
 
     let page = kvferry_report::html_page(&[
         Document::new(ATTENTION, Content::Profile(Box::new(attention.summary))),

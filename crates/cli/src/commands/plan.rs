@@ -1,9 +1,9 @@
 //! `kvferry plan`.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, value_parser};
-use kvferry_files::write_atomically;
 use kvferry_jobs::plan::{CacheDtype, Link, Plan};
 use kvferry_jobs::traffic::{Lengths, Traffic};
 use kvferry_results::plan::Workers;
@@ -124,15 +124,11 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         transforms_on_gpu: args.gpu_transforms,
     }
     .run()?;
-    if let Some(path) = &args.html {
-        write_atomically(path, |out| out.write_all(kvferry_report::plan_page(&plan).as_bytes()))?;
-        output::tell(format_args!("wrote {}", path.display()));
-    }
-    output::print(if args.json {
-        kvferry_report::json_text(&plan)
-    } else {
-        kvferry_report::plan_text(&plan)
-    })
+    let page = |out: &mut dyn Write| out.write_all(kvferry_report::plan_page(&plan).as_bytes());
+    let saved = args.html.iter().try_for_each(|path| output::save(path, page));
+    let text =
+        if args.json { kvferry_report::json_text(&plan) } else { kvferry_report::plan_text(&plan) };
+    output::print_after(saved, text)
 }
 
 fn some() -> clap::builder::RangedI64ValueParser<u32> {

@@ -132,12 +132,14 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let outputs: Vec<&Path> =
         [&args.out].into_iter().chain(&args.rows).map(AsRef::as_ref).collect();
     let profile = run_job(&prepare(args.options()?, &outputs)?)?;
-    write_json(&args.out, &profile.summary)?;
-    if let Some(rows) = &args.rows {
-        write_atomically(rows, |out| profile.write_rows(out))?;
+    let summary = write_json(&args.out, &profile.summary);
+    let rows =
+        args.rows.iter().try_for_each(|rows| write_atomically(rows, |out| profile.write_rows(out)));
+    if summary.is_ok() && rows.is_ok() {
+        profile.remove_checkpoint();
     }
-    profile.remove_checkpoint();
-    output::print(kvferry_report::profile_text(&profile.summary))
+    let printed = output::print_after(summary, kvferry_report::profile_text(&profile.summary));
+    Failure::unless_all([printed, rows.map_err(Into::into)])
 }
 
 pub(super) fn text_source(path: &Path) -> TextSource {

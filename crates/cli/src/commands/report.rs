@@ -1,8 +1,10 @@
 //! `kvferry report`.
 
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 
-use kvferry_files::{check_writable, write_atomically};
+use kvferry_files::check_writable;
+use kvferry_jobs::host;
 use kvferry_report::Report;
 use kvferry_results::Document;
 
@@ -39,8 +41,9 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     check_outputs(args)?;
-    let documents: Vec<_> =
-        args.files.iter().map(|path| Document::read(path)).collect::<Result<_, _>>()?;
+    let mut memory = host::available_bytes().unwrap_or(u64::MAX);
+    let read = |path: &PathBuf| Document::read_within(path, &mut memory);
+    let documents: Vec<_> = args.files.iter().map(read).collect::<Result<_, _>>()?;
     for document in &documents {
         for warning in &document.warnings {
             output::tell(format_args!("warning: {}: {warning}", document.name));
@@ -53,23 +56,18 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         ));
     }
 
-    output::print(if args.json { report.json() } else { report.text() })?;
-    if let Some(path) = &args.html {
-        save(path, report.html().as_bytes())?;
-    }
-    if let Some(path) = &args.csv {
-        save(path, &report.csv())?;
-    }
-    match report.failures().as_slice() {
-        [] => Ok(()),
-        failures => Err(Failure::new(failures.join("\n"))),
-    }
-}
-
-fn save(path: &Path, bytes: &[u8]) -> Result<(), Failure> {
-    write_atomically(path, |out| out.write_all(bytes))?;
-    output::tell(format_args!("wrote {}", path.display()));
-    Ok(())
+    let printed = match args.json {
+        true => output::print_with(|out| report.write_json(out)),
+        false => output::print(report.text()),
+    };
+    let page = |out: &mut dyn Write| out.write_all(report.html().as_bytes());
+    let saved = [
+        args.html.iter().try_for_each(|path| output::save(path, page)),
+        args.csv.iter().try_for_each(|path| output::save(path, |out| report.write_csv(out))),
+    ];
+    let regressions = report.failures().into_iter().map(|it| Err(Failure::new(it)));
+    let saved = saved.map(|it| it.map_err(Into::into));
+    Failure::unless_all([printed].into_iter().chain(saved).chain(regressions))
 }
 
 /// Refuses to write over a result: in `--html a.json b.json`, the page's name was forgotten.

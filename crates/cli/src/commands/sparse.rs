@@ -86,9 +86,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     };
     destinations::check(&[&args.out], &input_files(&job.model, std::slice::from_ref(&job.text)))?;
     let result = with_progress("Measuring", |listener| job.run(listener))?;
-    let printed = output::print(kvferry_report::sparse_text(&result));
-    write_json(&args.out, &result)?;
-    printed
+    output::print_after(write_json(&args.out, &result), kvferry_report::sparse_text(&result))
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {

@@ -10,5 +10,6 @@ mod reference;
 mod refusals;
 mod results;
 mod resume;
+mod shortages;
 mod sparse;
 mod texts;

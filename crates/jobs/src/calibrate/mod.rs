@@ -44,8 +44,8 @@ pub enum CalibrateError {
         "--tensor-parallel {degree} does not divide the model's {kv_heads} KV heads; choose one that does"
     )]
     Degree { degree: usize, kv_heads: usize },
-    #[error("this calibration needs about {0} MiB of memory, more than is available")]
-    Memory(u64),
+    #[error(transparent)]
+    Memory(#[from] crate::host::MemoryError),
     #[error(
         "the finest step that was tried still gives a KL of {0:.2e}; raise --max-kl, or use the lossless codec"
     )]

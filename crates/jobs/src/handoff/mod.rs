@@ -19,7 +19,7 @@ use self::cache::Cache;
 use self::decode::Receiver;
 use crate::codec::{CodecError, NamedCodec, check_weights};
 use crate::fidelity::{FORCED_TOKENS, FidelityError, Passage};
-use crate::host::{self, MIB};
+use crate::host;
 use crate::profile::{
     Event, Listener, ProfileError, ProfileOptions, Prompter, TextOptions, TextSource,
 };
@@ -41,11 +41,8 @@ pub enum HandoffError {
     Codebook(#[from] CodebookError),
     #[error(transparent)]
     Fidelity(#[from] FidelityError),
-    #[error(
-        "this handoff needs about {0} MiB of memory, more than is available; lower --ctx, or use a \
-         smaller model"
-    )]
-    Memory(u64),
+    #[error(transparent)]
+    Memory(#[from] crate::host::MemoryError),
     #[error("the prefill process failed: {0}")]
     Prefill(#[from] io::Error),
 }
@@ -95,9 +92,7 @@ impl Handoff {
         let needed = (config.decoder_memory(wanted, &options))
             .saturating_add(config.prefill_memory(ctx, &options))
             .saturating_add((2 * layout.pool_bytes(0) + logits) as u64);
-        if host::available_bytes().is_some_and(|available| needed > available) {
-            return Err(HandoffError::Memory(needed.div_ceil(MIB)));
-        }
+        host::check_memory(needed, "lower --ctx, use a smaller model")?;
 
         let model = Model::open(&source, &mut |download| listener(Event::Download(download)))?;
         let weights = kvferry_model::fingerprint(model.files())?;

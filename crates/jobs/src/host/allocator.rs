@@ -1,10 +1,14 @@
 //! The system's allocator, with a record of the most that it held at once.
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use signal_hook::consts::SIGABRT;
+use signal_hook::low_level;
 
 static HELD: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// Make this the `#[global_allocator]`, and profiles report its peak as `peak_alloc_MiB`.
 pub struct CountingAllocator;
@@ -12,6 +16,21 @@ pub struct CountingAllocator;
 /// The most bytes held at once, or `None` if [`CountingAllocator`] is not the global allocator.
 pub fn peak_allocated_bytes() -> Option<u64> {
     Some(PEAK.load(Relaxed) as u64).filter(|&peak| peak > 0)
+}
+
+/// Turns Rust's abort after a failed allocation into an error message and the exit status 1.
+///
+/// Jobs refuse what they expect not to fit. This covers an estimate that was too low.
+pub fn exit_cleanly_when_out_of_memory() {
+    const MESSAGE: &[u8] = b"error: out of memory; give less input, or raise `ulimit -v`\n";
+    let on_abort = || {
+        if HAS_FAILED.load(Relaxed) {
+            let _ = rustix::io::write(rustix::stdio::stderr(), MESSAGE);
+            low_level::exit(1);
+        }
+    };
+    // SAFETY: the handler only loads an atomic, and calls `write` and `_exit`.
+    let _ = unsafe { low_level::register(SIGABRT, on_abort) };
 }
 
 /// Records that `block`, unless it is null, takes `new` bytes where `old` were held.
@@ -22,6 +41,8 @@ fn counted(block: *mut u8, old: usize, new: usize) -> *mut u8 {
         if held > PEAK.load(Relaxed) {
             PEAK.fetch_max(held, Relaxed);
         }
+    } else {
+        HAS_FAILED.store(true, Relaxed);
     }
     block
 }

@@ -11,6 +11,27 @@ pub fn available_bytes() -> Option<u64> {
     available_under(Path::new("/"))
 }
 
+/// Work was refused because it would not fit into the memory.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this needs about {} MiB of memory and {} MiB is available; {remedy}, or free some memory",
+    needed.div_ceil(1 << 20),
+    available >> 20
+)]
+pub struct MemoryError {
+    needed: u64,
+    available: u64,
+    remedy: &'static str,
+}
+
+/// Refuses work that needs more than [`available_bytes`]. `remedy` says how to need less.
+pub(crate) fn check_memory(needed: u64, remedy: &'static str) -> Result<(), MemoryError> {
+    match available_bytes() {
+        Some(available) if needed > available => Err(MemoryError { needed, available, remedy }),
+        _ => Ok(()),
+    }
+}
+
 /// The most that this process has held in memory at once.
 pub fn peak_resident_bytes() -> Option<u64> {
     // `getrusage` would start from the size of the process that forked this one.

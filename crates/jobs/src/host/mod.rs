@@ -4,9 +4,9 @@
 mod allocator;
 mod memory;
 
-pub use allocator::CountingAllocator;
-pub use allocator::peak_allocated_bytes;
-pub use memory::{available_bytes, peak_resident_bytes};
+pub use allocator::{CountingAllocator, exit_cleanly_when_out_of_memory, peak_allocated_bytes};
+pub(crate) use memory::check_memory;
+pub use memory::{MemoryError, available_bytes, peak_resident_bytes};
 
 /// Bytes in a mebibyte.
 pub const MIB: u64 = 1 << 20;

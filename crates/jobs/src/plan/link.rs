@@ -9,6 +9,7 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 
 use super::PlanError;
+use crate::host;
 
 /// The payload's share of a TCP link with 1,500-byte frames.
 const GOODPUT: f64 = 1448.0 / 1514.0;
@@ -30,7 +31,8 @@ impl Link {
 
     /// The link on which a transfer file was measured.
     pub fn measured(path: &Path) -> Result<Self, PlanError> {
-        let document = Document::read(path)?;
+        let document =
+            Document::read_within(path, &mut host::available_bytes().unwrap_or(u64::MAX))?;
         let link = match &document.content {
             Content::Transfer(result) if result.load.is_none() => {
                 let mut series = split_into_series(&result.rows);

@@ -28,11 +28,8 @@ pub enum ProfileError {
     NoRoomToGenerate { ctx: usize, generate: usize, limit: usize },
     #[error("--ctx {ctx} is beyond the {limit} positions of this model; use {limit} or less")]
     BeyondModel { ctx: usize, limit: usize },
-    #[error(
-        "this run needs about {needed_mib} MiB of memory and {available_mib} MiB is available; \
-         lower --ctx, --chunk or --queries, profile fewer texts, or free some memory"
-    )]
-    Memory { needed_mib: u64, available_mib: u64 },
+    #[error(transparent)]
+    Memory(#[from] crate::host::MemoryError),
     #[error("cannot start {threads} threads: {cause}; lower --threads")]
     Threads { threads: usize, cause: String },
     #[error(

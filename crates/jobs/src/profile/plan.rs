@@ -9,8 +9,9 @@ use super::layer::{BLOCK_ROWS, MeasuredRow};
 use super::options::LEAST_CTX;
 use super::prompt::{Cut, Prompt, Prompter};
 use super::sampling::Sampling;
+use super::text::Contents;
 use super::{Event, Listener, ProfileError, ProfileOptions};
-use crate::host::{self, MIB};
+use crate::host::{self, MemoryError};
 
 /// A profile that has passed every check and is ready to run.
 pub struct ProfileJob {
@@ -45,28 +46,24 @@ impl ProfileJob {
             return Err(ProfileError::NoRoomToGenerate { ctx, generate, limit });
         }
 
-        let (prompter, mut prompts) =
-            (Prompter::new(&source, &options.reading, listener)?, Vec::new());
-        for (text, contents) in options.texts.iter().zip(contents) {
-            prompts.extend(prompter.prompts(
-                &text.name(),
-                contents,
-                Cut { ctx, passages, whole },
-            )?);
-        }
-        drop(prompter);
-        let ctx = prompts.iter().map(|it| it.ids.len()).max().unwrap_or(ctx);
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let threads = options.threads.unwrap_or_else(cores);
-        let mut job = Self {
-            source,
-            config,
-            forward,
-            prompts,
-            threads,
-            options: ProfileOptions { ctx, ..options },
-        };
-        job.check_memory()?;
+        let options = ProfileOptions { ctx, ..options };
+        let mut job = Self { source, config, forward, prompts: Vec::new(), threads, options };
+        // Tokenising many passages takes long, so those that cannot fit are refused first.
+        if passages > 1 {
+            let long_enough = |it: &&Contents| it.longest_bytes() >= ctx.saturating_mul(passages);
+            job.check_memory(contents.iter().filter(long_enough).count() * passages)?;
+        }
+        let prompter = Prompter::new(&job.source, &job.options.reading, listener)?;
+        for (text, contents) in job.options.texts.iter().zip(contents) {
+            let cut = Cut { ctx, passages, whole };
+            job.prompts.extend(prompter.prompts(&text.name(), contents, cut)?);
+        }
+        drop(prompter);
+        let ctx = job.prompts.iter().map(|it| it.ids.len()).max().unwrap_or(ctx);
+        job.options.ctx = ctx;
+        job.check_memory(job.prompts.len())?;
         job.drop_repeats(listener);
         let sampled = job.sampling(ctx, 0).spaced.len();
         if sampled < job.options.queries {
@@ -104,18 +101,12 @@ impl ProfileJob {
         }
     }
 
-    fn check_memory(&self) -> Result<(), ProfileError> {
-        let needed = self.memory_needed();
-        match host::available_bytes() {
-            Some(available) if needed > available => Err(ProfileError::Memory {
-                needed_mib: needed.div_ceil(MIB),
-                available_mib: available / MIB,
-            }),
-            _ => Ok(()),
-        }
+    fn check_memory(&self, prompts: usize) -> Result<(), MemoryError> {
+        let remedy = "lower --ctx, --chunk or --queries, profile fewer texts or passages";
+        host::check_memory(self.memory_needed(prompts), remedy)
     }
 
-    fn memory_needed(&self) -> u64 {
+    fn memory_needed(&self, prompts: usize) -> u64 {
         let Config { heads, kv_heads, head_dim, .. } = self.config;
         let ProfileOptions { ctx, generate, .. } = self.options;
         let (tokens, sampling) = (ctx + generate, self.sampling(ctx, generate));
@@ -126,7 +117,7 @@ impl ProfileJob {
         let scratch =
             float * (ctx * (busy_heads * head_dim as f64 + scores) + queries * head_dim as f64);
         // The rows of every text stay, and a checkpoint copies them.
-        let layers = (self.prompts.len() * self.config.kv_layers().len()) as f64;
+        let layers = (prompts * self.config.kv_layers().len()) as f64;
         let rows = 2.0 * layers * queries * size_of::<MeasuredRow>() as f64;
         let forward = self.config.prefill_memory(tokens, &self.forward);
         let decoder =

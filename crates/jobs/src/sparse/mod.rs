@@ -13,7 +13,7 @@ pub use policy::Policy;
 use self::attention::{LayerAttention, Tally};
 use self::policy::Variant;
 use crate::fidelity::{self, FORCED_TOKENS, FidelityError, Passage};
-use crate::host::{self, MIB};
+use crate::host;
 use crate::profile::{
     Event, Listener, ProfileError, ProfileOptions, Prompter, TextOptions, TextSource, fingerprint,
 };
@@ -35,11 +35,8 @@ pub enum SparseError {
     Fidelity(#[from] FidelityError),
     #[error("--dense-layers names layer {0}, and this model's attention layers are {1:?}")]
     NoSuchLayer(usize, Vec<usize>),
-    #[error(
-        "this study needs about {0} MiB of memory, more than is available; lower --ctx, or ask for \
-         fewer policies and shares"
-    )]
-    Memory(u64),
+    #[error(transparent)]
+    Memory(#[from] crate::host::MemoryError),
 }
 
 type Result<T> = std::result::Result<T, SparseError>;
@@ -92,9 +89,7 @@ impl Sparse {
         let prompter = Prompter::new(&source, &self.reading, listener)?;
         let text = Passage::read(&self.text, &prompter, self.ctx, config.max_positions())?;
         let needed = self.memory(&config, &options, variants.len());
-        if host::available_bytes().is_some_and(|available| needed > available) {
-            return Err(SparseError::Memory(needed.div_ceil(MIB)));
-        }
+        host::check_memory(needed, "lower --ctx, ask for fewer policies and shares")?;
         let model = Model::open(&source, &mut |download| listener(Event::Download(download)))?;
 
         let (began, needles) = (Instant::now(), text.needles.as_ref().filter(|_| self.codes));

@@ -3,9 +3,12 @@
 use std::path::Path;
 
 use kvferry_files::{csv_rows, read_text};
-use serde_json::{Deserializer, Value};
+use serde_json::Deserializer;
+use serde_json::value::RawValue;
 
 use super::Lengths;
+use crate::host;
+use crate::json_list::{Fields, elements};
 
 const LARGEST_LOG_MIB: u64 = 256;
 /// What logs call a prompt's length, in lower case and with only the letters.
@@ -34,6 +37,8 @@ impl Lengths {
     /// The lengths in a request log, or in kvferry's own timings.
     pub fn read(path: &Path) -> Result<Self, LogError> {
         let failed = |problem| LogError { name: path.display().to_string(), problem };
+        let length = path.metadata().map_or(0, |it| it.len()).min(LARGEST_LOG_MIB << 20);
+        host::check_memory(2 * length, "give a part of it").map_err(|it| failed(it.to_string()))?;
         let text = read_text(path, LARGEST_LOG_MIB, "give a part of it");
         parse(&text.map_err(|cause| failed(format!("cannot read it: {cause}")))?).map_err(failed)
     }
@@ -47,13 +52,12 @@ fn parse(text: &str) -> Result<Lengths, String> {
 
 fn json(text: &str) -> Result<Vec<u32>, String> {
     let mut lengths = Vec::new();
-    for value in Deserializer::from_str(text).into_iter::<Value>() {
+    for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
         let value = value.map_err(|cause| format!("it is not valid JSON: {cause}"))?;
-        let rows = value.get("rows").unwrap_or(&value).as_array();
-        for row in rows.map_or(std::slice::from_ref(&value), Vec::as_slice) {
-            let fields: Vec<_> = row.as_object().into_iter().flatten().collect();
-            let length = column(fields.iter().map(|(name, _)| name.as_str()))
-                .and_then(|at| count(fields[at].1.to_string().trim_matches('"')));
+        for row in elements(value, |_, key| key == "rows") {
+            let fields: Fields = serde_json::from_str(row.get()).unwrap_or_default();
+            let length = column(fields.keys().map(String::as_str))
+                .and_then(|at| count(fields[at].get().trim_matches('"')));
             lengths.push(length.map_err(|it| format!("request {}: {it}", lengths.len() + 1))?);
         }
     }

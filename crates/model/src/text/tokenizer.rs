@@ -5,9 +5,23 @@ use tokenizers::{AddedToken, ModelWrapper};
 
 use crate::{Error, Result};
 
-/// English takes a little over four bytes a token, so the first try is usually long enough.
+/// English takes a little over four bytes a token, so the first window is usually long enough.
 const BYTES_PER_TOKEN: usize = 5;
-const LEAST_BYTES: usize = 4096;
+const MOST_WINDOW: usize = 256 << 10;
+/// Bytes beyond which a cut is taken not to matter, once two windows agree on as many.
+const MARGIN: usize = 1024;
+
+#[derive(PartialEq)]
+struct Token {
+    id: u32,
+    /// Where it starts in the text.
+    at: usize,
+}
+
+fn within(tokens: &[Token], start: usize, end: usize) -> &[Token] {
+    let tokens = &tokens[..tokens.partition_point(|token| token.at < end)];
+    &tokens[tokens.partition_point(|token| token.at < start)..]
+}
 
 /// A model's `tokenizer.json`.
 pub struct Tokenizer(tokenizers::Tokenizer);
@@ -37,23 +51,47 @@ impl Tokenizer {
 
     /// The first `count` ids of the whole `text`, or all if it has fewer. Adds no special tokens.
     ///
-    /// Tokenises only a prefix. A cut can change the tokens near it, so the prefix grows until a
-    /// longer one confirms all `count` ids.
+    /// Tokenises overlapping windows, since the tokenizer takes about 100 times its input's memory.
+    /// A cut can change the tokens near it, so two windows are joined only where they agree, away
+    /// from both cuts.
     pub fn first_tokens(&self, text: &str, count: usize) -> Result<Vec<u32>> {
-        let mut bytes = count.saturating_mul(BYTES_PER_TOKEN).max(LEAST_BYTES);
-        let mut previous = Vec::new();
-        loop {
-            let prefix = &text[..text.floor_char_boundary(bytes)];
-            let encoding = self.0.encode_fast(prefix, false).map_err(|cause| {
-                Error::Input(format!("the model's tokenizer cannot encode the text: {cause}"))
-            })?;
-            let ids = &encoding.get_ids()[..count.min(encoding.len())];
-            if prefix.len() == text.len() || (ids.len() == count && ids == previous) {
-                return Ok(ids.to_vec());
+        let step = count.saturating_mul(BYTES_PER_TOKEN).clamp(MARGIN, MOST_WINDOW);
+        let (mut start, mut end) = (0, step + 3 * MARGIN);
+        let (mut ids, mut taken_to, mut window) = (Vec::new(), 0, self.encode(text, 0, end)?);
+        while end < text.len() && ids.len() < count {
+            let (seam, seam_end) = (end - 2 * MARGIN, end - MARGIN);
+            let earlier = within(&window, taken_to, seam - MARGIN);
+            let next_start = earlier.last().map_or(start, |token| token.at);
+            // If this window has enough, the next only confirms it.
+            let further = if ids.len() + earlier.len() >= count { MARGIN } else { step };
+            let mut next = self.encode(text, next_start, end + further)?;
+            let shared = within(&window, seam, seam_end);
+            if !shared.is_empty() && shared == within(&next, seam, seam_end) {
+                ids.extend(within(&window, taken_to, seam).iter().map(|token| token.id));
+                (start, taken_to, end) = (next_start, seam, end + further);
+            } else {
+                end += (end - start) / 2;
+                next = self.encode(text, start, end)?;
             }
-            previous = ids.to_vec();
-            bytes = bytes.saturating_add(bytes / 2);
+            window = next;
         }
+        ids.extend(within(&window, taken_to, usize::MAX).iter().map(|token| token.id));
+        ids.truncate(count);
+        Ok(ids)
+    }
+
+    fn encode(&self, text: &str, start: usize, end: usize) -> Result<Vec<Token>> {
+        let [start, end] = [start, end].map(|at| text.floor_char_boundary(at));
+        let encoding = self.0.encode(&text[start..end], false).map_err(|cause| {
+            Error::Input(format!("the model's tokenizer cannot encode the text: {cause}"))
+        })?;
+        // Trimming spaces from offsets can put them out of order.
+        let mut at = start;
+        let token = |(&id, &(offset, _)): (&u32, &(usize, usize))| {
+            at = at.max(start + offset);
+            Token { id, at }
+        };
+        Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
     }
 
     /// The text of `ids`, special tokens included.

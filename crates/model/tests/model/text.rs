@@ -45,6 +45,34 @@ fn text_far_past_the_wanted_tokens_is_not_tokenised() {
 }
 
 #[test]
+fn windows_give_the_tokens_of_the_whole_text() {
+    use rand::{SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+    let vocab = json!({"?": 0, "a": 1, "b": 2, "▁": 3, "aa": 4, "ab": 5, "aaaa": 6, "▁a": 7, "1": 8, "11": 9});
+    let merges = ["a a", "a b", "aa aa", "▁ a", "1 1"];
+    let model = json!({"type": "BPE", "vocab": vocab, "merges": merges, "unk_token": "?", "fuse_unk": true});
+    // Runs longer than a margin, whose tokens depend on where they start.
+    let runs = ["a".repeat(3001), "1".repeat(5000), "é".repeat(2500), " ".repeat(4000)];
+    let mut pieces = ["a", "b", " ", "ab ", "é", "11"].repeat(400);
+    pieces.extend(runs.iter().map(String::as_str));
+    let mut random = SmallRng::seed_from_u64(1);
+    let text: String = (0..90_000).map(|_| *pieces.choose(&mut random).unwrap()).collect();
+    for pre_tokenizer in [
+        json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": false}),
+        json!({"type": "Split", "pattern": {"Regex": "1{1,3}| "}, "behavior": "Isolated", "invert": false}),
+    ] {
+        let file = json!({"model": model, "pre_tokenizer": pre_tokenizer});
+        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        let whole = reference.encode(&*text, false).unwrap();
+        let (_folder, source) = folder_with("tokenizer.json", &file);
+        let tokenizer = source.tokenizer().unwrap();
+        for count in [1, 700, 5000, 60_000, usize::MAX] {
+            let ids = tokenizer.first_tokens(&text, count).unwrap();
+            assert!(ids == whole.get_ids()[..count.min(whole.len())], "{count}");
+        }
+    }
+}
+
+#[test]
 fn a_damaged_tokenizer_is_named() {
     let (_folder, source) = folder_with("tokenizer.json", &json!({"model": 3}));
     assert_refused(source.tokenizer(), &["tokenizer.json", "not a valid tokenizer"]);

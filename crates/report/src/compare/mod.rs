@@ -5,14 +5,16 @@ mod profile;
 mod sparse;
 mod transfer;
 
+use std::collections::BTreeMap;
+
 use kvferry_results::{Content, Document};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::units::{self, MISSING, counted};
 use crate::view::{Chart, Finding, Section, Table};
-use crate::{Analysis, short_name};
 
 /// The table keeps this many changes, the worst.
 const MAX_ROWS: usize = 60;
@@ -64,6 +66,10 @@ struct Change {
 
 fn relative_change(baseline: f64, value: f64) -> f64 {
     if value == baseline { 0.0 } else { value / baseline - 1.0 }
+}
+
+pub(crate) fn short_name<'a>(name: &'a str, folder: &str) -> &'a str {
+    name.strip_prefix(folder).unwrap_or(name)
 }
 
 /// Compares each document with the first one of its kind.
@@ -218,16 +224,16 @@ impl Analysis for Comparison<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        json!({
+    fn json(&self) -> JsonObject<'_> {
+        let head = json!({
             "kind": self.pairing.kind,
             "baseline": self.baseline,
             "file": self.file,
             "threshold": self.threshold,
             "passed": self.threshold.map(|_| self.failure().is_none()),
-            "changes": self.pairing.changes,
-            "findings": self.findings(),
-        })
+        });
+        let changes = BTreeMap::from([("changes", &self.pairing.changes)]);
+        Box::new(joined(head, joined(changes, json!({ "findings": self.findings() }))))
     }
 
     fn figures(&self, out: &mut Figures) {

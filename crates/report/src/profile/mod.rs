@@ -9,9 +9,9 @@ mod tables;
 use std::collections::BTreeMap;
 
 use kvferry_results::profile::{AttentionProfile, Scope};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::Analysis;
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::units::{bytes, count, counted, seconds, share};
 use crate::view::{Headline, Section};
@@ -79,11 +79,8 @@ impl Analysis for ProfileAnalysis<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        let mut entry = json!(self.0);
-        entry["kind"] = json!("profile");
-        entry["findings"] = json!(findings::of(self.0));
-        entry
+    fn json(&self) -> JsonObject<'_> {
+        Box::new(joined(self.0, json!({ "kind": "profile", "findings": findings::of(self.0) })))
     }
 
     fn figures(&self, out: &mut Figures) {

@@ -1,25 +1,27 @@
 //! Figures as CSV, one on each line, so that every kind of result fits one header.
 
+use std::io::{self, Write};
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::escape::spreadsheet;
 
-const IN_MEMORY: &str = "writing to memory cannot fail";
-
-/// Collects the lines.
-pub(crate) struct Figures {
-    out: csv::Writer<Vec<u8>>,
+/// Writes the lines as they come.
+pub(crate) struct Figures<'a> {
+    out: csv::Writer<&'a mut dyn Write>,
+    /// After a failure, nothing more is written.
+    outcome: csv::Result<()>,
     file: String,
     baseline: String,
 }
 
-impl Figures {
-    pub(crate) fn new() -> Self {
-        let mut out = csv::Writer::from_writer(Vec::new());
-        out.write_record(["file", "baseline", "series", "scope", "key", "figure", "value"])
-            .expect(IN_MEMORY);
-        Self { out, file: String::new(), baseline: String::new() }
+impl<'a> Figures<'a> {
+    pub(crate) fn new(out: &'a mut dyn Write) -> Self {
+        let mut out = csv::Writer::from_writer(out);
+        let outcome =
+            out.write_record(["file", "baseline", "series", "scope", "key", "figure", "value"]);
+        Self { out, outcome, file: String::new(), baseline: String::new() }
     }
 
     /// Names the file of the lines that follow, and the one that it is compared with, if any.
@@ -54,10 +56,13 @@ impl Figures {
         };
         let [series, scope, key] = place;
         let line = [&self.file, &self.baseline, series, scope, key, &spreadsheet(name), &cell];
-        self.out.write_record(line).expect(IN_MEMORY);
+        if self.outcome.is_ok() {
+            self.outcome = self.out.write_record(line);
+        }
     }
 
-    pub(crate) fn finish(self) -> Vec<u8> {
-        self.out.into_inner().expect(IN_MEMORY)
+    pub(crate) fn finish(mut self) -> io::Result<()> {
+        self.outcome?;
+        self.out.flush()
     }
 }

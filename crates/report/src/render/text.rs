@@ -1,6 +1,6 @@
 //! A section for a terminal: plain text, with no colour to spoil a log or a paste.
 
-use comfy_table::{CellAlignment, LineStyle, TableStyle};
+use comfy_table::{CellAlignment, presets};
 use unicode_width::UnicodeWidthStr;
 
 use crate::escape::printable;
@@ -8,7 +8,6 @@ use crate::view::{Section, Table};
 
 /// Sentences wrap at this column.
 const WIDTH: usize = 100;
-const STYLE: TableStyle = TableStyle::new().header_separator(LineStyle::none().fill('-'));
 
 pub(crate) fn section(section: &Section) -> String {
     let mut title = section.kind.to_owned();
@@ -40,16 +39,18 @@ fn table(table: &Table) -> String {
         "\n".repeat(depth - lines.len().max(1).min(depth)) + &lines.join("\n")
     };
     let mut grid = comfy_table::Table::new();
-    grid.load_style(STYLE).set_header(table.header.iter().map(at_bottom));
+    grid.load_style(presets::NOTHING).set_header(table.header.iter().map(at_bottom));
     grid.add_rows(table.rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+    let underlined =
+        |(name, width)| format!("{}\n{}", at_bottom(name), "-".repeat(usize::from(width)));
+    grid.set_header(table.header.iter().zip(grid.column_max_content_widths()).map(underlined));
     for column in grid.column_iter_mut() {
-        column.set_padding((if column.index == 0 { 0 } else { 2 }, 0));
+        column.set_padding((2, 0));
         if column.index >= table.word_columns {
             column.set_cell_alignment(CellAlignment::Right);
         }
     }
-    let lines: String = grid.lines().map(|line| format!("  {}\n", line.trim_end())).collect();
-    wrap(&table.title, "", "") + &lines + &wrap(&table.caption, "  ", "  ")
+    wrap(&table.title, "", "") + &grid.trim_fmt() + "\n" + &wrap(&table.caption, "  ", "  ")
 }
 
 /// `text` in whole lines, or nothing if it is empty.

@@ -5,10 +5,10 @@ mod findings;
 mod loads;
 mod tables;
 
-use kvferry_results::transfer::{TransferResult, split_into_series};
-use serde_json::{Value, json};
+use kvferry_results::transfer::{SizeSummary, TransferResult, split_into_series};
+use serde_json::json;
 
-use crate::Analysis;
+use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::{Finding, Headline, Section, units};
 use kvferry_results::diagnosis::Diagnosis;
@@ -127,27 +127,25 @@ impl Analysis for TransferAnalysis<'_> {
         }
     }
 
-    fn json(&self) -> Value {
-        let series = self.series.iter().map(|series| {
-            let mut entry = json!(series);
-            entry["findings"] = json!(findings::of(series, self.result.load));
-            entry
-        });
-        let mut entry = json!({
-            "kind": "transfer",
-            "model": self.result.model,
-            "machine": self.result.machine,
-            "summary": self.result.summary,
-        });
-        entry["series"] = series.collect();
-        if let Some(load) = self.result.load {
-            entry["load"] = json!(load);
+    fn json(&self) -> JsonObject<'_> {
+        #[derive(serde::Serialize)]
+        struct Long<'a, S> {
+            summary: &'a [SizeSummary],
+            series: Vec<S>,
         }
-        let peers = loads::by_peer(&self.result.rows);
+        let TransferResult { model, machine, summary, load, rows, .. } = self.result;
+        let series = self.series.iter();
+        let series = series.map(|it| joined(it, json!({ "findings": findings::of(it, *load) })));
+        let (head, mut tail) =
+            (json!({ "kind": "transfer", "model": model, "machine": machine }), json!({}));
+        if let Some(load) = load {
+            tail["load"] = json!(load);
+        }
+        let peers = loads::by_peer(rows);
         if !peers.is_empty() {
-            entry["peers"] = json!(peers);
+            tail["peers"] = json!(peers);
         }
-        entry
+        Box::new(joined(head, joined(Long { summary, series: series.collect() }, tail)))
     }
 
     fn figures(&self, out: &mut Figures) {

@@ -47,7 +47,7 @@ fn document(rows: Vec<TransferRow>) -> Document {
 }
 
 fn json_of(documents: &[Document]) -> Value {
-    serde_json::from_str(&Report::new(documents, None).json()).unwrap()
+    serde_json::from_str(&written(|out| Report::new(documents, None).write_json(out))).unwrap()
 }
 
 #[track_caller]
@@ -62,4 +62,10 @@ fn assert_says(text: &str, phrases: &[&str]) {
     for phrase in phrases {
         assert!(flowed.contains(phrase), "no {phrase:?} in:\n{text}");
     }
+}
+
+fn written(fill: impl FnOnce(&mut Vec<u8>) -> std::io::Result<()>) -> String {
+    let mut bytes = Vec::new();
+    fill(&mut bytes).unwrap();
+    String::from_utf8(bytes).unwrap()
 }

@@ -19,14 +19,21 @@ fn hostile_documents() -> [Document; 3] {
 }
 
 fn csv_lines(report: &Report) -> Vec<csv::StringRecord> {
-    csv::Reader::from_reader(report.csv().as_slice()).records().map(Result::unwrap).collect()
+    csv::Reader::from_reader(crate::written(|out| report.write_csv(out)).as_bytes())
+        .records()
+        .map(Result::unwrap)
+        .collect()
 }
 
 #[test]
 fn nothing_printed_can_steer_a_terminal() {
     let documents = hostile_documents();
     let report = Report::new(&documents, None);
-    for printed in [report.text(), report.json(), String::from_utf8(report.csv()).unwrap()] {
+    for printed in [
+        report.text(),
+        crate::written(|out| report.write_json(out)),
+        crate::written(|out| report.write_csv(out)),
+    ] {
         assert!(printed.contains("img src=x"));
         assert!(!printed.contains(['\u{1b}', '\u{9b}', '\u{202e}', '\r']));
     }
@@ -106,6 +113,6 @@ proptest! {
         let report = Report::new(&documents, Some(0.1));
         let text = report.text();
         prop_assert!(!text.contains("NaN") && !text.contains("inf"), "{text}");
-        prop_assert!(serde_json::from_str::<Value>(&report.json()).is_ok());
+        prop_assert!(serde_json::from_str::<Value>(&crate::written(|out| report.write_json(out))).is_ok());
     }
 }

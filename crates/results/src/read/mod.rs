@@ -18,6 +18,9 @@ use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
 
 /// The largest file that is opened: about five million transfer rows.
 const MAX_FILE_MIB: u64 = 2048;
+/// The memory that a report takes for each transfer row, and for each size, as measured.
+const BYTES_PER_ROW: u64 = 450;
+const BYTES_PER_SIZE: u64 = 700;
 
 /// A result, with the name under which reports show it.
 #[derive(Debug, Clone, PartialEq)]
@@ -61,12 +64,20 @@ impl Document {
 
     /// Reads a result file of any kind.
     pub fn read(path: &Path) -> Result<Self, ReadError> {
-        let text = match path.is_dir() {
-            true => Err("it is a folder; name the result files in it".into()),
-            false => read_text(path, MAX_FILE_MIB, "split its rows into several files")
-                .map_err(|cause| format!("cannot read it: {cause}")),
-        };
-        Self::from_text(path.display().to_string(), text)
+        Self::read_within(path, &mut { u64::MAX })
+    }
+
+    /// As [`Document::read`], if the file and its report fit into `memory` bytes. Takes their share
+    /// from `memory`.
+    pub fn read_within(path: &Path, memory: &mut u64) -> Result<Self, ReadError> {
+        let document = Self::from_text(path.display().to_string(), text_within(path, *memory))?;
+        if let Content::Transfer(TransferResult { rows, summary, .. }) = &document.content {
+            let kept = rows.len() as u64 * BYTES_PER_ROW + summary.len() as u64 * BYTES_PER_SIZE;
+            let name = document.name.clone();
+            check_memory(kept, *memory).map_err(|problem| ReadError { name, problem })?;
+            *memory -= kept;
+        }
+        Ok(document)
     }
 
     /// Reads the bytes of a result file of any kind.
@@ -81,6 +92,32 @@ impl Document {
             Err(problem) => Err(ReadError { name, problem }),
         }
     }
+}
+
+fn check_memory(needed: u64, available: u64) -> Result<(), String> {
+    if needed <= available {
+        return Ok(());
+    }
+    Err(format!(
+        "it needs about {} MiB of memory and {} MiB is available; split its rows into several files \
+         and open fewer at once, or free some memory",
+        needed >> 20,
+        available >> 20
+    ))
+}
+
+fn text_within(path: &Path, memory: u64) -> Result<String, String> {
+    if path.is_dir() {
+        return Err("it is a folder; name the result files in it".into());
+    }
+    // The bytes, and the text that is decoded from them.
+    let length = path.metadata().map_or(0, |it| it.len());
+    check_memory(if length > MAX_FILE_MIB << 20 { 0 } else { 2 * length }, memory)?;
+    let text = read_text(path, MAX_FILE_MIB, "split its rows into several files")
+        .map_err(|cause| format!("cannot read it: {cause}"))?;
+    let rows = text.matches("\"rx_total_s\"").count() as u64;
+    check_memory(rows * BYTES_PER_ROW + text.len() as u64, memory)?;
+    Ok(text)
 }
 
 /// The keys of a file's first object that tell its kind.

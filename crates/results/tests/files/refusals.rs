@@ -32,7 +32,7 @@ fn a_newer_format() {
 #[test]
 fn a_wrong_value_is_placed_by_line_column_and_key() {
     let text = "{\"rows\": [\n{\"rx_total_s\": NaN, \"total_bytes\": true}]}";
-    assert_refused(text, &["line 2, column 39, in `rows[0].total_bytes`", "expected a number"]);
+    assert_refused(text, &["line 2, column 36, in `rows[0].total_bytes`", "expected a number"]);
     let lacking = TRANSFER.replacen("\"rx_total_s\"", "\"total\"", 1);
     assert_refused(lacking, &["line 4", "`rows[0]`", "missing field `rx_total_s`"]);
 }

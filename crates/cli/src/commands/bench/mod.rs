@@ -229,10 +229,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         None => run_sweep(&sweep, &args.connect, &args.access, args.codebook.as_deref()),
     }?;
     result.notes.extend(note);
-    // The tables come first: they are what is left of a long run if the disk is full.
-    let printed = output::print(kvferry_report::transfer_text(&result));
-    write_json(out, &result)?;
-    printed
+    output::print_after(write_json(out, &result), kvferry_report::transfer_text(&result))
 }
 
 /// Drops the default sizes that cannot run here, and says which.

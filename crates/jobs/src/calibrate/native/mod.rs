@@ -9,8 +9,8 @@ use kvferry_model::{Config, Model, Options, Source};
 use self::passes::Passes;
 use super::fitting::Fitting;
 use super::passages::Passages;
-use super::{CalibrateError, Calibration, MOST_TOKENS, Result, Shape, built_in_text};
-use crate::host::{self, MIB};
+use super::{Calibration, MOST_TOKENS, Result, Shape, built_in_text};
+use crate::host;
 use crate::profile::{Event, Listener, ProfileError, Prompter, TextOptions, TextSource};
 
 /// Of the whole job's time.
@@ -54,9 +54,7 @@ impl Calibrate {
         let context = Context::new(Precision::F32).map_err(ProfileError::from)?;
         let options = Options { context, chunk: passages.tokens, nf4: false };
         let needed = memory(&config, passages, group_heads, &options);
-        if host::available_bytes().is_some_and(|available| needed > available) {
-            return Err(CalibrateError::Memory(needed.div_ceil(MIB)));
-        }
+        host::check_memory(needed, "give less text, raise --tensor-parallel")?;
 
         let model = &Model::open(&source, &mut |download| listener(Event::Download(download)))?;
         let passes = Passes { model, options, shape, passages };

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use kvferry_model::Conversation;
 
-use crate::host::MIB;
+use crate::host::{self, MIB, MemoryError};
 
 /// The largest JSONL input. Every record is profiled, so far less is already days of work.
 const MAX_JSONL_BYTES: u64 = 256 * MIB;
@@ -58,6 +58,17 @@ pub(super) enum Contents {
     Records(Vec<Body>),
 }
 
+impl Contents {
+    /// The length of the longest plain text.
+    pub fn longest_bytes(&self) -> usize {
+        let bytes = |body: &Body| if let Body::Plain(text) = body { text.len() } else { 0 };
+        match self {
+            Self::Text(text) | Self::Structured(text, _) => text.len(),
+            Self::Records(bodies) => bodies.iter().map(bytes).max().unwrap_or(0),
+        }
+    }
+}
+
 /// A source could not be read as text.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {name}: {problem}")]
@@ -72,6 +83,8 @@ enum Problem {
     Io(#[from] io::Error),
     #[error(transparent)]
     Encoding(#[from] kvferry_files::EncodingError),
+    #[error(transparent)]
+    Memory(#[from] MemoryError),
     #[error("JSONL is limited to {} MiB; keep the records you need", MAX_JSONL_BYTES / MIB)]
     TooLarge,
     #[error("{0}; mend the JSON, or pass --text-format plain to profile the file as it stands")]
@@ -187,9 +200,22 @@ fn decode(bytes: &[u8], whole: bool) -> Result<String, Problem> {
 }
 
 /// Whether the input ended before the limit.
-fn read_up_to(input: impl Read, bytes: &mut Vec<u8>, limit: u64) -> io::Result<bool> {
-    input.take(limit.saturating_sub(bytes.len() as u64)).read_to_end(bytes)?;
+fn read_up_to(mut input: impl Read, bytes: &mut Vec<u8>, limit: u64) -> Result<bool, Problem> {
+    // In doubling steps, since a pipe does not tell its length.
+    while (bytes.len() as u64) < limit {
+        let step = (bytes.len() as u64).max(4 * MIB).min(limit - bytes.len() as u64);
+        if (input.by_ref().take(step).read_to_end(bytes)? as u64) < step {
+            break;
+        }
+        check_copies(bytes)?;
+    }
+    check_copies(bytes)?;
     Ok((bytes.len() as u64) < limit)
+}
+
+/// The bytes become text, and then records.
+fn check_copies(bytes: &[u8]) -> Result<(), MemoryError> {
+    host::check_memory(3 * bytes.len() as u64, "give a part of the file")
 }
 
 #[cfg(test)]

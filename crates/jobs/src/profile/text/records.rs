@@ -1,7 +1,9 @@
 //! Data sets: JSON records, one to a line, spread over lines or in an array; or rows of CSV.
 
+use crate::json_list::{Fields, elements};
 use kvferry_files::csv_rows;
 use kvferry_model::Conversation;
+use serde_json::value::RawValue;
 use serde_json::{Deserializer, Map, Value};
 
 use super::{Body, Problem};
@@ -40,14 +42,20 @@ pub(super) fn field_names(text: &str) -> Option<Vec<String>> {
 
 pub(super) fn records(text: &str, name: Option<&str>) -> Result<Vec<Body>, Problem> {
     let mut bodies = Vec::new();
-    for value in values(text) {
-        let value = value?;
+    for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
         // Some data sets wrap their records, as in {"data": [...]}.
-        let lacks_field = name.is_some_and(|name| path(&value, name).is_none());
-        let wrapped = value.as_object().filter(|_| lacks_field).into_iter().flat_map(Map::values);
-        let list = wrapped.filter(|it| it[0].is_object()).chain([&value]).find_map(Value::as_array);
-        for record in list.map_or(std::slice::from_ref(&value), Vec::as_slice) {
-            bodies.push(body(record, name).map_err(|fault| {
+        let is_wrapped = |fields: &Fields, list: &str| {
+            let own = |name: &str, key: &String| {
+                [name, name.split('.').next().unwrap_or(name)]
+                    .iter()
+                    .any(|it| key.trim().eq_ignore_ascii_case(it))
+            };
+            name.is_some_and(|name| !fields.keys().any(|key| own(name, key)))
+                && fields[list].get()[1..].trim_start().starts_with('{')
+        };
+        for record in elements(value?, is_wrapped) {
+            let record: Value = serde_json::from_str(record.get())?;
+            bodies.push(body(&record, name).map_err(|fault| {
                 let fields = record.as_object().into_iter().flat_map(Map::keys).cloned().collect();
                 Problem::Record { record: bodies.len() + 1, fault, fields }
             })?);

@@ -1,0 +1,121 @@
+//! Too little memory, a full disk, and signals during a write.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use crate::fixture::{Folder, succeed};
+use crate::refusals::assert_refused;
+
+/// `command`, from a shell that has run `setup`.
+fn after(setup: &str, command: &Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &format!("{setup}; exec \"$@\""), "sh"]).arg(command.get_program());
+    shell.args(command.get_args()).current_dir(command.get_current_dir().unwrap());
+    shell
+}
+
+fn within_mib(limit: u32, command: &Command) -> Command {
+    after(&format!("ulimit -v {}", limit << 10), command)
+}
+
+/// Timings in which every row has a size of its own.
+fn traffic(rows: usize) -> String {
+    let row = |n: usize| {
+        let times = format!("\"pure_transfer_s\":{n}e-5,\"rx_total_s\":{}e-5", n + 100);
+        format!("{{\"input_tokens_est\":{n},\"total_bytes\":{},{times}}}", n << 16)
+    };
+    format!("{{\"rows\":[{}]}}", Vec::from_iter((1..=rows).map(row)).join(",\n"))
+}
+
+#[test]
+fn a_report_in_any_form_fits_where_its_tables_do() {
+    let folder = Folder::new();
+    folder.write("log.json", traffic(60_000));
+    let command = folder.command("report log.json log.json --json --csv out.csv --html out.html");
+    let report: serde_json::Value =
+        serde_json::from_slice(&succeed(&mut within_mib(240, &command)).stdout).unwrap();
+    assert_eq!(report["files"][1]["summary"].as_array().unwrap().len(), 60_000);
+    assert_eq!(report["comparisons"][0]["changes"].as_array().unwrap().len(), 60_000);
+}
+
+#[test]
+fn work_that_cannot_fit_is_refused_before_it_starts() {
+    let folder = Folder::new();
+    folder.write("log.json", traffic(400_000));
+    folder.write("long.txt", folder.read("text.txt").repeat(200));
+    fs::File::create(folder.path("huge.jsonl")).unwrap().set_len(200 << 20).unwrap();
+    folder
+        .write("many.jsonl", "{\"text\": \"a b c d e f g h i j k l m n o p\"}\n".repeat(2_000_000));
+    for command in [
+        folder.command("report log.json --json"),
+        folder.command("report huge.jsonl"),
+        folder.command("plan --model model --transfer log.json --tokens 16"),
+        folder.command("plan --model model --trace huge.jsonl --link 10"),
+        folder.profile_command("--text long.txt --passages 2500"),
+        folder.profile_command("--text many.jsonl"),
+    ] {
+        assert_refused(&mut within_mib(200, &command), 1, "MiB is available");
+    }
+}
+
+#[test]
+fn an_allocation_that_no_estimate_foresaw_ends_in_a_message() {
+    let folder = Folder::new();
+    folder.write("odd.json", format!("{{\"overall\": [{}0]}}", "0,".repeat(8_000_000)));
+    assert_refused(&mut within_mib(200, &folder.command("report odd.json")), 1, "out of memory");
+}
+
+#[test]
+fn a_full_disk_costs_neither_the_tables_nor_an_earlier_file() {
+    let folder = Folder::new();
+    folder.write("log.json", traffic(10));
+    for (command, heading) in [
+        (folder.profile_command("--rows rows.csv"), "Attention profile"),
+        (folder.command("sparse --model model --text text.txt --ctx 64 --out out.json"), "KL"),
+        (folder.command("report log.json --html out.html --csv out.csv"), "KV transfer"),
+        (folder.command("plan --model model --tokens 16 --link 10 --html out.html"), "raw"),
+    ] {
+        folder.write("out.json", "earlier");
+        let output = after("ulimit -f 1", &command).output().unwrap();
+        let [tables, message] =
+            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        assert!(tables.contains(heading) && message.contains("cannot write out."), "{message}");
+        assert_eq!((output.status.code(), &*folder.read("out.json")), (Some(1), "earlier"));
+    }
+}
+
+#[test]
+fn one_output_that_fails_costs_no_other() {
+    let folder = Folder::new();
+    let output = folder.profile_command("--out /dev/full --rows rows.csv").output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("free some space"));
+    assert!(folder.read("rows.csv").starts_with("layer,qhead"));
+    let mut report = folder.command("report log.json --csv out.csv");
+    folder.write("log.json", traffic(10));
+    let full = fs::File::create("/dev/full").unwrap();
+    assert_refused(report.stdout(full), 1, "cannot write to stdout");
+    assert!(folder.read("out.csv").starts_with("file,baseline"));
+}
+
+#[test]
+fn a_signal_during_a_write_leaves_a_whole_file_and_no_draft() {
+    let folder = Folder::new();
+    folder.write("log.json", traffic(20_000));
+    let command = folder.command("report log.json --csv out/figures.csv");
+    for (setup, signal, ends_with) in [(":", 15, Some(15)), ("trap '' HUP", 1, None)] {
+        let _ = fs::remove_dir_all(folder.path("out"));
+        let mut child = after(setup, &command).stdout(Stdio::null()).spawn().unwrap();
+        let is_draft = |entry: fs::DirEntry| {
+            fs::read_link(entry.path()).is_ok_and(|it| it.parent().unwrap().ends_with("out"))
+                && fs::metadata(entry.path()).is_ok_and(|it| it.len() > 0)
+        };
+        while !fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten().any(is_draft) {
+            assert!(child.try_wait().unwrap().is_none(), "it ended before its draft was seen");
+        }
+        succeed(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
+        assert_eq!(child.wait().unwrap().signal(), ends_with);
+        assert_eq!(fs::read_dir(folder.path("out")).unwrap().count(), 1);
+        assert!(folder.read("out/figures.csv").ends_with('\n'));
+    }
+}
