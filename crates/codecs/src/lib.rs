@@ -9,11 +9,13 @@
 mod block;
 pub mod calibrated;
 mod codec;
+mod error;
 mod guide;
 mod piece;
 mod storage;
 
 pub use calibrated::{Codebook, CodebookError};
 pub use codec::{Codec, Coding, Content, UnknownCodec};
+pub use error::Damaged;
 pub use guide::{Guide, HeadDemand};
-pub use piece::{Damaged, Piece};
+pub use piece::Piece;

@@ -4,16 +4,12 @@ use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
 
+use super::error::Damaged;
 use crate::{
     Coding, Content,
     block::{self, Grid, MAX_ROWS, Scheme},
     storage::{Element, KeyColumns},
 };
-
-/// Coded bytes that no encoder writes for this piece.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("a damaged coded page")]
-pub struct Damaged;
 
 /// Some tokens and heads of one page of one region, densely packed.
 ///

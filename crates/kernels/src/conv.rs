@@ -1,9 +1,10 @@
 //! The causal depthwise convolution in front of a delta net.
 
 use crate::Context;
+use crate::dispatch::dispatch;
 use crate::math::silu;
 use crate::parallel::{self, light_rows};
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 
 /// A convolution of each channel over time, then SiLU. It remembers the tokens it has seen.
 pub struct CausalConv {

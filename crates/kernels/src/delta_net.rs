@@ -4,8 +4,9 @@
 //! runs through many tokens before the next band starts.
 
 use crate::buffer::{Aligned, with_scratch};
+use crate::dispatch::dispatch;
 use crate::math::dot;
-use crate::simd::{MAX_LANES, Simd, dispatch};
+use crate::simd::{MAX_LANES, Simd};
 use crate::{Context, parallel};
 
 /// Vectors across a band.

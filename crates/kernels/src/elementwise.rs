@@ -1,9 +1,10 @@
 //! Norms, gates, RoPE and exponentials.
 
 use crate::Context;
+use crate::dispatch::dispatch;
 use crate::math::{dot, exp, silu, times_sigmoid, update};
 use crate::parallel::{self, light_rows};
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 
 impl Context {
     /// RMSNorm of each row of `x` into `out`. Rows are as long as `weight`.

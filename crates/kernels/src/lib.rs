@@ -11,6 +11,7 @@ mod buffer;
 mod context;
 mod conv;
 mod delta_net;
+mod dispatch;
 mod elementwise;
 mod format;
 mod linear;

@@ -4,8 +4,9 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::Context;
+use crate::dispatch::dispatch;
 use crate::format::Format;
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 
 /// Independent sums: enough to hide the latency of every multiply-add unit.
 const CHAINS: usize = 12;

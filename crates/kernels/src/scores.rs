@@ -2,8 +2,9 @@
 
 use crate::Context;
 use crate::buffer::{Aligned, with_scratch};
+use crate::dispatch::dispatch;
 use crate::format::{Float32, Format};
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 use crate::tile::{self, ROWS};
 use crate::transpose::transpose;
 

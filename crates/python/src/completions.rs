@@ -1,4 +1,4 @@
-//! The engine's completion queue, and the way to `kvferry._asyncio`.
+//! The engine's completion queue.
 
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
@@ -10,14 +10,6 @@ use crate::{
     errors::{invalid, raise},
     requests::{Offer, Transfer},
 };
-
-/// The coroutine that awaits a transfer, one of its layers, or an offer.
-pub(crate) fn result<'py>(
-    request: &Bound<'py, PyAny>,
-    layer: Option<u32>,
-) -> PyResult<Bound<'py, PyAny>> {
-    request.py().import("kvferry._asyncio")?.call_method1("result", (request, layer))
-}
 
 #[derive(FromPyObject)]
 enum Request<'py> {

@@ -41,3 +41,4 @@ mod _native {
         py.detach(|| kvferry::run_hosted(launcher, args))
     }
 }
+mod awaiting;

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::{
+    awaiting,
     blocking::{self, Handle, duration},
-    completions,
     errors::{invalid, raise},
     layout::{CodecChoice, PageLists},
     memory::cuda_stream,
@@ -61,7 +61,7 @@ impl Offer {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        completions::result(this, None)?.call_method0("__await__")
+        awaiting::result(this, None)?.call_method0("__await__")
     }
 
     #[pyo3(signature = (timeout = None))]
@@ -157,11 +157,11 @@ impl Transfer {
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        completions::result(this, None)?.call_method0("__await__")
+        awaiting::result(this, None)?.call_method0("__await__")
     }
 
     fn layer<'py>(this: &Bound<'py, Self>, layer: u32) -> PyResult<Bound<'py, PyAny>> {
-        completions::result(this, Some(layer))
+        awaiting::result(this, Some(layer))
     }
 
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::row::{self, NotFinite, Row};
+use crate::row::{NotFinite, Row};
 use crate::select::{self, Cut, Goal};
+use crate::sum;
 use crate::{Analyzer, MASS_GOALS};
 
 /// Tokens in a page of the cache: vLLM's default block size.
@@ -47,7 +48,7 @@ impl Demand {
 
     fn concentration(&self, ranked_pages: &[f32]) -> Concentration {
         let ([keys90, keys99], [pages90, pages99]) = (shares(&self.keys), shares(&self.pages));
-        let total = row::total(ranked_pages);
+        let total = sum::total(ranked_pages);
         let (mut taken, mut mass) = (0, 0.0);
         let mass_kept = PAGES_KEPT.map(|share| {
             let pages = share * ranked_pages.len() as f64;
@@ -75,7 +76,7 @@ impl Analyzer {
 
         page_masses(&mut demand.page_mass, row.first_key, &self.weights, total);
         self.rank_pages(demand);
-        let total = row::total(&self.ranked_pages);
+        let total = sum::total(&self.ranked_pages);
         let cuts = MASS_GOALS
             .map(|goal| Cut::default().extend_to(Goal::Mass(goal * total), &self.ranked_pages));
         mark(&mut demand.pages, 0, &demand.page_mass, cuts);

@@ -9,6 +9,7 @@ mod demand;
 mod metrics;
 mod row;
 mod select;
+mod sum;
 mod summary;
 
 use kvferry_kernels::Context;

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::row::{self, NotFinite, Row};
 use crate::select::{Cut, Goal};
+use crate::sum;
 use crate::{Analyzer, MASS_GOALS};
 
 const SINK_KEYS: usize = 4;
@@ -139,8 +140,8 @@ impl Analyzer {
 
         let sink_end = SINK_KEYS.saturating_sub(row.first_key).min(weights.len());
         let local_start = weights.len().saturating_sub(LOCAL_KEYS - 1);
-        let sink = row::total(&weights[..sink_end]);
-        let local = row::total(&weights[local_start..]);
+        let sink = sum::total(&weights[..sink_end]);
+        let local = sum::total(&weights[local_start..]);
         let distant = if sink_end < local_start { (others - sink - local).max(0.0) } else { 0.0 };
 
         let surprise = |mass: f64| -mass * mass.ln();

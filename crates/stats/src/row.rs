@@ -2,9 +2,9 @@
 //!
 //! Reductions run in independent lanes so that the compiler can vectorise them.
 
+use super::sum::LANES;
+use super::sum::total;
 use crate::Analyzer;
-
-const LANES: usize = 16;
 
 /// The scaled scores of one query over the keys that it may see.
 #[derive(Clone, Copy, Debug)]
@@ -57,18 +57,6 @@ fn largest_finite(scores: &[f32]) -> Result<f32, NotFinite> {
         return Err(NotFinite);
     }
     Ok(largest.into_iter().fold(f32::MIN, f32::max))
-}
-
-/// The sum in `f64`, so that no key count is long enough to lose small weights.
-pub(crate) fn total(weights: &[f32]) -> f64 {
-    let mut sums = [0.0f64; LANES];
-    let (chunks, rest) = weights.as_chunks::<LANES>();
-    for chunk in chunks {
-        for (sum, &weight) in sums.iter_mut().zip(chunk) {
-            *sum += f64::from(weight);
-        }
-    }
-    sums.iter().sum::<f64>() + rest.iter().copied().map(f64::from).sum::<f64>()
 }
 
 /// The entropy, in nats, of the softmax that [`Analyzer::exponentiate`] began.

@@ -165,7 +165,7 @@ fn finish(mut cut: Cut, goal: Goal, mut members: &mut [f32]) -> Cut {
         let (heavy, light) = members.split_at_mut(middle + 1);
         let with_heavy = Cut {
             count: cut.count + heavy.len(),
-            mass: cut.mass + crate::row::total(heavy),
+            mass: cut.mass + crate::sum::total(heavy),
             lightest: heavy[middle],
         };
         (cut, members) = if with_heavy.reaches(goal) { (cut, heavy) } else { (with_heavy, light) };

@@ -1,10 +1,9 @@
 //! `kvferry completions`.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 
 use crate::failure::Failure;
-use crate::{Cli, output};
+use crate::output;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  source <(kvferry completions bash)")]
@@ -13,8 +12,8 @@ pub(crate) struct Args {
     shell: Shell,
 }
 
-pub(crate) fn run(args: &Args) -> Result<(), Failure> {
+pub(crate) fn run(args: &Args, mut definition: clap::Command) -> Result<(), Failure> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "kvferry", &mut script);
+    clap_complete::generate(args.shell, &mut definition, "kvferry", &mut script);
     output::print(String::from_utf8_lossy(&script))
 }

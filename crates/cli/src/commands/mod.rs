@@ -41,7 +41,7 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    pub(crate) fn run(self) -> Result<(), Failure> {
+    pub(crate) fn run(self, definition: fn() -> clap::Command) -> Result<(), Failure> {
         match self {
             Self::Measure(args) => measure::run(&args),
             Self::Profile(args) => profile::run(&args),
@@ -52,7 +52,7 @@ impl Command {
             Self::Plan(args) => plan::run(&args),
             Self::Doctor(args) => doctor::run(&args),
             Self::Report(args) => report::run(&args),
-            Self::Completions(args) => completions::run(&args),
+            Self::Completions(args) => completions::run(&args, definition()),
         }
     }
 }

@@ -4,49 +4,22 @@
 //! shift or a mask, and packing works within lanes, so no scheme needs a shuffle.
 
 mod fp8;
+mod grid;
 mod integers;
 mod lossless;
 mod packing;
 
 use std::ops::RangeInclusive;
 
-use fearless_simd::{f32x8, prelude::*, u8x32, u16x16, u32x8};
+use fearless_simd::{prelude::*, u16x16};
 
 use crate::Damaged;
+pub(crate) use grid::{Grid, MAX_ROWS, MAX_WIDTH, UNIT_BYTES};
+use grid::{Unit, load, narrow, store, widen};
 
-pub(crate) const MAX_ROWS: usize = 32;
-/// In values. It keeps a value's index in its block within 16 bits.
-pub(crate) const MAX_WIDTH: usize = 1024;
-pub(crate) const UNIT_BYTES: usize = 32;
 pub(crate) const BITS: RangeInclusive<u8> = 2..=8;
 /// The bf16 magnitude of 2^120. From there up, NaN and infinity included, arithmetic may overflow.
 const TOO_LARGE: u16 = (127 + 120) << 7;
-
-/// Where a block's rows lie.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Grid {
-    pub rows: usize,
-    pub row_bytes: usize,
-    pub stride: usize,
-}
-
-type Unit = [u8; UNIT_BYTES];
-
-impl Grid {
-    fn units(self) -> usize {
-        self.rows * self.row_bytes / UNIT_BYTES
-    }
-
-    #[inline(always)]
-    fn row(self, raw: &[u8], row: usize) -> &[Unit] {
-        raw[row * self.stride..][..self.row_bytes].as_chunks().0
-    }
-
-    #[inline(always)]
-    fn row_mut(self, raw: &mut [u8], row: usize) -> &mut [Unit] {
-        raw[row * self.stride..][..self.row_bytes].as_chunks_mut().0
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Scheme {
@@ -177,26 +150,4 @@ fn largest_magnitude<S: Simd>(simd: S, grid: Grid, raw: &[u8]) -> u16 {
         }
     }
     largest.reduce_max()
-}
-
-#[inline(always)]
-fn load<S: Simd>(simd: S, unit: &Unit) -> u32x8<S> {
-    u8x32::load_array_ref(simd, unit).bitcast()
-}
-
-#[inline(always)]
-fn store<S: Simd>(pairs: u32x8<S>, unit: &mut Unit) {
-    pairs.bitcast::<u8x32<S>>().store_array(unit);
-}
-
-/// The even values of a unit, and the odd ones.
-#[inline(always)]
-fn widen<S: Simd>(pairs: u32x8<S>) -> [f32x8<S>; 2] {
-    [(pairs << 16).bitcast(), (pairs & 0xffff_0000).bitcast()]
-}
-
-/// The inverse of [`widen`], rounding to the nearest bf16.
-#[inline(always)]
-fn narrow<S: Simd>([even, odd]: [f32x8<S>; 2]) -> u32x8<S> {
-    ((even.to_bits() + 0x8000) >> 16) | ((odd.to_bits() + 0x8000) & 0xffff_0000)
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use kvferry_results::transfer;
 
 use super::error::{Result, require};
-use super::order::MAX_SENDERS;
-use super::sweep::{MAX_REQUESTS, MAX_TOKENS};
+use super::limits::MAX_SENDERS;
+use super::limits::{MAX_REQUESTS, MAX_TOKENS};
 use crate::traffic::Traffic;
 
 /// The longest schedule.

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, require};
 use super::geometry::{Counts, Geometry};
+use super::limits::MAX_SENDERS;
+use super::limits::MAX_TOKENS;
 use super::sizes::{MAX_ROTATION_PAGES, Sizes, shortage};
-use super::sweep::MAX_TOKENS;
 use super::{Access, Placement, Shape, Sweep, Transport};
 
 /// Covers the messages, the pools' content and the order of pages. Peers must agree on it.
@@ -20,8 +21,6 @@ pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// How long a listener may take to start, or to see that its last client has gone.
 const CHANGEOVER: Duration = Duration::from_secs(3);
 
-/// The most senders of a load.
-pub const MAX_SENDERS: usize = 64;
 /// The most offers that one stream has open.
 pub(super) const MAX_AHEAD: usize = 256;
 

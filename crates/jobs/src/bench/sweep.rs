@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::error::{Error, Result, require};
 use super::geometry::Geometry;
+use super::limits::{MAX_REQUESTS, MAX_TOKENS};
 use super::sizes::{Sizes, usable_bytes};
+use super::transport::Transport;
 use super::{Load, Shape};
 use crate::host::MIB;
 
@@ -18,24 +20,9 @@ pub const DEFAULT_REPEAT: u32 = 5;
 /// Several times the largest last-level cache that a socket's cores share.
 pub const DEFAULT_POOL_MIB: u32 = 1536;
 
-pub(super) const MAX_TOKENS: u32 = 1 << 22;
 const MAX_SIZES: usize = 4096;
-pub(super) const MAX_REQUESTS: u64 = 1_000_000;
 const MAX_CONNECTIONS: usize = 64;
 const MAX_GAP: Duration = Duration::from_secs(3600);
-
-/// What carries the bytes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Transport {
-    /// TCP, even within one host.
-    Tcp,
-    /// A mapping of the sender's pool.
-    Shm,
-    /// Reads of the sender's private memory, or TCP where the system denies those.
-    PrivateMemory,
-    /// One-sided reads through UCX, on whichever lanes it picks.
-    Ucx,
-}
 
 /// Where a request's pages lie.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,76 +2,28 @@
 
 mod cache;
 mod decode;
+mod error;
+mod options;
 mod prefill;
 mod text;
 
-use std::io;
-use std::path::PathBuf;
 use std::process::Command;
 
-use kvferry_kernels::{Context, Precision};
 use kvferry_model::{Decoder, Model, Source};
 use kvferry_results::handoff::HandoffResult;
-use kvferry_transfer::{Codebook, CodebookError};
+use kvferry_transfer::Codebook;
 pub use prefill::serve_parent;
 
 use self::cache::Cache;
 use self::decode::Receiver;
-use crate::codec::{CodecError, NamedCodec, check_weights};
-use crate::fidelity::{FORCED_TOKENS, FidelityError, Passage};
+use crate::codec::check_weights;
+use crate::fidelity::{FORCED_TOKENS, Passage};
 use crate::host;
-use crate::profile::{
-    Event, Listener, ProfileError, ProfileOptions, Prompter, TextOptions, TextSource,
-};
-
-/// Why a handoff was refused or failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum HandoffError {
-    #[error(transparent)]
-    Input(#[from] ProfileError),
-    #[error(transparent)]
-    Model(#[from] kvferry_model::Error),
-    #[error(transparent)]
-    Engine(#[from] kvferry_transfer::Error),
-    #[error(transparent)]
-    Codec(#[from] CodecError),
-    #[error(transparent)]
-    Codebook(#[from] CodebookError),
-    #[error(transparent)]
-    Fidelity(#[from] FidelityError),
-    #[error(transparent)]
-    Memory(#[from] crate::host::MemoryError),
-    #[error("the prefill process failed: {0}")]
-    Prefill(#[from] io::Error),
-}
-
-type Result<T> = std::result::Result<T, HandoffError>;
-
-/// What to hand off.
-#[derive(Debug, Clone)]
-pub struct Handoff {
-    /// A hub name or a folder.
-    pub model: String,
-    /// Each has a prompt, and what follows it.
-    pub texts: Vec<TextSource>,
-    /// How to read them.
-    pub reading: TextOptions,
-    /// Tokens in the prompt; at least 1.
-    pub ctx: usize,
-    /// What each cache goes through; at least one. The first is streamed during the prefill.
-    pub codecs: Vec<NamedCodec>,
-    /// For the calibrated codec.
-    pub codebook: Option<PathBuf>,
-    /// The arithmetic of both processes.
-    pub precision: Precision,
-}
-
-fn forward_options(precision: Precision) -> Result<kvferry_model::Options> {
-    let context = Context::new(precision).map_err(ProfileError::from)?;
-    Ok(kvferry_model::Options { context, chunk: ProfileOptions::CHUNK, nf4: false })
-}
+use crate::profile::{Event, Listener, Prompter};
+pub use error::HandoffError;
+use error::Result;
+pub use options::Handoff;
+use options::forward_options;
 
 impl Handoff {
     /// Gives a result for each text and codec. `prefill` starts a process that calls

@@ -3,14 +3,14 @@
 mod advice;
 mod codecs;
 mod demand;
+mod error;
 mod link;
 mod load;
+mod options;
 mod simulation;
 
 use kvferry_model::{Cache, Part, Source, Span};
-use kvferry_results::ReadError;
-use kvferry_results::plan::{CachePart, CodecPlan, PlanResult, TrafficPlan, Workers};
-use kvferry_transfer::Codebook;
+use kvferry_results::plan::{CachePart, CodecPlan, PlanResult, TrafficPlan};
 use rayon::prelude::*;
 
 pub use kvferry_model::CacheDtype;
@@ -20,56 +20,8 @@ use self::codecs::Coder;
 use self::link::nominal_gbit;
 use self::load::Scenario;
 use crate::traffic::Traffic;
-
-/// Why no plan can be made.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum PlanError {
-    #[error(transparent)]
-    Model(#[from] kvferry_model::Error),
-    #[error(transparent)]
-    Read(#[from] ReadError),
-    #[error(
-        "{0} must hold transfer timings of one transport and layout without a codec, as \
-         `kvferry bench` writes them without --rate"
-    )]
-    NoLink(String),
-    #[error(
-        "the codebook is for {0:?}, whose cache has another shape or type; calibrate this model, \
-         and keep its cache in bf16"
-    )]
-    OtherCodebook(String),
-}
-
-/// What to plan for. Every number is positive.
-#[derive(Debug, Clone)]
-pub struct Plan {
-    /// A hub name, a folder or a `config.json`.
-    pub model: String,
-    /// How its keys and values are stored.
-    pub cache_dtype: CacheDtype,
-    /// The requests.
-    pub traffic: Traffic,
-    /// Whether to simulate them together, or only give the figures of one request alone.
-    pub simulate: bool,
-    /// The link that each worker has.
-    pub link: Link,
-    /// The workers that send.
-    pub prefill: Workers,
-    /// The workers that receive.
-    pub decode: Workers,
-    /// The most time that the transfer may add to the first token, at the 99th percentile.
-    pub budget_s: Option<f64>,
-    /// What one rank reaches in a prefill.
-    pub prefill_tflops: f64,
-    /// The cores that code on each rank.
-    pub cores: u32,
-    /// Adds the calibrated codec.
-    pub codebook: Option<Codebook>,
-    /// Its transforms run on the GPU, so that the cores have only its entropy coder to run.
-    pub transforms_on_gpu: bool,
-}
+pub use error::PlanError;
+pub use options::Plan;
 
 impl Plan {
     /// The same plan always gives the same result.

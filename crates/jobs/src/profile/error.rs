@@ -44,7 +44,7 @@ fn short_text(text: &str, tokens: usize, ctx: usize, passages: usize) -> String 
         _ => format!("{passages} passages of --ctx {ctx}"),
     };
     let fix = match tokens / passages {
-        fits if fits >= super::options::LEAST_CTX => {
+        fits if fits >= super::sampling::LEAST_CTX => {
             format!("use a longer text, or --ctx {fits} or less")
         }
         _ => "use a longer text".into(),

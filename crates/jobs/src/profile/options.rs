@@ -3,10 +3,9 @@
 use kvferry_kernels::Precision;
 use kvferry_stats::MAX_KEYS;
 
+use super::sampling::LEAST_CTX;
 use super::{ProfileError, Resume, TextOptions, TextSource};
 
-/// The shortest prompt in which every sampled query has a key besides its own, with a margin.
-pub(super) const LEAST_CTX: usize = 8;
 /// More threads than this are a typing mistake.
 const MOST_THREADS: usize = 1024;
 const MOST_LENGTHS: usize = 32;

@@ -6,8 +6,8 @@ use kvferry_kernels::Context;
 use kvferry_model::{Config, Source};
 
 use super::layer::{BLOCK_ROWS, MeasuredRow};
-use super::options::LEAST_CTX;
 use super::prompt::{Cut, Prompt, Prompter};
+use super::sampling::LEAST_CTX;
 use super::sampling::Sampling;
 use super::text::Contents;
 use super::{Event, Listener, ProfileError, ProfileOptions};

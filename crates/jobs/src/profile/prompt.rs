@@ -4,7 +4,7 @@ use kvferry_model::{ChatTemplate, Conversation, Source, Tokenizer};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::options::LEAST_CTX;
+use super::sampling::LEAST_CTX;
 use super::text::{Body, Contents};
 use super::{Event, Listener, ProfileError, TextOptions, TextSource};
 

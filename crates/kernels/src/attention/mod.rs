@@ -2,28 +2,15 @@
 
 mod block;
 mod flash;
+mod shape;
 mod steps;
 
 use crate::buffer::{Aligned, with_scratch};
-use crate::simd::dispatch;
+use crate::dispatch::dispatch;
 use crate::transpose::transpose;
 use crate::{Context, parallel};
 use block::{KEYS, Layout};
-
-/// One attention layer's geometry.
-#[derive(Clone, Copy, Debug)]
-pub struct AttentionShape {
-    /// Query head `h` reads KV head `h / (query_heads / kv_heads)`.
-    pub query_heads: usize,
-    /// Heads of keys, and of values.
-    pub kv_heads: usize,
-    /// Values in one head of a query, key or value.
-    pub head_dim: usize,
-    /// Multiplies `q·k` before the softmax. Positive.
-    pub scale: f32,
-    /// How many keys a query sees, its own among them. `None` is all.
-    pub window: Option<usize>,
-}
+pub use shape::AttentionShape;
 
 /// One layer's keys and values, packed for attention.
 pub struct KvStore {

@@ -2,8 +2,9 @@
 
 use super::Weights;
 use crate::buffer::{Aligned, with_scratch};
+use crate::dispatch::dispatch;
 use crate::format::Format;
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 use crate::transpose::transpose;
 use crate::{Context, parallel};
 

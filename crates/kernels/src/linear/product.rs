@@ -5,10 +5,11 @@
 
 use super::pack::{Blocks, Packed, STRIP};
 use crate::buffer::{Lookahead, prefetch_all, with_scratch};
+use crate::dispatch::dispatch;
 use crate::format::Format;
 use crate::math::{silu, update};
 use crate::parallel;
-use crate::simd::{Simd, dispatch};
+use crate::simd::Simd;
 use crate::tile::{self, ROWS};
 
 /// Tokens in a task. Fewer would read the weights too often; more would not stay in L2.

@@ -3,6 +3,7 @@
 mod adapter;
 mod fingerprint;
 mod layout;
+mod names;
 mod nf4;
 mod shard;
 
@@ -17,12 +18,9 @@ use rayon::prelude::*;
 use crate::{Config, Error, Result};
 use adapter::Update;
 use layout::{EMBEDDINGS, Layout};
+use names::short_name;
 use nf4::Quantised;
 use shard::Stored;
-
-/// What the wrappers of `transformers` put before the text model's tensors, longest first.
-const PREFIXES: [&str; 4] =
-    ["model.language_model.", "language_model.model.", "language_model.", "model."];
 
 /// Elements read and converted at a time: they stay in a core's cache, and are whole NF4 blocks.
 const PIECE: usize = 512 * nf4::BLOCK;
@@ -196,10 +194,6 @@ impl Checkpoint {
             ))
         })
     }
-}
-
-fn short_name(name: &str) -> &str {
-    PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name)
 }
 
 /// Gives experts that are stacked in two tensors the names that they have when stored singly.

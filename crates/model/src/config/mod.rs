@@ -2,17 +2,21 @@
 
 mod cache;
 mod cost;
+mod delta_net;
 mod fields;
 mod rope;
 
-use serde_json::{Map, Value, json};
+pub(crate) use cache::text_model;
+
+use serde_json::json;
 
 pub(crate) use cache::delta_net_shape;
 pub use cache::{Cache, CacheDtype, CellContent, Part, Span};
 pub(crate) use fields::Fields;
 pub(crate) use rope::Rope;
 
-use crate::{Error, Result, architectures};
+use crate::{Error, Result};
+pub(crate) use delta_net::DeltaNetShape;
 
 /// How a layer mixes tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,32 +81,6 @@ pub(crate) struct Experts {
     pub(crate) layers: Vec<usize>,
 }
 
-/// All zeros in a model without such layers.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct DeltaNetShape {
-    pub(crate) key_heads: usize,
-    pub(crate) value_heads: usize,
-    pub(crate) key_dim: usize,
-    pub(crate) value_dim: usize,
-    pub(crate) conv_width: usize,
-}
-
-impl DeltaNetShape {
-    pub(crate) fn value_width(&self) -> usize {
-        self.value_heads * self.value_dim
-    }
-
-    /// Queries, keys and values side by side.
-    pub(crate) fn channels(&self) -> usize {
-        2 * self.key_heads * self.key_dim + self.value_width()
-    }
-
-    /// Elements in the recurrent state, and in the convolution's.
-    pub(crate) fn state_lengths(&self) -> [usize; 2] {
-        [self.key_dim * self.value_width(), (self.conv_width - 1) * self.channels()]
-    }
-}
-
 /// What `transformers` assumes for an architecture's RoPE where a config is silent.
 pub(crate) struct Defaults {
     pub(crate) max_positions: usize,
@@ -146,19 +124,6 @@ impl Config {
         let partial =
             if share < 1.0 { format!(" (partial rotary {share})") } else { String::new() };
         format!("{norm}post RoPE{partial}, pre-scale")
-    }
-
-    pub(crate) fn from_json(json: Map<String, Value>) -> Result<Self> {
-        let (read, mut fields, outer) = text_model(json)?;
-        let mut config = read(&mut fields)?;
-        config.prequantised = is_prequantised(&mut fields)?;
-        fields.refuse_unread_arithmetic()?;
-        if let Some(mut outer) = outer {
-            config.prequantised |= is_prequantised(&mut outer)?;
-            config.tied_embeddings = outer.or("tie_word_embeddings", config.tied_embeddings)?;
-            outer.refuse_unread_arithmetic()?;
-        }
-        Ok(config)
     }
 
     /// A plain decoder with the layers that its cache has, which an architecture then adjusts.
@@ -213,13 +178,6 @@ impl Config {
     }
 }
 
-/// The text model's reader and fields, and the fields around them in a multimodal model's config.
-fn text_model(json: Map<String, Value>) -> Result<(architectures::Reader, Fields, Option<Fields>)> {
-    let mut all = Fields::new(json);
-    let read = architectures::reader(&mut all)?;
-    cache::text_model(all).map(|(text, outer)| (read, text, outer))
-}
-
 /// Each layer's kind, and the KV heads and head size that all attention layers must share.
 fn runnable_layers(cache: &Cache) -> Result<(Vec<LayerKind>, usize, usize)> {
     let refused = |what: &str| {
@@ -247,18 +205,4 @@ fn runnable_layers(cache: &Cache) -> Result<(Vec<LayerKind>, usize, usize)> {
     let layers: Option<_> = layers.into_iter().collect();
     let layers = layers.ok_or_else(|| refused("layers without a cache of their own"))?;
     Ok((layers, first.heads as usize, first.cell_bytes as usize / 4))
-}
-
-fn is_prequantised(fields: &mut Fields) -> Result<bool> {
-    if fields.contains("quantization") {
-        let problem = "marks a checkpoint converted for MLX; use the original checkpoint";
-        return Err(fields.invalid("quantization", problem));
-    }
-    let Some(mut scheme) = fields.object("quantization_config")? else { return Ok(false) };
-    scheme.only("quant_method", &[json!("bitsandbytes")])?;
-    scheme.only("load_in_8bit", &[json!(false)])?;
-    match scheme.or("bnb_4bit_quant_type", json!("fp4"))? {
-        kind if kind == "nf4" => Ok(true),
-        kind => Err(scheme.unsupported("bnb_4bit_quant_type", &kind, "nf4")),
-    }
 }

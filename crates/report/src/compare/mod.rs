@@ -1,6 +1,7 @@
 //! Sets results of one kind side by side, each against the first, and holds them to a threshold.
 
 mod handoff;
+mod pairing;
 mod profile;
 mod sparse;
 mod transfer;
@@ -8,13 +9,13 @@ mod transfer;
 use std::collections::BTreeMap;
 
 use kvferry_results::{Content, Document};
-use serde::Serialize;
 use serde_json::json;
 
 use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::units::{self, MISSING, counted};
-use crate::view::{Chart, Finding, Section, Table};
+use crate::view::{Finding, Section, Table};
+use pairing::{Change, Pairing, relative_change};
 
 /// The table keeps this many changes, the worst.
 const MAX_ROWS: usize = 60;
@@ -30,42 +31,6 @@ pub(crate) struct Comparison<'a> {
     names: [&'a str; 2],
     threshold: Option<f64>,
     pairing: Pairing,
-}
-
-/// What a kind of result contributes to a comparison.
-struct Pairing {
-    kind: &'static str,
-    title: &'static str,
-    /// What each change is a change of, such as "size".
-    noun: &'static str,
-    caption: &'static str,
-    /// Whether a fall counts against the threshold as well as a rise.
-    either_way: bool,
-    changes: Vec<Change>,
-    /// Differences that the reader should know of before trusting the figures.
-    caveats: Vec<String>,
-    charts: Vec<Chart>,
-}
-
-/// One figure in both files.
-#[derive(Serialize)]
-struct Change {
-    series: String,
-    /// A size in tokens, or a metric's name.
-    key: String,
-    figure: &'static str,
-    baseline: f64,
-    value: f64,
-    /// `value` over `baseline`, less one.
-    change: f64,
-    regression: bool,
-    /// Its name, the baseline and the value, for people.
-    #[serde(skip)]
-    cells: [String; 3],
-}
-
-fn relative_change(baseline: f64, value: f64) -> f64 {
-    if value == baseline { 0.0 } else { value / baseline - 1.0 }
 }
 
 pub(crate) fn short_name<'a>(name: &'a str, folder: &str) -> &'a str {

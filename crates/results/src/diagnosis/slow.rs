@@ -4,6 +4,7 @@ use crate::transfer::Spread;
 use serde::Serialize;
 
 use super::fit::Fit;
+use super::request::SlowKind;
 use super::{Request, by_size};
 
 /// A slow request takes at least this many times the usual, and loses at least this many seconds.
@@ -13,13 +14,6 @@ const SLOW: (f64, f64) = (1.1, 1e-3);
 const DEVIATIONS: f64 = 8.0;
 /// A request that is alone at its size is held against the line, which may fit it this loosely.
 const ALONE: f64 = 2.0;
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SlowKind {
-    ColdStart,
-    Stall,
-}
 
 /// A slow request, as scripts get it.
 #[derive(Serialize)]

@@ -3,6 +3,7 @@
 pub(crate) mod number;
 mod profile;
 mod transfer;
+mod warnings;
 
 use std::path::Path;
 
@@ -15,6 +16,7 @@ use crate::handoff_set::HandoffSet;
 use crate::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use crate::sparse::{SPARSE_FORMAT_VERSION, SparseResult};
 use crate::transfer::{TRANSFER_FORMAT_VERSION, TransferResult};
+use warnings::warn_once;
 
 /// The largest file that is opened: about five million transfer rows.
 const MAX_FILE_MIB: u64 = 2048;
@@ -194,15 +196,5 @@ fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, Stri
         Err("it has a `summary` but no `rows`, from which every figure is computed".into())
     } else {
         Err(format!("it has neither `overall` (a profile) nor `rows` (transfers); {EXPECTED}"))
-    }
-}
-
-/// One warning for all cases of one kind: the first in full, and how many follow.
-fn warn_once(warnings: &mut Vec<String>, mut cases: impl Iterator<Item = String>, upshot: &str) {
-    if let Some(first) = cases.next() {
-        warnings.push(match cases.count() {
-            0 => format!("{first}; {upshot}"),
-            more => format!("{first} (and {more} more like it); {upshot}"),
-        });
     }
 }

@@ -160,8 +160,8 @@ pub(super) fn from_file(
         warn_once(warnings, mismatches.into_iter(), "the figures shown come from the rows");
     }
     Ok(TransferResult {
-        machine: label(file.machine),
-        model: label(file.model),
+        machine: file.machine,
+        model: file.model,
         cache_shape: file.cache_shape,
         load: serde_json::from_value(file.load).ok(),
         notes: texts(file.notes),

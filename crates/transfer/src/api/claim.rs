@@ -1,12 +1,7 @@
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
-use super::{Peer, Pull, Transfer};
-use crate::{
-    Result,
-    error::require,
-    os::clock,
-    runtime::{Patience, RequestStatus},
-};
+use super::{Pull, Transfer, open_claim::OpenClaim};
+use crate::{Result, error::require, os::clock};
 
 /// Variations on a claim.
 #[derive(Debug, Clone)]
@@ -30,10 +25,8 @@ impl Default for ClaimOptions {
 /// Dropping it gives the offer up, which frees the sender's pages. If the peer refuses the claim,
 /// the transfer that is made from it reports why.
 #[must_use = "dropping a claim gives the offer up"]
-pub struct Claim {
-    pub(super) peer: Peer,
-    pub(super) status: Arc<RequestStatus>,
-}
+#[derive(Debug)]
+pub struct Claim(pub(super) OpenClaim);
 
 impl Claim {
     /// Starts the transfer. The peer must hold every layer and head that the pages need.
@@ -45,33 +38,14 @@ impl Claim {
     ///
     /// A head that several of them hold is fetched once. If one part fails, all do.
     pub fn gather(claims: impl IntoIterator<Item = Claim>, pull: Pull) -> Result<Transfer> {
-        let (claims, began) = (claims.into_iter().collect::<Vec<_>>(), clock::now());
+        let (claims, began) = (Vec::from_iter(claims.into_iter().map(|it| it.0)), clock::now());
         require!(!claims.is_empty(), "a gather needs at least one claim");
-        let runtime = &claims[0].peer.runtime;
-        let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.peer.runtime, runtime));
+        let runtime = &claims[0].runtime;
+        let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.runtime, runtime));
         require!(one_engine, "the claims of a gather must belong to one engine");
-        let sources: Vec<_> = claims.iter().map(|claim| &*claim.peer.facts).collect();
+        let sources: Vec<_> = claims.iter().map(|claim| &*claim.peer).collect();
         let orders = pull.orders(&runtime.identity, &sources, began)?;
         runtime.pull(claims.iter().map(|claim| &*claim.status).zip(orders).collect())?;
         Ok(Transfer::new(claims, began))
-    }
-
-    pub(super) fn cancel(&self) {
-        self.peer.runtime.cancel(&self.status);
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if !self.status.has_ended() {
-            self.cancel();
-            self.status.wait(Patience::ForEver);
-        }
-    }
-}
-
-impl fmt::Debug for Claim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Claim").field(&self.peer).finish()
     }
 }

@@ -1,6 +1,6 @@
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use super::{Claim, ClaimOptions, Pull, Transfer};
+use super::{Claim, ClaimOptions, Pull, Transfer, open_claim::OpenClaim};
 use crate::{
     Result, Ticket, Transport,
     error::require,
@@ -55,7 +55,7 @@ impl Peer {
 
     /// Like [`Peer::claim`], for an offer that has several readers or is yet to be made.
     pub fn claim_with(&self, ticket: Ticket, options: &ClaimOptions) -> Result<Claim> {
-        self.open_claim(ticket, options, None)
+        self.open_claim(ticket, options, None).map(Claim)
     }
 
     /// Closes the link. Its open requests fail on both sides.
@@ -68,10 +68,11 @@ impl Peer {
         ticket: Ticket,
         &ClaimOptions { readers, wait_for_offer }: &ClaimOptions,
         order: Option<PullOrder>,
-    ) -> Result<Claim> {
+    ) -> Result<OpenClaim> {
         require!(readers > 0, "an offer has at least one reader");
         let terms = ClaimTerms { ticket, readers, wait_for_offer };
-        Ok(Claim { peer: self.clone(), status: self.runtime.claim(&self.facts, terms, order)? })
+        let status = self.runtime.claim(&self.facts, terms, order)?;
+        Ok(OpenClaim { runtime: self.runtime.clone(), peer: self.facts.clone(), status })
     }
 }
 

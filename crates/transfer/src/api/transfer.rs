@@ -6,7 +6,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::Claim;
+use super::open_claim::OpenClaim;
 use crate::{
     Error, Result,
     os::clock::{self, Time},
@@ -24,7 +24,7 @@ const LINGER: Time = 600_000;
 #[derive(Debug)]
 #[must_use = "dropping a transfer cancels it"]
 pub struct Transfer {
-    claims: Vec<Claim>,
+    claims: Vec<OpenClaim>,
     pub(super) progress: Progress,
 }
 
@@ -48,8 +48,8 @@ pub struct Receipt {
 }
 
 impl Transfer {
-    pub(super) fn new(claims: Vec<Claim>, began: Time) -> Self {
-        let parts = claims.iter().map(|it| (it.status.clone(), it.peer.facts.clone())).collect();
+    pub(super) fn new(claims: Vec<OpenClaim>, began: Time) -> Self {
+        let parts = claims.iter().map(|it| (it.status.clone(), it.peer.clone())).collect();
         Self { claims, progress: Progress { parts, began } }
     }
 
@@ -90,22 +90,22 @@ impl Transfer {
 
     /// Asks for the end. The pages are the caller's again once a wait has returned it.
     pub fn cancel(&self) {
-        self.claims.iter().for_each(Claim::cancel);
+        self.claims.iter().for_each(OpenClaim::cancel);
     }
 
     pub(super) fn watch_layers(&self) -> &Progress {
-        self.claims.iter().for_each(|claim| claim.peer.runtime.watch_layers(&claim.status));
+        self.claims.iter().for_each(|claim| claim.runtime.watch_layers(&claim.status));
         &self.progress
     }
 
     /// Stays awake through a small transfer, to help copy it. Where it cannot help, it would only
     /// take a CPU from those that do the work.
     fn linger(&self, timeout: Duration) {
-        let peer = &self.claims[0].peer;
-        if peer.facts.caller_can_copy {
+        let OpenClaim { runtime, peer, .. } = &self.claims[0];
+        if peer.caller_can_copy {
             let until = (self.progress.began + LINGER)
                 .min(clock::now().saturating_add(clock::nanos(timeout)));
-            peer.runtime.help_copy(until, || self.claims.iter().any(|it| !it.status.has_ended()));
+            runtime.help_copy(until, || self.claims.iter().any(|it| !it.status.has_ended()));
         }
     }
 }

@@ -4,9 +4,9 @@ use std::{io, sync::mpsc};
 
 use super::{
     Control, Established, Handshakes, Identity, Negotiator, NewLane, Socket, Stream,
-    frames::{Hello, Opening},
+    frames::{Hello, Opening, violation},
     greeting::{Role, greet},
-    handshake::{Handshake, violation, warm},
+    handshake::{Handshake, warm},
     timed::Timed,
 };
 use crate::{Cause, config::MAX_LANES, protocol::LaneId};

@@ -9,7 +9,7 @@ use std::{
     net::Shutdown,
 };
 
-use super::{Socket, Stream, handshake::violation};
+use super::{Socket, Stream, frames::violation};
 use crate::{
     Cause,
     os::unless_blocked,

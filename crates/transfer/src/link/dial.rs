@@ -2,6 +2,7 @@
 
 use std::{io, time::Duration};
 
+use super::handshake::Redial;
 use super::{
     Control, Established, Handshakes, Identity, Negotiator, NewLane, Stream, Version,
     frames::{Hello, Opening},
@@ -19,17 +20,6 @@ use crate::{
 
 /// The least time that an address gets while others remain to be tried.
 const MIN_ATTEMPT: Duration = Duration::from_millis(250);
-
-/// A peer's addresses, and what it takes to add connections to the link with it.
-#[derive(Debug)]
-pub(crate) struct Redial {
-    pub addresses: Vec<String>,
-    /// Which of them did not answer at first.
-    pub unreachable: Vec<bool>,
-    /// Which of them the first control connection went to.
-    pub control_address: usize,
-    token: u128,
-}
 
 /// Connects to one engine, spreading the bulk lanes over those of its addresses that answer.
 pub(crate) fn dial<N: Negotiator>(

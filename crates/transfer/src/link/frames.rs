@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::{
+    Cause,
     layout::Geometry,
     os::clock::Time,
     protocol::{Features, LaneId},
@@ -111,6 +112,10 @@ impl BorshDeserialize for Tail {
         let mut rest = Vec::new();
         reader.read_to_end(&mut rest).map(|_| Self(rest))
     }
+}
+
+pub(super) fn violation(what: impl std::fmt::Display) -> io::Error {
+    Cause::ProtocolViolation.io_error(format_args!(" with {what}"))
 }
 
 #[cfg(test)]

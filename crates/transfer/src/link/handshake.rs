@@ -8,8 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::frames::violation;
 use super::{
-    Identity, Negotiator, Path, Redial, RemoteEngine, Stream, Version,
+    Identity, Negotiator, Path, RemoteEngine, Stream, Version,
     frames::{Hello, Tail, Verdict, common_capabilities, encode_capabilities},
     greeting::Role,
     socket,
@@ -243,10 +244,6 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
     }
 }
 
-pub(super) fn violation(what: impl std::fmt::Display) -> io::Error {
-    Cause::ProtocolViolation.io_error(format_args!(" with {what}"))
-}
-
 /// Bounces a byte back and forth, which lets both sides time a round trip.
 fn round_trip(control: &mut Timed, role: Role) -> io::Result<Duration> {
     if role == Role::Acceptor {
@@ -283,4 +280,15 @@ pub(super) fn warm(mut lane: Timed, role: Role) -> io::Result<Stream> {
         }
     }
     Ok(lane.stream)
+}
+
+/// A peer's addresses, and what it takes to add connections to the link with it.
+#[derive(Debug)]
+pub(crate) struct Redial {
+    pub addresses: Vec<String>,
+    /// Which of them did not answer at first.
+    pub unreachable: Vec<bool>,
+    /// Which of them the first control connection went to.
+    pub control_address: usize,
+    pub(super) token: u128,
 }

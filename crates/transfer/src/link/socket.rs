@@ -18,6 +18,9 @@ use crate::{
     os::{self, fork::Uninherited},
 };
 
+/// Encrypted bytes pass the socket this many at a time: few calls, and all of it in the cache.
+pub(crate) const BATCH_BYTES: usize = 128 << 10;
+
 /// Shared, since whoever watches a connection's health is not who reads it.
 pub(crate) type Socket = Arc<Uninherited<TcpStream>>;
 

@@ -10,9 +10,6 @@ use super::Socket;
 use super::tls::Session;
 use crate::{Cause, Config};
 
-/// Encrypted bytes pass the socket this many at a time: few calls, and all of it in the cache.
-pub(crate) const BATCH_BYTES: usize = 128 << 10;
-
 pub(crate) struct Stream {
     pub socket: Socket,
     #[cfg(feature = "tls")]

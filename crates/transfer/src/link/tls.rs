@@ -4,7 +4,7 @@ use std::io::{self, BufRead, BufReader, ErrorKind::WouldBlock, IoSlice, Read, Wr
 
 use rustls::{ClientConnection, Connection, ServerConnection, pki_types::ServerName};
 
-use super::{Socket, stream::BATCH_BYTES};
+use super::{Socket, socket::BATCH_BYTES};
 use crate::{Cause, config::Tls};
 
 pub(super) struct Session {

@@ -6,8 +6,7 @@
 
 use std::{ops::Range, time::Duration};
 
-use super::{Pool, locate};
-use crate::{layout::Segment, os::fork::PerProcess, sync::Watch};
+use crate::{os::fork::PerProcess, sync::Watch};
 
 static HOLDERS: PerProcess<Watch<Holders>> = PerProcess::new();
 
@@ -64,12 +63,7 @@ impl RangeLock {
         Self::acquire(true, mode, Vec::from_iter(Some(start as usize..start as usize + len)))
     }
 
-    pub fn for_engine(pools: &[Pool], segments: &[Segment], mode: Mode) -> Self {
-        let starts = segments.iter().map(|segment| (locate(pools, segment) as usize, segment.len));
-        Self::acquire(false, mode, starts.map(|(start, len)| start..start + len).collect())
-    }
-
-    fn acquire(by_caller: bool, mode: Mode, ranges: Vec<Range<usize>>) -> Self {
+    pub(super) fn acquire(by_caller: bool, mode: Mode, ranges: Vec<Range<usize>>) -> Self {
         let (id, granted) = HOLDERS.get().update_quietly(|holders| {
             holders.next_id += 1;
             let id = holders.next_id;

@@ -192,3 +192,10 @@ pub(crate) fn locate(pools: &[Pool], segment: &Segment) -> *mut u8 {
     let start = pools[segment.pool as usize].checked(segment.offset, segment.len);
     start.expect("layouts are checked against their pools")
 }
+
+impl RangeLock {
+    pub fn for_engine(pools: &[Pool], segments: &[Segment], mode: Mode) -> Self {
+        let starts = segments.iter().map(|segment| (locate(pools, segment) as usize, segment.len));
+        Self::acquire(false, mode, starts.map(|(start, len)| start..start + len).collect())
+    }
+}

@@ -3,28 +3,15 @@
 //! Both ends count a lane's slices. When it fails, each says how many it got whole, and the other
 //! repeats the rest elsewhere. So every slice lands exactly once.
 
-use std::collections::BTreeMap;
-
+use super::state::Lane;
+use super::state::Lanes;
 use super::{
     Class, Entry, JobId, LaneId, LinkId, Machine, Message, Output, Queue, Slice, SliceHeader, Time,
-    Violation, ranges::RangeSet,
+    Violation,
 };
 
 /// Bounds the memory of a link whose peer names lanes at random.
 const MAX_CLOSED_RANGES: usize = 1 << 16;
-
-#[derive(Debug, Default)]
-pub(super) struct Lanes {
-    open: BTreeMap<LaneId, Lane>,
-    closed: RangeSet,
-}
-
-#[derive(Debug, Default)]
-struct Lane {
-    sent: u64,
-    received: u64,
-    closed_by_peer: bool,
-}
 
 impl Machine {
     /// False if the link is closed, or the lane's number has been used.

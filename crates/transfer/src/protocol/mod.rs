@@ -13,124 +13,49 @@ mod digest;
 pub mod fuzzing;
 mod ids;
 mod lanes;
+mod limits;
 mod message;
+mod offers;
 mod ranges;
 mod receiver;
+mod request;
 mod sender;
 #[cfg(test)]
 mod simulation;
 mod slice;
+mod state;
 mod terms;
 mod verification;
+mod violation;
 
 pub(crate) use digest::Digest;
 pub(crate) use ids::{JobId, LaneId, LinkId, RequestId};
 pub(crate) use message::{
     Message, PullRequest, Refusal, SliceHeader, frame_length, read_frame, write_frame,
 };
-pub(crate) use receiver::{Landing, PullOrder};
-pub use sender::Release;
+pub use offers::Release;
+pub(crate) use request::{Landing, PullOrder};
 pub(crate) use slice::{Class, Queue, SLICE_BYTES, Slice, Work};
 pub(crate) use terms::{Features, Generation, Hash, LinkTerms, OfferDirectory, ReadBy};
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, VecDeque};
 
-use crate::{
-    Cause, Error, Result, Ticket,
-    layout::{PageMap, Span},
-    os::clock::Time,
-};
+use crate::{Error, Ticket, os::clock::Time};
+pub(crate) use limits::Limits;
+use limits::{EXPRESS_BACKLOG, EXPRESS_BYTES};
+use state::Link;
+pub(crate) use state::{Entry, Machine, Output};
+pub(crate) use violation::Violation;
 
-/// Requests up to this size take the express lane, unless that many already wait for it.
-const EXPRESS_BYTES: u64 = 4 << 20;
-const EXPRESS_BACKLOG: usize = 2;
 /// Timers fire at most this often, since each firing visits every open request.
 const TIMER_GRAIN: Time = 1_000_000;
-
-/// Something that no correct peer sends. The driver closes the link.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("{}", Cause::ProtocolViolation.describe(format_args!(" with {}", self.0)))]
-pub(crate) struct Violation(pub &'static str);
-
-#[derive(Debug)]
-pub(crate) enum Output {
-    Send(LinkId, Message),
-    /// This queue has gained a job.
-    Wake(Queue),
-    /// All layers below this one have landed, and are as right as those of a finished pull.
-    Landed(RequestId, u32),
-    /// Once for each claim. Nothing writes to its pages any more.
-    Ended(RequestId, Result<Landing>),
-    /// Once for each offer. No success depends on its pages any more.
-    Released(Ticket, Release),
-    Notice(LinkId, Ticket, Vec<Span>),
-    /// Peers that can see an [`OfferDirectory`], or only this link's, may read these pages.
-    Publish(Ticket, Arc<PageMap>, Option<LinkId>),
-    /// Undoes a publication. It must take effect before any later output does.
-    Retract(Ticket),
-    /// Stop using this lane, and call [`Machine::lose_lane`] if that is yet to be done.
-    CloseLane(LinkId, LaneId),
-}
-
-/// Leave to touch a job's pages, until it is handed to [`Machine::leave`].
-#[derive(Debug)]
-#[must_use]
-pub(crate) struct Entry(JobId);
-
-impl Entry {
-    pub fn job(&self) -> JobId {
-        self.0
-    }
-}
-
-#[derive(Debug)]
-struct Link {
-    terms: LinkTerms,
-    last_heard: Time,
-    next_heartbeat: Time,
-    /// The peer's claims on our offers.
-    claims: BTreeMap<RequestId, sender::Claim>,
-    lanes: lanes::Lanes,
-    /// The tickets of our last claims to end, which the peer's directory may not reflect yet.
-    just_ended: VecDeque<Ticket>,
-    /// Claims that only serve as a round trip, each with the request that it is for.
-    probes: BTreeMap<RequestId, RequestId>,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Limits {
-    pub lease: Time,
-    pub max_requests: usize,
-    pub slice_bytes: u64,
-    /// Each visit to the pools costs a kernel launch, so slices are cut coarser.
-    pub pools_on_gpu: bool,
-    /// A ticket under which no peer makes an offer.
-    pub unused_ticket: Ticket,
-}
-
-/// One engine's offers, claims and links. The maps are ordered, so a seeded run repeats.
-#[derive(Debug)]
-pub(crate) struct Machine {
-    limits: Limits,
-    links: BTreeMap<LinkId, Link>,
-    offers: sender::Offers,
-    requests: BTreeMap<RequestId, receiver::Request>,
-    next_request: RequestId,
-    queues: BTreeMap<Queue, VecDeque<JobId>>,
-    /// No timer is due before this. It may be early, never late.
-    timer: Option<Time>,
-    outputs: VecDeque<Output>,
-}
 
 impl Machine {
     pub fn new(limits: Limits) -> Self {
         Self {
             limits,
             links: BTreeMap::new(),
-            offers: sender::Offers::default(),
+            offers: Default::default(),
             requests: BTreeMap::new(),
             next_request: RequestId(0),
             queues: BTreeMap::new(),

@@ -1,82 +1,22 @@
 //! The receiver's half: claims, pulls and their deadlines.
 
-use std::{
-    ops::Range,
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
-use kvferry_codecs::Coding;
-
+use super::request::{Landing, PullOrder};
+use super::request::{Pull, Request};
 use super::{
-    Digest, Generation, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, ReadBy,
-    Refusal, RequestId, Time, Violation, Work, ranges::RangeSet, slice::Cutter,
-    verification::LayerChecks,
+    Digest, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, ReadBy, Refusal,
+    RequestId, Time, Violation, Work, ranges::RangeSet, request::LayerChecks, slice::Cutter,
 };
 use crate::{
     Error, Result, Ticket,
-    layout::{PageMap, PageRun, Plan, Selection},
+    layout::{PageMap, PageRun, Plan},
 };
 
 /// Heartbeats in one of the peer's leases: several may be late before it lapses.
 const HEARTBEATS_PER_LEASE: u64 = 4;
 /// How many of a link's ended claims are remembered.
 const JUST_ENDED: usize = 64;
-
-/// What to pull on a claim.
-#[derive(Debug)]
-pub(crate) struct PullOrder {
-    pub pages: Arc<PageMap>,
-    pub selection: Selection,
-    pub checksum: bool,
-    pub coding: Option<Coding>,
-    pub deadline: Time,
-}
-
-/// The timeline of a successful pull, on the receiver's clock.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Landing {
-    pub bytes: u64,
-    pub wire_bytes: u64,
-    pub asked: Time,
-    pub started: Time,
-    pub landed: Time,
-    pub confirmed: Time,
-    /// `started` on the sender's clock, if the sender moved the bytes.
-    pub sender_started: Option<Time>,
-}
-
-#[derive(Debug)]
-pub(super) struct Request {
-    pub link: LinkId,
-    ticket: Ticket,
-    pull: Option<Pull>,
-    /// Reported as soon as no thread is inside the pages.
-    failure: Option<Error>,
-    threads_inside: u32,
-}
-
-#[derive(Debug)]
-pub(super) struct Pull {
-    pub work: Arc<Work>,
-    pub one_sided: bool,
-    /// Present once the sender's pages are known, in a one-sided read.
-    cutter: Option<Cutter>,
-    /// Present if they were found in the sender's directory.
-    pub published: Option<(Ticket, Generation)>,
-    pub announced: RangeSet,
-    /// Slices whose lane was lost under them, and which will be announced again.
-    pub cut_short: Vec<Range<u64>>,
-    pub landed: RangeSet,
-    pub announced_bytes: u64,
-    pub digest: Digest,
-    pub layers: LayerChecks,
-    deadline: Time,
-    asked_at: Time,
-    pub first_seen_at: Option<Time>,
-    pub landed_at: Option<Time>,
-    /// From the pull's arrival to the first send, on the sender's clock.
-    pub sender_waited: Option<Range<Time>>,
-}
 
 impl Machine {
     /// Asks the peer to keep an offer until this claim is pulled or cancelled.

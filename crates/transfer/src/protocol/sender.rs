@@ -1,16 +1,18 @@
 //! The sender's half: offers, the claims on them, and their leases.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, VecDeque},
-    ops::Range,
+    collections::BTreeSet,
     sync::{Arc, OnceLock},
 };
 
 use kvferry_codecs::Coding;
 
+use super::offers::Offer;
+use super::offers::Release;
+use super::offers::{Claim, Pull};
 use super::{
-    Digest, JobId, LaneId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal,
-    RequestId, Time, Violation, Work, ranges::RangeSet, slice::Cutter,
+    Digest, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Time,
+    Violation, Work, ranges::RangeSet, slice::Cutter,
 };
 use crate::{
     Error, Result, Ticket,
@@ -23,76 +25,6 @@ const REMEMBERED_RELEASES: usize = 4096;
 /// Bounds the memory that one peer's pulls can take. Those with few token ranges need no count.
 const MAX_SPANS_PER_LINK: usize = 1 << 18;
 const FEW_SPANS: usize = 64;
-
-/// Why an offer's pages are free again.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Release {
-    /// Every reader got its bytes.
-    Delivered,
-    /// A reader gave its claim up, or its request failed.
-    Cancelled,
-    /// No live reader was heard from for a whole lease.
-    Expired,
-    /// The link to a reader closed.
-    PeerLost,
-    /// The offer was taken back on this side.
-    Withdrawn,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Offers {
-    open: BTreeMap<Ticket, Offer>,
-    released: VecDeque<(Ticket, Refusal)>,
-    /// The jobs inside their offer's pages, with how many threads each. These outlive the claim.
-    inside: BTreeMap<JobId, (Ticket, u32)>,
-}
-
-#[derive(Debug)]
-struct Offer {
-    pages: Arc<PageMap>,
-    only_for: Option<LinkId>,
-    /// The layers below this one are ready.
-    layers: u32,
-    /// When it lapses if no claim holds it.
-    expires: Time,
-    claims: BTreeSet<(LinkId, RequestId)>,
-    /// Claims that must end before the release, and those that have.
-    readers: u32,
-    ended: u32,
-    outcome: Release,
-    /// Set once it is over, while threads are still inside.
-    closing: bool,
-    threads_inside: u32,
-}
-
-#[derive(Debug)]
-pub(super) struct Claim {
-    ticket: Ticket,
-    readers: u32,
-    /// False while it waits for its offer to be made.
-    pub attached: bool,
-    pub pull: Option<Pull>,
-}
-
-#[derive(Debug)]
-pub(super) struct Pull {
-    pub plan: Arc<Plan>,
-    one_sided: bool,
-    pub checksum: bool,
-    coding: Option<Coding>,
-    pub asked: Time,
-    pub started: Option<Time>,
-    /// Absent when this side has nothing to do: the reader copies, and wants no checksum.
-    pub cutter: Option<Cutter>,
-    /// With failover, each slice that was sent: its lane, its number on that lane, and its pieces.
-    pub sent: Vec<(LaneId, u64, Range<u64>)>,
-    pub summed: RangeSet,
-    pub digest: Digest,
-    /// The layers that the reader has asked about, until it is answered.
-    pub check: Option<u32>,
-    pub done: bool,
-}
 
 impl Machine {
     /// Opens an offer whose layers below `layers` are ready. With `only_for`, tells that peer.

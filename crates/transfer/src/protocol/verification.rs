@@ -9,17 +9,6 @@ use super::{
 };
 use crate::Error;
 
-/// The verification of one pull's layers ahead of its end.
-#[derive(Debug, Default)]
-pub(super) struct LayerChecks {
-    /// They cost messages, so they begin only when someone waits for a layer.
-    wanted: bool,
-    /// The layers below this one are known to be right.
-    verified: u32,
-    /// The layers that the sender has been asked about.
-    asked: Option<u32>,
-}
-
 /// The receiver's side.
 impl Machine {
     /// From now on, reports the pull's layers as they become certain.

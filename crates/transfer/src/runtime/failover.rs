@@ -5,76 +5,24 @@
 
 use std::{io, sync::Arc, thread};
 
+use super::link::Failover;
 use super::{
     EngineRuntime,
-    links::{LaneSocket, Link},
+    link::{LaneSocket, Link},
     mailbox::Letter,
 };
 use crate::{
     Cause, Error,
     config::MAX_LANES,
-    link::{Redial, Rejoining, Resuming},
+    link::{Rejoining, Resuming},
     log::log,
-    os::clock::{self, Time},
+    os::clock,
     protocol::LaneId,
-    sync::Mutex,
     transport::Runtime,
 };
 
-/// How often an address that is down is tried again, while others work.
-const RETRY: Time = 1_000_000_000;
 /// Leaves room for every lane to be replaced while the old one is still open.
 const MAX_OPEN_LANES: usize = 4 * (1 + MAX_LANES);
-
-pub(super) struct Failover {
-    redial: Redial,
-    slots: usize,
-    state: Mutex<Repairs>,
-}
-
-struct Repairs {
-    /// When each address last failed, unless it has worked since.
-    failed_at: Vec<Option<Time>>,
-    control_address: usize,
-    control_failed: bool,
-    attempts: u32,
-    next_lane: u32,
-    /// Whether a thread is at work. Dialling blocks, so it cannot be a worker's.
-    running: bool,
-}
-
-impl Failover {
-    pub fn new(redial: Redial, slots: usize) -> Self {
-        let state = Repairs {
-            failed_at: redial.unreachable.iter().map(|down| down.then(clock::now)).collect(),
-            control_address: redial.control_address,
-            control_failed: false,
-            attempts: 0,
-            next_lane: slots as u32,
-            running: false,
-        };
-        Self { redial, slots, state: Mutex::new(state) }
-    }
-
-    /// All addresses from `first` on, but those that failed last.
-    fn by_promise(&self, first: usize) -> Vec<usize> {
-        let (state, count) = (self.state.lock(), self.redial.addresses.len());
-        let mut addresses: Vec<_> = (first..first + count).map(|at| at % count).collect();
-        addresses.sort_by_key(|&at| state.failed_at[at]);
-        addresses
-    }
-
-    /// The addresses to try for a slot: any if it is empty, and its own if its lane is elsewhere.
-    fn candidates(&self, link: &Link, slot: usize) -> Vec<usize> {
-        let home = self.redial.home_of(slot);
-        let at = link.lanes.lock().values().find(|lane| lane.slot == slot).map(|lane| lane.address);
-        let rested = self.state.lock().failed_at[home].is_none_or(|at| clock::now() >= at + RETRY);
-        match at {
-            None => self.by_promise(home),
-            Some(at) => Vec::from_iter((at != home && rested).then_some(home)),
-        }
-    }
-}
 
 /// The dialling side.
 impl EngineRuntime {

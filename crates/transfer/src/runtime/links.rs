@@ -1,72 +1,22 @@
 //! Opening and closing links.
 
 use std::{
-    collections::BTreeMap,
     io,
-    net::SocketAddr,
     sync::{Arc, OnceLock},
 };
 
-use super::{EngineRuntime, failover::Failover, liveness::Liveness, mailbox::Letter, state::State};
+use super::link::{LaneSocket, Link};
+use super::peer::PeerFacts;
+use super::{EngineRuntime, link::Failover, mailbox::Letter, state::State};
 use crate::{
     Cause, Error, Result, Transport,
-    layout::Route,
-    link::{self, Control, Established, Identity, NewLane, Socket},
+    link::{self, Control, Established, Identity, NewLane},
     log::log,
-    os::{clock::Time, fork::Process},
-    protocol::{Features, LaneId, LinkId, Machine, Message, Slice},
+    os::clock::Time,
+    protocol::{LaneId, LinkId, Machine, Message, Slice},
     sync::Mutex,
     transport::{Attached, Driver, Feed, Reader, Runtime},
 };
-
-/// An open link's resources.
-pub(super) struct Link {
-    pub facts: Arc<PeerFacts>,
-    pub features: Features,
-    pub control: Arc<Control>,
-    /// The lanes in use. Each one's worker owns its stream.
-    pub lanes: Mutex<BTreeMap<LaneId, LaneSocket>>,
-    pub liveness: Mutex<Liveness>,
-    /// On the dialling side of a link with failover.
-    pub failover: Option<Failover>,
-}
-
-#[derive(Clone)]
-pub(super) struct LaneSocket {
-    pub socket: Socket,
-    /// 0 for the express lane. A lane that replaces another takes its slot.
-    pub slot: usize,
-    /// Which of the peer's addresses it goes to, on the dialling side.
-    pub address: usize,
-}
-
-/// What a handle knows of its peer. It outlives the link, and so holds none of its resources.
-#[derive(Debug)]
-pub(crate) struct PeerFacts {
-    pub(super) link: LinkId,
-    pub(super) token: u128,
-    pub id: u128,
-    pub address: SocketAddr,
-    pub transport: Transport,
-    /// Whether the peer can send over TCP, whatever the transport.
-    pub has_lanes: bool,
-    pub shares_codebook: bool,
-    /// Whether a caller that waits for a pull can speed it up by copying.
-    pub caller_can_copy: bool,
-    pub clock_origin: u64,
-    pub inbound: Arc<Route>,
-    process: Process,
-    closed: OnceLock<Error>,
-}
-
-impl PeerFacts {
-    pub fn check_open(&self) -> Result<()> {
-        if !self.process.is_current() {
-            return Err(Error::Forked);
-        }
-        self.closed.get().map_or(Ok(()), |error| Err(error.clone()))
-    }
-}
 
 impl EngineRuntime {
     pub fn connect(self: &Arc<Self>, addresses: &[&str]) -> Result<Arc<PeerFacts>> {

@@ -5,7 +5,7 @@
 
 use std::{os::fd::AsFd, sync::Arc, time::Duration};
 
-use super::{EngineRuntime, links::Link};
+use super::{EngineRuntime, link::Link};
 use crate::{
     Cause, Error, Result,
     link::Socket,
@@ -25,16 +25,6 @@ const FAILOVER_PING: Duration = Duration::from_millis(300);
 const FAILOVER_UNANSWERED: u8 = 2;
 /// How long a link waits for a new control connection after its own has closed.
 const RESUME_PATIENCE: Duration = Duration::from_secs(3);
-
-/// Times are sums of ticks rather than readings of the clock, so that a pause of this process is
-/// not held against the peer.
-#[derive(Debug, Default)]
-pub(super) struct Liveness {
-    received: u64,
-    silent: Duration,
-    since_ping: Duration,
-    interrupted: Duration,
-}
 
 /// The express worker's timer for looking at the links.
 #[derive(Debug, Default)]

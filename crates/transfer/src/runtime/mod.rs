@@ -7,12 +7,15 @@
 mod acceptor;
 mod copying;
 mod failover;
+mod gpu_events;
 mod lifecycle;
+mod link;
 mod links;
 mod liveness;
 mod mailbox;
 mod metrics;
 mod notices;
+mod peer;
 mod readiness;
 mod requests;
 mod state;
@@ -20,7 +23,7 @@ mod status;
 mod worker;
 
 pub(crate) use acceptor::{MAX_HANDSHAKES, serve};
-pub(crate) use links::PeerFacts;
+pub(crate) use peer::PeerFacts;
 pub(crate) use requests::ClaimTerms;
 pub(crate) use state::EngineRuntime;
 pub(crate) use status::{OfferStatus, Patience, RequestStatus, Signal};

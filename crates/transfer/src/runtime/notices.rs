@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use super::links::PeerFacts;
+use super::peer::PeerFacts;
 use crate::{Ticket, layout::Span, sync::Watch};
 
 /// The most token ranges that unread notices may hold together.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    links::Link,
+    link::Link,
     mailbox::{Letter, Mailboxes},
     metrics::Metrics,
     notices::Notices,

@@ -2,8 +2,9 @@
 
 use std::{collections::HashSet, io, sync::Arc};
 
-use borsh::{BorshDeserialize, BorshSerialize};
+use borsh::BorshDeserialize;
 
+use super::interface::Advert;
 use super::{Listing, ONE_SIDED, Obstacle, OneSided, Reader, Transport, version1};
 use crate::{
     Result,
@@ -14,13 +15,6 @@ use crate::{
 
 /// A reason can hold a peer's text, so there may be any number of them.
 const MAX_ANNOUNCEMENTS: usize = 256;
-
-/// What one transport tells a peer, which skips names that it does not know.
-#[derive(BorshSerialize, BorshDeserialize)]
-pub(super) struct Advert {
-    pub name: String,
-    pub bytes: Vec<u8>,
-}
 
 /// One engine's one-sided transports, in order of preference.
 pub(crate) struct Transports {

@@ -4,7 +4,7 @@ use std::io;
 
 use borsh::BorshDeserialize;
 
-use super::{negotiation::Advert, same_host::Directions, ucx::Keys};
+use super::{interface::Advert, same_host::Directions, ucx::Keys};
 
 const WITHIN_A_HOST: [&str; 3] = ["cuda-ipc", "shm", "cma"];
 const UCX: [&str; 1] = ["ucx"];

@@ -1,17 +1,16 @@
 //! The texts to profile: plain or as records, from a file, stdin or the built-in sample.
 
+mod error;
 mod records;
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::PathBuf;
 
-use kvferry_model::Conversation;
-
 use crate::host::{self, MIB, MemoryError};
-
-/// The largest JSONL input. Every record is profiled, so far less is already days of work.
-const MAX_JSONL_BYTES: u64 = 256 * MIB;
+pub use error::TextError;
+use error::{MAX_JSONL_BYTES, Problem};
+pub(super) use records::Body;
 
 /// Where text comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,12 +43,6 @@ pub struct TextOptions {
     pub chat: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Body {
-    Plain(String),
-    Conversation { conversation: Conversation, is_share_gpt: bool },
-}
-
 /// What a source held.
 pub(super) enum Contents {
     Text(String),
@@ -67,32 +60,6 @@ impl Contents {
             Self::Records(bodies) => bodies.iter().map(bytes).max().unwrap_or(0),
         }
     }
-}
-
-/// A source could not be read as text.
-#[derive(Debug, thiserror::Error)]
-#[error("cannot read {name}: {problem}")]
-pub struct TextError {
-    name: String,
-    problem: Problem,
-}
-
-#[derive(Debug, thiserror::Error)]
-enum Problem {
-    #[error("{0}; --text takes a text or JSONL file, or - for stdin")]
-    Io(#[from] io::Error),
-    #[error(transparent)]
-    Encoding(#[from] kvferry_files::EncodingError),
-    #[error(transparent)]
-    Memory(#[from] MemoryError),
-    #[error("JSONL is limited to {} MiB; keep the records you need", MAX_JSONL_BYTES / MIB)]
-    TooLarge,
-    #[error("{0}; mend the JSON, or pass --text-format plain to profile the file as it stands")]
-    Json(#[from] serde_json::Error),
-    #[error("row {0} does not have as many cells as the header; put texts in double quotes")]
-    RaggedRow(usize),
-    #[error("record {record} {fault} among its fields {fields:.40?}; {}", records::EXPECTED)]
-    Record { record: usize, fault: &'static str, fields: Vec<String> },
 }
 
 impl TextSource {

@@ -6,14 +6,11 @@ use kvferry_model::Conversation;
 use serde_json::value::RawValue;
 use serde_json::{Deserializer, Map, Value};
 
-use super::{Body, Problem};
+use super::error::Problem;
 
 /// Where a record's text may be, in order of preference. `context` is LongBench's.
 const TEXT_FIELDS: [&str; 7] =
     ["messages", "text", "prompt", "content", "conversations", "conversation", "context"];
-
-pub(super) const EXPECTED: &str = "a record needs a \"text\", \"prompt\", \"content\" or \"context\" \
-    string, or \"messages\" or \"conversations\" with their roles; --text-field names another field";
 
 fn values(text: &str) -> impl Iterator<Item = serde_json::Result<Value>> {
     Deserializer::from_str(text).into_iter()
@@ -138,6 +135,12 @@ fn field<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
         |(key, value): (&String, _)| key.trim().eq_ignore_ascii_case(name).then_some(value);
     let found = record.get(name).or_else(|| record.as_object()?.iter().find_map(loosely));
     found.filter(|value| !value.is_null())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Body {
+    Plain(String),
+    Conversation { conversation: Conversation, is_share_gpt: bool },
 }
 
 #[cfg(test)]

@@ -14,7 +14,8 @@ pub(crate) use device::Device;
 pub use event::CudaStream;
 pub(crate) use event::Event;
 pub(crate) use ipc::IpcHandle;
-pub(crate) use staging::{STAGING_BYTES, Staging};
+pub(crate) use pinned::STAGING_BYTES;
+pub(crate) use staging::Staging;
 
 /// The names of the GPUs, or why none can be used.
 pub(crate) fn names() -> io::Result<Vec<String>> {

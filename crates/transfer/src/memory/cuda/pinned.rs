@@ -6,6 +6,9 @@ use cudarc::driver::sys as driver;
 
 use super::check;
 
+/// Enough that a launch costs little beside its copy. A larger piece gets a larger buffer.
+pub(crate) const STAGING_BYTES: usize = 4 << 20;
+
 /// It is made and dropped with its device entered.
 #[derive(Debug)]
 pub(super) struct Pinned {

@@ -8,9 +8,6 @@ use crate::{
     memory::{Mode, Pool, RangeLock, locate},
 };
 
-/// Enough that a launch costs little beside its copy. A larger piece gets a larger buffer.
-pub(crate) const STAGING_BYTES: usize = 4 << 20;
-
 /// A pinned buffer and a stream, on loan from their device. A copy runs while its caller does
 /// something else, and whatever next uses the buffer, or drops it, first waits for that copy.
 pub(crate) struct Staging {

@@ -4,8 +4,9 @@ use rand::{Rng, seq::IteratorRandom};
 
 use super::{
     node::Node,
+    scenario::TICK,
     wire::{ACTORS, LANES, LaneState},
-    world::{TICK, World},
+    world::World,
 };
 use crate::{
     Error,

@@ -8,12 +8,14 @@
 mod directory;
 mod faults;
 mod node;
+mod scenario;
 mod wire;
 mod world;
 
 use std::{collections::BTreeMap, panic::catch_unwind};
 
-use world::{Scenario, World};
+use scenario::Scenario;
+use world::World;
 
 const FAULTY: Scenario = Scenario { faults: true, short_leases: true, shortcut: false };
 

@@ -10,7 +10,7 @@ use rand::{Rng, rngs::SmallRng, seq::SliceRandom};
 
 use super::{
     directory::Table,
-    world::{Scenario, TICK},
+    scenario::{Scenario, TICK},
 };
 use crate::{
     Layout, PageOrder, PagedCache, Pages, Result, Ticket,

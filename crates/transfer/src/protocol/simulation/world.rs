@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
 
+use super::scenario::{Scenario, TICK};
 use super::{
     directory::Directory,
     node::{LAYERS, Node},
@@ -19,20 +20,9 @@ use crate::{
 };
 
 const NODES: usize = 3;
-/// The shortest lease that an engine allows.
-pub const TICK: Time = 10_000_000;
 const STEPS: usize = 250;
 /// Within this time of being asked, the shortcut calls a pull a success.
 const SHORTCUT: Time = 2 * TICK;
-
-#[derive(Debug, Clone, Copy)]
-pub struct Scenario {
-    pub faults: bool,
-    pub short_leases: bool,
-    /// A fault that the simulation must find. Within a host a quick pull succeeds without a word
-    /// from the sender, which in return keeps the pages of an offer that is cut short a little longer.
-    pub shortcut: bool,
-}
 
 pub struct World {
     pub rng: SmallRng,

@@ -13,9 +13,9 @@ use std::{
 };
 
 use super::{
-    fabric::PoolKey,
     ffi::{self, Handle, RequestParams, Status},
     gather,
+    keys::PoolKey,
     worker::Worker,
 };
 use crate::{

@@ -6,7 +6,7 @@
 use std::{collections::HashMap, io, slice, sync::Arc};
 
 use super::{
-    fabric::Context,
+    context::Context,
     ffi::{self, Handle, Received, RequestParams, Status},
 };
 use crate::{layout::Segment, memory::scatter, sync::Mutex};

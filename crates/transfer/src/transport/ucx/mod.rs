@@ -1,9 +1,11 @@
 //! One-sided reads through UCX: RDMA where there is a card, and UCX's own lanes elsewhere.
 
+mod context;
 mod endpoint;
 mod fabric;
 mod ffi;
 mod gather;
+mod keys;
 mod progress;
 mod worker;
 
@@ -11,8 +13,8 @@ use std::{io, sync::Arc};
 
 use borsh::BorshDeserialize;
 use fabric::Fabric;
-pub(super) use fabric::Keys;
 pub(crate) use fabric::version;
+pub(super) use keys::Keys;
 use progress::{Progress, UcxReader};
 
 use super::{Obstacle, OneSided, Reader};

@@ -14,7 +14,7 @@ use std::{
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{
-    fabric::Context,
+    context::Context,
     ffi::{self, Handle, Ucp},
     gather::{self, Gatherer},
 };

@@ -1,0 +1,96 @@
+//! The machine's state and outputs. `receiver`, `sender`, `verification` and `lanes` change them.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
+
+use super::ids::{JobId, LaneId, LinkId, RequestId};
+use super::limits::Limits;
+use super::message::Message;
+use super::offers::Release;
+use super::request::Landing;
+use super::slice::Queue;
+use super::terms::LinkTerms;
+use super::{
+    offers::{Claim, Offers},
+    ranges::RangeSet,
+    request::Request,
+};
+use crate::{
+    Result, Ticket,
+    layout::{PageMap, Span},
+    os::clock::Time,
+};
+
+#[derive(Debug)]
+pub(crate) enum Output {
+    Send(LinkId, Message),
+    /// This queue has gained a job.
+    Wake(Queue),
+    /// All layers below this one have landed, and are as right as those of a finished pull.
+    Landed(RequestId, u32),
+    /// Once for each claim. Nothing writes to its pages any more.
+    Ended(RequestId, Result<Landing>),
+    /// Once for each offer. No success depends on its pages any more.
+    Released(Ticket, Release),
+    Notice(LinkId, Ticket, Vec<Span>),
+    /// Peers that can see an [`OfferDirectory`], or only this link's, may read these pages.
+    Publish(Ticket, Arc<PageMap>, Option<LinkId>),
+    /// Undoes a publication. It must take effect before any later output does.
+    Retract(Ticket),
+    /// Stop using this lane, and call [`Machine::lose_lane`] if that is yet to be done.
+    CloseLane(LinkId, LaneId),
+}
+
+/// Leave to touch a job's pages, until it is handed to [`Machine::leave`].
+#[derive(Debug)]
+#[must_use]
+pub(crate) struct Entry(pub(super) JobId);
+
+impl Entry {
+    pub fn job(&self) -> JobId {
+        self.0
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) terms: LinkTerms,
+    pub(super) last_heard: Time,
+    pub(super) next_heartbeat: Time,
+    /// The peer's claims on our offers.
+    pub(super) claims: BTreeMap<RequestId, Claim>,
+    pub(super) lanes: Lanes,
+    /// The tickets of our last claims to end, which the peer's directory may not reflect yet.
+    pub(super) just_ended: VecDeque<Ticket>,
+    /// Claims that only serve as a round trip, each with the request that it is for.
+    pub(super) probes: BTreeMap<RequestId, RequestId>,
+}
+
+/// One engine's offers, claims and links. The maps are ordered, so a seeded run repeats.
+#[derive(Debug)]
+pub(crate) struct Machine {
+    pub(super) limits: Limits,
+    pub(super) links: BTreeMap<LinkId, Link>,
+    pub(super) offers: Offers,
+    pub(super) requests: BTreeMap<RequestId, Request>,
+    pub(super) next_request: RequestId,
+    pub(super) queues: BTreeMap<Queue, VecDeque<JobId>>,
+    /// No timer is due before this. It may be early, never late.
+    pub(super) timer: Option<Time>,
+    pub(super) outputs: VecDeque<Output>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lanes {
+    pub(super) open: BTreeMap<LaneId, Lane>,
+    pub(super) closed: RangeSet,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Lane {
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    pub(super) closed_by_peer: bool,
+}
