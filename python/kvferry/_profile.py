@@ -66,7 +66,7 @@ def profile(
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     on_gpu, precision = device.type == "cuda", str(model.dtype).removeprefix("torch.")
-    circumstances = {
+    run_info = {
         "model": f"{model.name_or_path or type(model).__name__} (transformers, {precision})",
         "machine": f"{torch.cuda.get_device_name(device)}, " if on_gpu else "",
         "corpus": "a text, first tokens" if isinstance(text, str) else "given token ids",
@@ -76,7 +76,7 @@ def profile(
         "peak_alloc_mib": torch.cuda.max_memory_allocated(device) / _MIB if on_gpu else resident,
         "peak_reserved_mib": torch.cuda.max_memory_reserved(device) / _MIB if on_gpu else resident,
     }
-    written = recorder.finish(json.dumps(circumstances), out, rows)
+    written = recorder.finish(json.dumps(run_info), out, rows)
     if written is None:
         raise ValueError(f"{type(model).__name__} ran no attention layer that can be observed")
     summary, failure = written

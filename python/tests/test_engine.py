@@ -148,3 +148,18 @@ def test_every_setting_reaches_the_engine_and_both_sides_list_their_peers():
         Engine(layout(), [cache()], congestion_control="none such")
     with pytest.raises(ValueError, match="peer_timeout"):
         Engine(layout(), [cache()], peer_timeout=0)
+
+
+def test_an_argument_of_the_wrong_type_says_what_is_wanted():
+    layout = kvferry.Layout.paged("m", "bf16", layers=1, kv_heads=1, head_bytes=32, pages=2)
+    pools = [kvferry.Pool.shared(layout.pool_bytes())]
+    with kvferry.Engine(layout, pools) as engine, kvferry.Engine(layout, pools) as other:
+        peer, pages = other.connect(engine.address), kvferry.Pages([0])
+        for call, wanted in [
+            (lambda: engine.offer([0, 1]), "pages must be a Pages, or a list of them; got list"),
+            (lambda: peer.pull("0" * 32, pages, codec=8), "codec must be a Codec"),
+            (lambda: kvferry.Engine(layout, pools, secret=1), "secret must be a str or bytes"),
+            (lambda: kvferry.CompletionQueue().watch(pages, key=1), "a Transfer or an Offer"),
+        ]:
+            with pytest.raises(TypeError, match=wanted):
+                call()

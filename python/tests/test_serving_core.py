@@ -36,7 +36,7 @@ assert "kvferry._serving.sender" in sys.modules and not {"vllm", "torch"} & sys.
         ({"host": "0.0.0.0"}, "address at which"),
         ({"host": "prefill-0"}, "an IP address, a network or auto"),
         ({"host": "auto"}, "KVFERRY_SECRET"),
-        ({"codec": "zip"}, "is no codec"),
+        ({"codec": "zip"}, "is not a codec"),
         ({"codec": "int4", "ucx": "always"}, "on ucx"),
         ({"ucx": "yes"}, "auto, never or always"),
         ({"lease_s": 0}, "at least"),

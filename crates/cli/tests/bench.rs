@@ -255,7 +255,7 @@ fn bad_requests_are_refused_and_keep_the_old_result() {
     place.write("out.json", "old");
     place.write("blank", "\r\n");
     for (flags, status, reason) in [
-        ("--codec zip", 2, "is no codec"),
+        ("--codec zip", 2, "is not a codec"),
         ("--codec int8 --transport shm", 2, "acts only on tcp"),
         ("--codec int8 --bytes-per-token 100", 1, "multiple of 16"),
         ("--gpu 9999 --tokens 16 --pool-mib 8", 1, "GPU 9999"),

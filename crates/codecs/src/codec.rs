@@ -77,10 +77,10 @@ impl fmt::Display for Codec {
     }
 }
 
-/// A name that is no codec's.
+/// A name that is not a codec's.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "{0:?} is no codec; use raw, lossless, fp8, int8 or int4, guided with a profile, or calibrated with a codebook"
+    "{0:?} is not a codec; use raw, lossless, fp8, int8 or int4, guided with a profile, or calibrated with a codebook"
 )]
 pub struct UnknownCodec(String);
 

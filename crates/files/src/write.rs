@@ -22,7 +22,7 @@ fn remedy(cause: &io::Error) -> &'static str {
     if matches!(cause.kind(), StorageFull | QuotaExceeded) { "free some space, or " } else { "" }
 }
 
-/// Fails now if [`write_atomically`] would fail later for want of a folder or of permission.
+/// Fails now if [`write_atomically`] would fail later because a folder or a permission is missing.
 ///
 /// Creates missing folders, and leaves an existing file as it is.
 pub fn check_writable(path: &Path) -> Result<(), WriteError> {

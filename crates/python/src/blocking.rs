@@ -21,7 +21,7 @@ pub(crate) fn duration(seconds: f64) -> PyResult<Duration> {
         return Ok(Duration::MAX);
     }
     Duration::try_from_secs_f64(seconds)
-        .map_err(|_| invalid(format!("{seconds} is no time in seconds")))
+        .map_err(|_| invalid(format!("{seconds} is not a valid number of seconds")))
 }
 
 /// Calls `wait` with short timeouts until it answers, or `timeout` has passed.

@@ -7,16 +7,23 @@ use pyo3::prelude::*;
 
 use crate::{
     blocking,
-    errors::{invalid, raise},
+    errors::{invalid, raise, wrong_type},
     requests::{Offer, Transfer},
 };
 
-#[derive(FromPyObject)]
 enum Request<'py> {
-    #[pyo3(annotation = "Transfer")]
     Transfer(Bound<'py, Transfer>),
-    #[pyo3(annotation = "Offer")]
     Offer(Bound<'py, Offer>),
+}
+
+impl<'py> FromPyObject<'_, 'py> for Request<'py> {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let transfer = given.cast::<Transfer>().map(|it| Self::Transfer(it.to_owned()));
+        (transfer.or_else(|_| given.cast::<Offer>().map(|it| Self::Offer(it.to_owned()))))
+            .map_err(|_| wrong_type("only a Transfer or an Offer can be watched", &given))
+    }
 }
 
 #[pyclass(frozen, module = "kvferry._native")]

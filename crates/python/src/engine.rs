@@ -11,7 +11,7 @@ use pyo3::{prelude::*, types::PyTuple};
 use crate::{
     blocking::{self, Handle, duration, interruptible_if_large},
     codebook::Codebook,
-    errors::{invalid, raise},
+    errors::{invalid, raise, wrong_type},
     layout::{CodecChoice, Layout, PageLists},
     memory::{Pool, cuda_stream},
     pins::{Pin, PinCheck},
@@ -19,12 +19,15 @@ use crate::{
     transforms::{PythonTransforms, Shared},
 };
 
-#[derive(FromPyObject)]
-enum Secret {
-    #[pyo3(annotation = "str")]
-    Text(String),
-    #[pyo3(annotation = "bytes")]
-    Bytes(Vec<u8>),
+struct Secret(Vec<u8>);
+
+impl FromPyObject<'_, '_> for Secret {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let bytes = given.extract().map(String::into_bytes).or_else(|_| given.extract());
+        bytes.map(Self).map_err(|_| wrong_type("secret must be a str or bytes", &given))
+    }
 }
 
 #[pyclass(frozen, module = "kvferry")]
@@ -84,10 +87,7 @@ impl Engine {
     ) -> PyResult<Self> {
         let mut config = Config::default();
         config.listen = listen.unwrap_or(config.listen);
-        config.secret = secret.map(|secret| match secret {
-            Secret::Text(text) => text.into(),
-            Secret::Bytes(bytes) => bytes,
-        });
+        config.secret = secret.map(|secret| secret.0);
         config.allow_unauthenticated = allow_unauthenticated;
         let tls = tls.map(|[chain, key, authority]| Tls::from_pem(&chain, &key, &authority));
         config.tls = tls.transpose().map_err(raise)?;
@@ -96,7 +96,7 @@ impl Engine {
             "auto" => Ucx::Auto,
             "never" => Ucx::Never,
             "always" => Ucx::Always,
-            _ => return Err(invalid("ucx is auto, never or always")),
+            _ => return Err(invalid("ucx must be auto, never or always")),
         };
         config.threads = threads.unwrap_or(config.threads);
         config.connections = connections.unwrap_or(config.connections);
@@ -168,7 +168,9 @@ impl Engine {
         let ticket = ticket.map_or_else(|| Ok(Ticket::random()), str::parse).map_err(raise)?;
         let stream = stream.map(cuda_stream).transpose()?;
         if layer_by_layer && stream.is_some() {
-            return Err(invalid("layer by layer, give the stream to mark_ready"));
+            return Err(invalid(
+                "with layer_by_layer=True, pass the stream to mark_ready and not to offer",
+            ));
         }
         let mut options = OfferOptions::default();
         options.layer_by_layer = layer_by_layer || stream.is_some();

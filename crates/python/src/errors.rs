@@ -28,3 +28,8 @@ pub(crate) fn raise(error: Error) -> PyErr {
     };
     Python::attach(make).unwrap_or_else(|failure: PyErr| failure)
 }
+
+pub(crate) fn wrong_type(expected: &str, given: &Bound<'_, PyAny>) -> PyErr {
+    let name = given.get_type().name().map(|name| name.to_string()).unwrap_or_default();
+    pyo3::exceptions::PyTypeError::new_err(format!("{expected}; got {name}"))
+}

@@ -10,7 +10,7 @@ use pyo3::{
 };
 
 use crate::{
-    errors::{invalid, raise},
+    errors::{invalid, raise, wrong_type},
     shape::PagedShape,
 };
 
@@ -67,7 +67,7 @@ impl Region {
             "key_columns_f32" => Content::KeyColumnsF32,
             _ => {
                 return Err(invalid(
-                    "content is unknown, exact, packed, keys, values, keys_and_values or \
+                    "content must be unknown, exact, packed, keys, values, keys_and_values or \
                      key_columns; the last four may end in _f16 or _f32",
                 ));
             }
@@ -163,21 +163,21 @@ impl Pages {
     }
 }
 
-#[derive(FromPyObject)]
-pub(crate) enum PageLists<'py> {
-    #[pyo3(annotation = "Pages")]
-    One(Bound<'py, Pages>),
-    #[pyo3(annotation = "Sequence[Pages]")]
-    Several(Vec<Bound<'py, Pages>>),
+pub(crate) struct PageLists<'py>(Vec<Bound<'py, Pages>>);
+
+impl<'py> FromPyObject<'_, 'py> for PageLists<'py> {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let one = given.cast::<Pages>().map(|pages| vec![pages.to_owned()]);
+        let lists = one.or_else(|_| given.extract());
+        lists.map(Self).map_err(|_| wrong_type("pages must be a Pages, or a list of them", &given))
+    }
 }
 
 impl PageLists<'_> {
     pub fn to_vec(&self) -> Vec<engine::Pages> {
-        let lists = match self {
-            Self::One(pages) => std::slice::from_ref(pages),
-            Self::Several(lists) => lists,
-        };
-        lists.iter().map(|pages| pages.get().0.clone()).collect()
+        self.0.iter().map(|pages| pages.get().0.clone()).collect()
     }
 }
 
@@ -208,12 +208,19 @@ impl Codec {
     }
 }
 
-#[derive(FromPyObject)]
 pub(crate) enum CodecChoice<'py> {
-    #[pyo3(annotation = "Codec")]
     Made(Bound<'py, Codec>),
-    #[pyo3(annotation = "str")]
     Named(String),
+}
+
+impl<'py> FromPyObject<'_, 'py> for CodecChoice<'py> {
+    type Error = PyErr;
+
+    fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+        let made = given.cast::<Codec>().map(|codec| Self::Made(codec.to_owned()));
+        (made.or_else(|_| given.extract().map(Self::Named)))
+            .map_err(|_| wrong_type("codec must be a Codec, or the name of one", &given))
+    }
 }
 
 impl CodecChoice<'_> {

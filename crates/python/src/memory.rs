@@ -33,7 +33,9 @@ impl Pool {
     #[new]
     fn new(buffer: &Bound<'_, PyAny>) -> PyResult<Self> {
         if !buffer.hasattr("__dlpack__")? {
-            return Err(invalid("a pool is a tensor, an array or another object with __dlpack__"));
+            return Err(invalid(
+                "a pool must be a tensor, an array or another object with __dlpack__",
+            ));
         }
         let imported = from_dlpack(buffer.as_borrowed(), None, Some(false))?;
         if imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED) {
@@ -85,7 +87,9 @@ impl Pool {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         if self.on_gpu {
-            return Err(PyAttributeError::new_err("a pool on a GPU is no NumPy array"));
+            return Err(PyAttributeError::new_err(
+                "a pool on a GPU cannot be viewed as a NumPy array",
+            ));
         }
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;

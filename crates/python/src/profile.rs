@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use kvferry_files::{write_atomically, write_json};
 use kvferry_jobs::host;
-use kvferry_jobs::profile::{self as job, AttentionInputs, Circumstances, Heads};
+use kvferry_jobs::profile::{self as job, AttentionInputs, Heads, RunInfo};
 use pyo3::{exceptions::PyOSError, prelude::*};
 
 use crate::errors::invalid;
@@ -65,11 +65,11 @@ impl Recorder {
     fn finish(
         &mut self,
         py: Python<'_>,
-        circumstances: &str,
+        run_info: &str,
         out: Option<PathBuf>,
         rows: Option<PathBuf>,
     ) -> PyResult<Option<(String, Option<PyErr>)>> {
-        let mut run: Circumstances = serde_json::from_str(circumstances).map_err(invalid)?;
+        let mut run: RunInfo = serde_json::from_str(run_info).map_err(invalid)?;
         run.machine = format!("{}{}", run.machine, host::describe());
         let recorder = self.0.take();
         py.detach(|| {

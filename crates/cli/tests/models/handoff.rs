@@ -65,7 +65,7 @@ fn handoff_refuses_before_the_weights_are_needed() {
         ("--ctx 4090 --out o.json", 1, "beyond the 4096 positions"),
         ("--ctx 0 --out o.json", 2, "--ctx"),
         ("--ctx 64 --out text.txt", 2, "is an input"),
-        ("--ctx 64 --out o.json --codec zip", 2, "is no codec"),
+        ("--ctx 64 --out o.json --codec zip", 2, "is not a codec"),
         ("--ctx 64 --out o.json --codec guided", 2, "needs an attention profile"),
         ("--ctx 64 --out o.json --codec guided --profile text.txt", 1, "not JSON"),
     ] {

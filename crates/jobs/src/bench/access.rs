@@ -7,7 +7,7 @@ use kvferry_transfer::{Codebook, Config, Tls, Ucx};
 use super::Transport;
 
 /// How long one side waits for the other's next step.
-pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// An offer may lie unclaimed for all of a run, and ends with its link.
 const LEASE: Duration = Duration::from_secs(30 * 24 * 3600);

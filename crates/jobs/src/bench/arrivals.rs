@@ -12,7 +12,7 @@ use kvferry_transfer::{CompletionQueue, Outcome};
 use super::cache::Request;
 use super::error::Result;
 use super::geometry::Ids;
-use super::load::{Due, MAX_SPAN};
+use super::load::{MAX_SPAN, ScheduledRequest};
 use super::rotation::{Rotation, Side, Stream};
 use super::session::{Link, Session, Times};
 
@@ -43,7 +43,7 @@ impl FreePages {
 pub(super) fn on_schedule(
     session: &Session,
     links: &[Link],
-    schedule: &[Due],
+    schedule: &[ScheduledRequest],
     progress: &dyn Fn(f64),
 ) -> Result<(Vec<TransferRow>, usize)> {
     let mut cursors =
@@ -74,7 +74,7 @@ pub(super) fn on_schedule(
         while ended < schedule.len() {
             checked.try_iter().try_for_each(|pages| pages.map(|pages| free.give(pages)))?;
             let mut pause = LONGEST_PAUSE;
-            if let Some(&Due { at, tokens, sender }) = schedule.get(started) {
+            if let Some(&ScheduledRequest { at, tokens, sender }) = schedule.get(started) {
                 let (cursor, now) = (&mut cursors[sender], Instant::now());
                 if now < clock + at {
                     pause = pause.min(clock + at - now);
@@ -98,7 +98,7 @@ pub(super) fn on_schedule(
                 let Outcome::Transfer(receipt) = completion.outcome else { continue };
                 let index = completion.key as usize;
                 let (request, held, _) = running.remove(&index).expect("it ends only once");
-                let Due { at, tokens, sender } = schedule[index];
+                let ScheduledRequest { at, tokens, sender } = schedule[index];
                 let (asked, total) = (wall + at, now - (clock + at));
                 let times = Times { asked, held, total, receipt: receipt? };
                 rows[index] = session.row(index, &links[sender], tokens, &times);

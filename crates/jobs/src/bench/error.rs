@@ -29,10 +29,14 @@ pub enum Error {
     #[error("listening beyond loopback needs a secret, TLS or an explicit opt-out")]
     Unguarded,
     /// The address belongs to an engine that takes no sweep at present.
-    #[error("{0} is busy with another client, or is no `kvferry bench --listen`; try again later")]
+    #[error(
+        "{0} is busy with another client, or is not a `kvferry bench --listen`; try again later"
+    )]
     Busy(String),
     /// The listener's messages are not this release's.
-    #[error("{0} is no `kvferry bench --listen` of this release; run the same one on both hosts")]
+    #[error(
+        "{0} is not a `kvferry bench --listen` of this release; run the same one on both hosts"
+    )]
     OtherRelease(String),
     /// The connection failed before the first request.
     #[error("the set-up with the other side broke off: {0}")]

@@ -11,7 +11,7 @@ use kvferry_transfer::{
     Release,
 };
 
-use super::access::PATIENCE;
+use super::access::TIMEOUT;
 use super::cache::Cache;
 use super::error::{Error, Result};
 use super::order::{self, MESSAGE_TIME, Order, PURPOSE, Reply};
@@ -33,7 +33,7 @@ pub struct Listener {
 
 /// How one client's visit ended.
 #[derive(Debug)]
-pub struct Visit {
+pub struct ClientOutcome {
     /// Where it came from.
     pub client: SocketAddr,
     /// Whether it got all of its sweep.
@@ -71,11 +71,11 @@ impl Listener {
     }
 
     /// Serves for ever, whatever clients do.
-    pub fn serve(self, mut report: impl FnMut(Visit)) -> ! {
+    pub fn serve(self, mut report: impl FnMut(ClientOutcome)) -> ! {
         loop {
             let call = self.port.next_call();
             let client = call.address();
-            report(Visit { client, outcome: self.admit(call).and_then(Service::serve) });
+            report(ClientOutcome { client, outcome: self.admit(call).and_then(Service::serve) });
         }
     }
 
@@ -124,7 +124,7 @@ impl Service {
         let (this, links) = (&self, &self.order.links);
         let all_came = || Some(self.engine.peers()).filter(|peers| peers.len() >= links.len());
         let clients = poll(MESSAGE_TIME * links.len() as u32, all_came)
-            .ok_or(Error::OtherSide("ordered a sweep and did not come for it"))?;
+            .ok_or(Error::OtherSide("asked for a sweep and then did not connect"))?;
         thread::scope(|scope| {
             if let Some(tokens) = self.order.beside {
                 // It ends when the link closes. The client reports a failure before then.
@@ -139,7 +139,7 @@ impl Service {
             let outcome = streams.into_iter().try_for_each(|it| it.join().expect("none panics"));
             if outcome.is_ok() {
                 // The last confirmation may still be on its way, so the client hangs up first.
-                poll(PATIENCE, || (!clients[0].is_connected()).then_some(()));
+                poll(TIMEOUT, || (!clients[0].is_connected()).then_some(()));
             }
             clients.iter().for_each(Peer::close);
             outcome
@@ -222,7 +222,7 @@ mod tests {
                 Some(order) => order::send(call, &order).unwrap(),
                 None => order::send(call, &"hello").unwrap(),
             }
-            let reply = order::receive(call, PATIENCE).unwrap();
+            let reply = order::receive(call, TIMEOUT).unwrap();
             assert!(matches!(&reply, Reply::Refused(why) if why.contains(reason)), "{reply:?}");
             assert!(ended.recv().unwrap().is_err());
         }

@@ -27,7 +27,7 @@ pub struct Load {
 
 /// One request of a load.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Due {
+pub(super) struct ScheduledRequest {
     pub at: Duration,
     pub tokens: u32,
     pub sender: usize,
@@ -35,7 +35,7 @@ pub(super) struct Due {
 
 impl Load {
     /// Checks the limits, and draws the arrivals.
-    pub(super) fn schedule(&self) -> Result<Vec<Due>> {
+    pub(super) fn schedule(&self) -> Result<Vec<ScheduledRequest>> {
         let Traffic { lengths, rate, requests, .. } = &self.traffic;
         require(
             (1..=MAX_SENDERS).contains(&self.senders),
@@ -54,7 +54,7 @@ impl Load {
             lengths.longest() <= MAX_TOKENS.into(),
             format_args!("a request has 1 to {MAX_TOKENS} tokens, not {}", lengths.longest()),
         )?;
-        let due = self.traffic.arrivals().into_iter().map(|it| Due {
+        let due = self.traffic.arrivals().into_iter().map(|it| ScheduledRequest {
             at: Duration::from_secs_f64(it.at_s),
             tokens: it.tokens as u32,
             sender: it.sender as usize % self.senders,
@@ -63,7 +63,11 @@ impl Load {
     }
 
     /// The result's entry and its notes, given the seconds that each request took.
-    pub(super) fn describe(&self, schedule: &[Due], took: &[f64]) -> (transfer::Load, Vec<String>) {
+    pub(super) fn describe(
+        &self,
+        schedule: &[ScheduledRequest],
+        took: &[f64],
+    ) -> (transfer::Load, Vec<String>) {
         let Self { senders, traffic: Traffic { rate, seed, requests, .. } } = *self;
         let first = schedule[0].at.as_secs_f64();
         // `end` is that of all requests so far, and `idle` the last one that found none open.

@@ -33,7 +33,7 @@ pub use error::Error;
 pub use kvferry_model::CacheDtype;
 pub use kvferry_transfer::{Codebook, Tls};
 pub use limits::MAX_SENDERS;
-pub use listener::{Listener, Visit};
+pub use listener::{ClientOutcome, Listener};
 pub use load::Load;
 pub(crate) use pattern::fill as fill_with_pattern;
 pub use receiver::{Sender, run};

@@ -70,7 +70,7 @@ impl Order {
                 && self.pools.iter().all(is_pool)
                 && (1..=MAX_SENDERS).contains(&self.links.len())
                 && (1..=MAX_AHEAD).contains(&self.ahead),
-            "the order is past the listener's limits",
+            "the sweep is past the listener's limits",
         )?;
         match self.pools.iter().find(|pool| geometry.bytes(pool) <= budget) {
             Some(pool) => Ok((geometry, pool.clone())),

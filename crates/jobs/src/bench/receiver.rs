@@ -30,7 +30,7 @@ pub enum Sender {
 
 /// Runs a sweep. `progress` is told the share that is done, from 0 to 1.
 ///
-/// A load's senders are dealt out over `ends`, each with a link of its own.
+/// A load's senders are spread over `ends`, each with a link of its own.
 pub fn run(
     sweep: &Sweep,
     ends: Vec<Sender>,

@@ -9,7 +9,7 @@ use kvferry_kernels::on_this_thread;
 use kvferry_results::transfer::TransferRow;
 use kvferry_transfer::{Codec, Engine, Peer, Pull, Receipt, Ticket};
 
-use super::access::PATIENCE;
+use super::access::TIMEOUT;
 use super::cache::{Cache, Request};
 use super::error::{Error, Result};
 use super::geometry::{Extent, Ids};
@@ -81,7 +81,7 @@ impl Session<'_> {
     }
 
     pub fn await_offer(&self, cursor: &Cursor) -> Result<()> {
-        let offered = self.is_offered(cursor, PATIENCE)?;
+        let offered = self.is_offered(cursor, TIMEOUT)?;
         offered.then_some(()).ok_or(Error::OtherSide("has stopped answering"))
     }
 
@@ -96,7 +96,7 @@ impl Session<'_> {
             .prompt_tokens(tokens)
             .checksum(self.sweep.checksum)
             .codec(self.codec.clone())
-            .timeout(PATIENCE + Duration::from_secs(bytes / SLOWEST_LINK));
+            .timeout(TIMEOUT + Duration::from_secs(bytes / SLOWEST_LINK));
         Ok((Request { tokens, from: at.from.take(geometry, tokens), to }, offer.1, pull))
     }
 

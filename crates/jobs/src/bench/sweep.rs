@@ -150,7 +150,7 @@ impl Sweep {
         )?;
         require(
             schedule.is_none() || (self.gap.is_zero() && self.beside.is_none()),
-            "a load has no gap, and no request beside it",
+            "--rate goes with neither --gap nor --beside",
         )?;
         let geometry = Geometry::new(&self.shape)?;
         require(

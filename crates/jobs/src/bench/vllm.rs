@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Sweep;
 use super::error::{Error, Result, require};
-use super::load::Due;
+use super::load::ScheduledRequest;
 use crate::host;
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -103,7 +103,11 @@ impl Servers {
     }
 
     /// Each open request has a thread.
-    fn on_schedule(&self, schedule: &[Due], progress: &dyn Fn(f64)) -> Result<Vec<TransferRow>> {
+    fn on_schedule(
+        &self,
+        schedule: &[ScheduledRequest],
+        progress: &dyn Fn(f64),
+    ) -> Result<Vec<TransferRow>> {
         if self.decode.nixl_totals()?.is_some() {
             return Err(self.decode.fault(
                 "runs NixlConnector, whose totals cannot be split among requests that overlap; \
@@ -121,7 +125,7 @@ impl Servers {
                     rows[index] = row?;
                     ended += 1;
                     progress(ended as f64 / schedule.len() as f64);
-                } else if let Some(&Due { at, tokens, sender }) = next {
+                } else if let Some(&ScheduledRequest { at, tokens, sender }) = next {
                     let (prefill, done) = (&self.prefill[sender % self.prefill.len()], &done);
                     let request = move || {
                         done.send((started, self.request(prefill, tokens, Some(clock + at))))

@@ -21,13 +21,13 @@ const SHARE_OF_INT4: f64 = 0.5;
 const MULTIPLE_OF_LIMIT: f64 = 2.0;
 
 /// A layer's index, and 0 for its keys or 1 for its values.
-pub(super) type Half = (usize, usize);
+pub(super) type LayerAndKind = (usize, usize);
 
 /// What the noise has shown so far.
 pub(super) struct Gains {
     rng: SmallRng,
     /// How far it should have moved each layer's output, and the KL that it caused.
-    sums: BTreeMap<Half, (f64, f64)>,
+    sums: BTreeMap<LayerAndKind, (f64, f64)>,
     /// One for each passage.
     pub int4_kls: Vec<f64>,
 }
@@ -71,7 +71,7 @@ impl Gains {
         disturbed
     }
 
-    pub fn add_kl(&mut self, half: Half, kl: f64) {
+    pub fn add_kl(&mut self, half: LayerAndKind, kl: f64) {
         self.sums.entry(half).or_default().1 += kl;
     }
 

@@ -31,7 +31,7 @@ pub use layer::Heads;
 pub use options::ProfileOptions;
 pub use plan::ProfileJob;
 pub(crate) use prompt::{Prompter, fingerprint};
-pub use recorder::{Circumstances, Recorder};
+pub use recorder::{Recorder, RunInfo};
 pub use text::{TextError, TextFormat, TextOptions, TextSource};
 
 /// What a job has to say while it works.

@@ -13,7 +13,7 @@ use super::{Profile, ProfileError, ProfileOptions, TextSource, aggregate, csv};
 /// What only the one who ran the pass knows. The fields are those of a profile.
 #[derive(Debug, Deserialize)]
 #[allow(missing_docs)]
-pub struct Circumstances {
+pub struct RunInfo {
     pub model: String,
     pub machine: String,
     pub corpus: String,
@@ -89,7 +89,7 @@ impl Recorder {
     }
 
     /// `None` if no layer was added.
-    pub fn finish(self, run: Circumstances) -> Option<Profile> {
+    pub fn finish(self, run: RunInfo) -> Option<Profile> {
         self.layers.first()?;
         let mut summary = AttentionProfile {
             model: run.model,

@@ -25,7 +25,7 @@ pub(super) fn queues<'a>(
     rows: impl Iterator<Item = &'a TransferRow>,
 ) -> (Vec<f64>, Option<ClockOffset>) {
     let mut queues = Vec::new();
-    let mut stretches: Vec<Stretch> = Vec::new();
+    let mut stretches: Vec<OffsetRun> = Vec::new();
     for (index, row) in rows.enumerate() {
         let gap = row.send_t_start_unix.zip(row.rx_t_start_unix).map(|(send, ask)| send - ask);
         let overhead = overhead(row);
@@ -33,8 +33,11 @@ pub(super) fn queues<'a>(
             (Some(queue), ..) => queue.max(0.0),
             (None, Some(gap), Some(offset)) => (gap - offset).clamp(0.0, overhead),
             (None, Some(gap), None) => {
-                let alone =
-                    Stretch { low: gap - overhead, high: gap, rows: vec![(index, gap, overhead)] };
+                let alone = OffsetRun {
+                    low: gap - overhead,
+                    high: gap,
+                    rows: vec![(index, gap, overhead)],
+                };
                 if !stretches.last_mut().is_some_and(|stretch| stretch.absorb(&alone)) {
                     stretches.push(alone);
                 }
@@ -48,10 +51,10 @@ pub(super) fn queues<'a>(
             queues[index] = (gap - stretch.offset()).clamp(0.0, overhead);
         }
     }
-    let per_row = |figure: fn(&Stretch) -> f64| {
+    let per_row = |figure: fn(&OffsetRun) -> f64| {
         Spread::of(stretches.iter().flat_map(|s| std::iter::repeat_n(figure(s), s.rows.len())))
     };
-    let offsets = per_row(Stretch::offset);
+    let offsets = per_row(OffsetRun::offset);
     // A few odd rows on one host are no reason to speak of two clocks.
     let offset = (offsets.median.abs() > 0.0).then(|| ClockOffset {
         min_s: offsets.min,
@@ -73,14 +76,14 @@ fn overhead(row: &TransferRow) -> f64 {
 }
 
 /// Consecutive rows that one offset explains. Drift or a clock step starts a new stretch.
-struct Stretch {
+struct OffsetRun {
     low: f64,
     high: f64,
     /// Each row's index, gap and overhead.
     rows: Vec<(usize, f64, f64)>,
 }
 
-impl Stretch {
+impl OffsetRun {
     fn absorb(&mut self, next: &Self) -> bool {
         let (low, high) = (self.low.max(next.low), self.high.min(next.high));
         let agrees = low <= high + STAMP_JITTER_S;

@@ -124,7 +124,7 @@ fn text_within(path: &Path, memory: u64) -> Result<String, String> {
 
 /// The keys of a file's first object that tell its kind.
 #[derive(Deserialize)]
-struct Telltales {
+struct KindKeys {
     #[serde(default, deserialize_with = "number::optional_count")]
     format_version: Option<u64>,
     overall: Option<IgnoredAny>,
@@ -151,7 +151,7 @@ fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, Stri
         }
         None => return Err(format!("it is empty; {EXPECTED}")),
     }
-    let keys: Telltales = json.first()?;
+    let keys: KindKeys = json.first()?;
     let known_version = |newest: u32| match keys.format_version {
         Some(version) if version > newest.into() => Err(format!(
             "its format_version is {version}, and this kvferry reads up to {newest}; upgrade kvferry"

@@ -14,7 +14,7 @@ use std::{
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Offer, Receipt, Transfer};
-use crate::{Error, Release, Result, os::fork::Process, runtime::Patience, sync::Watch};
+use crate::{Error, Release, Result, os::fork::Process, runtime::WaitMode, sync::Watch};
 
 /// Collects the ends of transfers, layers and offers, of any engines, for a serving loop.
 ///
@@ -114,7 +114,7 @@ impl CompletionQueue {
     fn watch(
         &self,
         key: u64,
-        check: impl Fn(Patience<'_>) -> Option<Outcome> + Send + Sync + 'static,
+        check: impl Fn(WaitMode<'_>) -> Option<Outcome> + Send + Sync + 'static,
     ) {
         if self.0.process.is_current() {
             let (queue, done) = (Arc::downgrade(&self.0), AtomicBool::new(false));
@@ -131,10 +131,10 @@ struct Watcher<F> {
     done: AtomicBool,
 }
 
-impl<F: Fn(Patience<'_>) -> Option<Outcome> + Send + Sync + 'static> Wake for Watcher<F> {
+impl<F: Fn(WaitMode<'_>) -> Option<Outcome> + Send + Sync + 'static> Wake for Watcher<F> {
     fn wake(self: Arc<Self>) {
         let Some(queue) = self.queue.upgrade() else { return };
-        let outcome = (self.check)(Patience::Wake(&Waker::from(self.clone())));
+        let outcome = (self.check)(WaitMode::Wake(&Waker::from(self.clone())));
         let Some(outcome) = outcome.filter(|_| !self.done.swap(true, SeqCst)) else { return };
         queue.ready.update(|ready| {
             if ready.is_empty() {

@@ -11,7 +11,7 @@ use std::{
 use super::Peer;
 use crate::{
     Error, Result,
-    runtime::{Patience, Signal},
+    runtime::{Signal, WaitMode},
 };
 
 /// A link that is being set up, and a future of it. If it is dropped before it has given its
@@ -41,10 +41,10 @@ impl Connecting {
 
     /// Waits up to `timeout` for the outcome. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Peer>> {
-        self.outcome(Patience::for_at_most(timeout))
+        self.outcome(WaitMode::for_at_most(timeout))
     }
 
-    fn outcome(&self, patience: Patience<'_>) -> Option<Result<Peer>> {
+    fn outcome(&self, patience: WaitMode<'_>) -> Option<Result<Peer>> {
         self.0.wait(patience, Err(Error::Forked), |state| {
             state.result.clone().inspect(|_| state.delivered = true)
         })
@@ -55,7 +55,7 @@ impl Future for Connecting {
     type Output = Result<Peer>;
 
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        self.outcome(Patience::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.outcome(WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

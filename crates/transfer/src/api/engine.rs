@@ -107,7 +107,7 @@ impl Engine {
 
     /// The peers that are connected now, whichever side began, oldest first.
     pub fn peers(&self) -> Vec<Peer> {
-        self.runtime.peers().into_iter().map(|facts| Peer::new(&self.runtime, facts)).collect()
+        self.runtime.peers().into_iter().map(|info| Peer::new(&self.runtime, info)).collect()
     }
 
     /// Offers pages to whoever holds the ticket. Keep them unchanged until the offer is released.
@@ -128,9 +128,9 @@ impl Engine {
     /// The oldest unread push, waiting up to `timeout` for one.
     pub fn next_notice(&self, timeout: Duration) -> Option<Notice> {
         self.runtime.check_process().ok()?;
-        let (facts, ticket, spans) = self.runtime.notices.pop(timeout)?;
+        let (info, ticket, spans) = self.runtime.notices.pop(timeout)?;
         let tokens = spans.into_iter().map(|span| (span.group, span.tokens)).collect();
-        Some(Notice { peer: Peer::new(&self.runtime, facts), ticket, tokens })
+        Some(Notice { peer: Peer::new(&self.runtime, info), ticket, tokens })
     }
 
     /// The engine's metrics as OpenMetrics text, for a Prometheus endpoint to serve.

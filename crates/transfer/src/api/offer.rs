@@ -11,7 +11,7 @@ use crate::{
     CudaStream, Pages, Release, Result, Ticket,
     error::require,
     layout::PageMap,
-    runtime::{EngineRuntime, OfferStatus, Patience},
+    runtime::{EngineRuntime, OfferStatus, WaitMode},
 };
 
 /// Variations on an offer.
@@ -45,7 +45,7 @@ impl Offer {
         require!(ours, "the peer to push to belongs to another engine");
         let pages = Arc::new(PageMap::new(&runtime.identity.layout, pages)?);
         let layers = if *layer_by_layer { 0 } else { u32::MAX };
-        let push_to = push_to.as_ref().map(|peer| &*peer.facts);
+        let push_to = push_to.as_ref().map(|peer| &*peer.info);
         Ok(Self {
             runtime: runtime.clone(),
             status: runtime.offer(ticket, pages, layers, push_to)?,
@@ -80,7 +80,7 @@ impl Offer {
 
     /// Waits up to `timeout` for the release. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Release> {
-        self.status.wait(Patience::for_at_most(timeout))
+        self.status.wait(WaitMode::for_at_most(timeout))
     }
 }
 
@@ -89,7 +89,7 @@ impl Future for Offer {
     type Output = Release;
 
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Release> {
-        self.status.wait(Patience::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.status.wait(WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
     }
 }
 

@@ -1,11 +1,11 @@
 use std::{fmt, sync::Arc};
 
-use crate::runtime::{EngineRuntime, Patience, PeerFacts, RequestStatus};
+use crate::runtime::{EngineRuntime, PeerInfo, RequestStatus, WaitMode};
 
 /// What a claim and the transfer that is made from it both hold. Dropping it cancels the request.
 pub(super) struct OpenClaim {
     pub runtime: Arc<EngineRuntime>,
-    pub peer: Arc<PeerFacts>,
+    pub peer: Arc<PeerInfo>,
     pub status: Arc<RequestStatus>,
 }
 
@@ -19,7 +19,7 @@ impl Drop for OpenClaim {
     fn drop(&mut self) {
         if !self.status.has_ended() {
             self.cancel();
-            self.status.wait(Patience::ForEver);
+            self.status.wait(WaitMode::Forever);
         }
     }
 }

@@ -6,45 +6,45 @@ use crate::{
     error::require,
     os::clock,
     protocol::PullOrder,
-    runtime::{ClaimTerms, EngineRuntime, PeerFacts},
+    runtime::{ClaimParameters, EngineRuntime, PeerInfo},
 };
 
 /// A link to another engine. Clones share it, and it stays open until either side closes it.
 #[derive(Clone)]
 pub struct Peer {
     pub(super) runtime: Arc<EngineRuntime>,
-    pub(super) facts: Arc<PeerFacts>,
+    pub(super) info: Arc<PeerInfo>,
 }
 
 impl Peer {
-    pub(super) fn new(runtime: &Arc<EngineRuntime>, facts: Arc<PeerFacts>) -> Self {
-        Self { runtime: runtime.clone(), facts }
+    pub(super) fn new(runtime: &Arc<EngineRuntime>, info: Arc<PeerInfo>) -> Self {
+        Self { runtime: runtime.clone(), info }
     }
 
     /// The peer's [`Engine::id`](crate::Engine::id). It changes when the peer restarts.
     pub fn id(&self) -> u128 {
-        self.facts.id
+        self.info.id
     }
 
     /// The other end of the connection that began the link.
     pub fn address(&self) -> SocketAddr {
-        self.facts.address
+        self.info.address
     }
 
     /// How pulls from this peer travel. Those with a codec always take TCP.
     pub fn transport(&self) -> Transport {
-        self.facts.transport
+        self.info.transport
     }
 
     /// False once the link has closed, which is for good: connect again.
     pub fn is_connected(&self) -> bool {
-        self.facts.check_open().is_ok()
+        self.info.check_open().is_ok()
     }
 
     /// Pulls an offer that has one reader. Returns at once.
     pub fn pull(&self, ticket: Ticket, pull: Pull) -> Result<Transfer> {
         let began = clock::now();
-        let order = pull.orders(&self.runtime.identity, &[&self.facts], began)?.pop();
+        let order = pull.orders(&self.runtime.identity, &[&self.info], began)?.pop();
         Ok(Transfer::new(vec![self.open_claim(ticket, &ClaimOptions::default(), order)?], began))
     }
 
@@ -60,7 +60,7 @@ impl Peer {
 
     /// Closes the link. Its open requests fail on both sides.
     pub fn close(&self) {
-        self.runtime.disconnect(&self.facts);
+        self.runtime.disconnect(&self.info);
     }
 
     fn open_claim(
@@ -69,10 +69,10 @@ impl Peer {
         &ClaimOptions { readers, wait_for_offer }: &ClaimOptions,
         order: Option<PullOrder>,
     ) -> Result<OpenClaim> {
-        require!(readers > 0, "an offer has at least one reader");
-        let terms = ClaimTerms { ticket, readers, wait_for_offer };
-        let status = self.runtime.claim(&self.facts, terms, order)?;
-        Ok(OpenClaim { runtime: self.runtime.clone(), peer: self.facts.clone(), status })
+        require!(readers > 0, "readers must be at least 1");
+        let terms = ClaimParameters { ticket, readers, wait_for_offer };
+        let status = self.runtime.claim(&self.info, terms, order)?;
+        Ok(OpenClaim { runtime: self.runtime.clone(), peer: self.info.clone(), status })
     }
 }
 

@@ -8,11 +8,11 @@ use crate::{
     Codec, Pages, Result,
     config::{MAX_DURATION, transforms},
     error::require,
-    layout::{PageMap, share_out},
+    layout::{PageMap, assign_heads},
     link::Identity,
     os::clock::{self, Time},
     protocol::PullOrder,
-    runtime::PeerFacts,
+    runtime::PeerInfo,
 };
 
 /// Which of this engine's pages to fill, and how.
@@ -67,7 +67,7 @@ impl Pull {
     pub(super) fn orders(
         self,
         Identity { layout, config, .. }: &Identity,
-        sources: &[&PeerFacts],
+        sources: &[&PeerInfo],
         began: Time,
     ) -> Result<Vec<PullOrder>> {
         let Self { pages, checksum, codec, prompt_tokens, timeout } = self;
@@ -75,7 +75,7 @@ impl Pull {
         pages.check_distinct(layout)?;
         let routes: Vec<_> = sources.iter().map(|peer| &*peer.inbound).collect();
         let spans = pages.spans();
-        let selections = share_out(layout, &routes, &spans)?;
+        let selections = assign_heads(layout, &routes, &spans)?;
         // The longest list is the attention layers', whatever other groups there are.
         let longest = spans.into_iter().map(|span| span.tokens).max_by_key(|tokens| tokens.len());
         let mut coding = codec.coding(longest.unwrap_or_default());
@@ -91,11 +91,11 @@ impl Pull {
             );
         }
         layout.check_codec(&codec)?;
-        for PeerFacts { transport, has_lanes, .. } in sources {
+        for PeerInfo { transport, has_lanes, .. } in sources {
             require!(
                 coding.is_none() || *has_lanes,
-                "the {codec} codec cannot act on {transport}, where the receiver reads the pages \
-                 itself; use raw, or TCP"
+                "the {codec} codec cannot act on {transport}; codecs other than raw work only over \
+                 TCP, so use raw, or set same_host to false and ucx to never"
             );
         }
         let deadline = began + clock::nanos(timeout);

@@ -10,12 +10,12 @@ use super::open_claim::OpenClaim;
 use crate::{
     Error, Result,
     os::clock::{self, Time},
-    protocol::Landing,
-    runtime::{Patience, PeerFacts, RequestStatus},
+    protocol::PullTimeline,
+    runtime::{PeerInfo, RequestStatus, WaitMode},
 };
 
 /// How long after the call a waiter stays awake.
-const LINGER: Time = 600_000;
+const SPIN_TIME: Time = 600_000;
 
 /// A pull in progress. It is also a future of its end.
 ///
@@ -60,8 +60,8 @@ impl Transfer {
 
     /// Waits up to `timeout` for the end. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Receipt>> {
-        let patience = Patience::for_at_most(timeout);
-        self.linger(timeout);
+        let patience = WaitMode::for_at_most(timeout);
+        self.spin_and_copy(timeout);
         self.progress.end(patience)
     }
 
@@ -76,14 +76,14 @@ impl Transfer {
 
     /// Like [`Transfer::wait_for_layer`], for up to `timeout`. A zero timeout polls.
     pub fn wait_for_layer_timeout(&self, layer: u32, timeout: Duration) -> Option<Result<()>> {
-        self.watch_layers().layer(layer, Patience::for_at_most(timeout))
+        self.watch_layers().layer(layer, WaitMode::for_at_most(timeout))
     }
 
     /// Like [`Transfer::wait_for_layer`], as a future. Dropping it leaves the pull running.
     pub async fn layer(&self, layer: u32) -> Result<()> {
         let progress = self.watch_layers();
         poll_fn(|task| {
-            progress.layer(layer, Patience::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
+            progress.layer(layer, WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
         })
         .await
     }
@@ -100,10 +100,10 @@ impl Transfer {
 
     /// Stays awake through a small transfer, to help copy it. Where it cannot help, it would only
     /// take a CPU from those that do the work.
-    fn linger(&self, timeout: Duration) {
+    fn spin_and_copy(&self, timeout: Duration) {
         let OpenClaim { runtime, peer, .. } = &self.claims[0];
         if peer.caller_can_copy {
-            let until = (self.progress.began + LINGER)
+            let until = (self.progress.began + SPIN_TIME)
                 .min(clock::now().saturating_add(clock::nanos(timeout)));
             runtime.help_copy(until, || self.claims.iter().any(|it| !it.status.has_ended()));
         }
@@ -115,24 +115,24 @@ impl Future for Transfer {
     type Output = Result<Receipt>;
 
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        self.progress.end(Patience::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.progress.end(WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
     }
 }
 
 /// A view of a transfer that does not keep it going.
 #[derive(Debug, Clone)]
 pub(super) struct Progress {
-    parts: Vec<(Arc<RequestStatus>, Arc<PeerFacts>)>,
+    parts: Vec<(Arc<RequestStatus>, Arc<PeerInfo>)>,
     began: Time,
 }
 
 impl Progress {
-    pub fn end(&self, patience: Patience<'_>) -> Option<Result<Receipt>> {
+    pub fn end(&self, patience: WaitMode<'_>) -> Option<Result<Receipt>> {
         let ends = self.parts.iter().map(|part| part.0.wait(patience));
         Some(self.conclude(ends.collect::<Option<_>>()?))
     }
 
-    pub fn layer(&self, layer: u32, patience: Patience<'_>) -> Option<Result<()>> {
+    pub fn layer(&self, layer: u32, patience: WaitMode<'_>) -> Option<Result<()>> {
         for (status, _) in &self.parts {
             if !status.wait_for_layer(layer, patience)? {
                 return self.end(patience).map(|end| end.map(drop));
@@ -141,7 +141,7 @@ impl Progress {
         Some(Ok(()))
     }
 
-    fn conclude(&self, ends: Vec<Result<Landing>>) -> Result<Receipt> {
+    fn conclude(&self, ends: Vec<Result<PullTimeline>>) -> Result<Receipt> {
         let errors = ends.iter().filter_map(|end| end.as_ref().err());
         // Parts that were cancelled because another failed do not name the cause.
         if let Some(error) = errors.min_by_key(|&error| *error == Error::Cancelled) {
@@ -149,17 +149,17 @@ impl Progress {
         }
         let parts = || ends.iter().flatten().zip(&self.parts);
         let (first, source) = parts()
-            .min_by_key(|(landing, _)| (landing.bytes == 0, landing.started))
+            .min_by_key(|(timeline, _)| (timeline.bytes == 0, timeline.started))
             .expect("a transfer has a part");
-        let landed = parts().fold(first.started, |last, (landing, _)| last.max(landing.landed));
-        let confirmed = parts().fold(landed, |last, (landing, _)| last.max(landing.confirmed));
+        let landed = parts().fold(first.started, |last, (timeline, _)| last.max(timeline.landed));
+        let confirmed = parts().fold(landed, |last, (timeline, _)| last.max(timeline.confirmed));
         let unix = match first.sender_started {
             Some(started) => source.1.clock_origin.saturating_add(started),
             None => clock::origin() + first.started,
         };
         Ok(Receipt {
-            bytes: parts().map(|(landing, _)| landing.bytes).sum(),
-            wire_bytes: parts().map(|(landing, _)| landing.wire_bytes).sum(),
+            bytes: parts().map(|(timeline, _)| timeline.bytes).sum(),
+            wire_bytes: parts().map(|(timeline, _)| timeline.wire_bytes).sum(),
             queue: Duration::from_nanos(first.started - self.began),
             wire: Duration::from_nanos(landed - first.started),
             completion: Duration::from_nanos(confirmed - landed),

@@ -14,7 +14,7 @@ pub(crate) use pages::{PageMap, PageRun, Span};
 pub(crate) use plan::{Plan, Segment, Side};
 pub(crate) use region::Geometry;
 pub use region::Region;
-pub(crate) use route::{Route, Selection, share_out};
+pub(crate) use route::{Route, Selection, assign_heads};
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -118,7 +118,7 @@ impl Layout {
     /// Fails, naming the region and the cause, unless `codec` can act on this whole cache.
     pub fn check_codec(&self, codec: &Codec) -> Result<()> {
         let Some(coding) = codec.coding(0..0) else { return Ok(()) };
-        if let Some((region, why)) = self.objection(&coding) {
+        if let Some((region, why)) = self.codec_conflict(&coding) {
             return Err(crate::Error::Invalid(format!(
                 "the {codec} codec cannot act on {region}: {why}"
             )));
@@ -133,7 +133,7 @@ impl Layout {
         Ok(())
     }
 
-    pub(crate) fn objection(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
+    pub(crate) fn codec_conflict(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
         self.regions.iter().find_map(|region| {
             let cells = u64::from(region.page_tokens) * region.heads.len() as u64;
             let too_large = cells * region.cell_bytes > MAX_CODED_PAGE_BYTES;

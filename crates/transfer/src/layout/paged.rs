@@ -20,9 +20,9 @@ pub enum PageOrder {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PagedCache {
-    /// The layers held here. All of them at first.
+    /// The layers held here. The default is all of them.
     pub layers: Range<u32>,
-    /// The KV heads held here. All of them at first.
+    /// The KV heads held here. The default is all of them.
     pub heads: Range<u32>,
     /// The model's KV heads.
     pub total_heads: u32,
@@ -30,9 +30,9 @@ pub struct PagedCache {
     pub head_bytes: usize,
     /// Pages in each region.
     pub pages: u32,
-    /// Tokens in a page. 16 at first.
+    /// Tokens in a page. The default is 16.
     pub page_tokens: u32,
-    /// Heads first, at first.
+    /// The order within a page. The default is heads first (HND).
     pub order: PageOrder,
 }
 

@@ -218,7 +218,7 @@ impl Plan {
         out.clear();
         let mut add = |pair, heads: &Range<u32>, tokens| {
             let heads_first = self.region(pair, Side::Source).heads_first();
-            Walk { region: self.region(pair, side), pages, out }.piece(
+            RegionWalker { region: self.region(pair, side), pages, out }.piece(
                 tokens,
                 heads.clone(),
                 heads_first,
@@ -289,13 +289,13 @@ impl Plan {
 }
 
 /// Lists the bytes of one region.
-struct Walk<'a> {
+struct RegionWalker<'a> {
     region: &'a Geometry,
     pages: &'a PageMap,
     out: &'a mut Vec<Segment>,
 }
 
-impl Walk<'_> {
+impl RegionWalker<'_> {
     fn piece(&mut self, tokens: Range<u32>, heads: Range<u32>, heads_first: bool) {
         let mut token = tokens.start;
         while token < tokens.end {

@@ -85,7 +85,7 @@ fn check_compatible(ours: &Layout, theirs: &Layout) -> Result<()> {
 }
 
 /// Assigns each head that the target needs for `spans` to exactly one of the routes.
-pub(crate) fn share_out(
+pub(crate) fn assign_heads(
     target: &Layout,
     routes: &[&Route],
     spans: &[Span],

@@ -102,7 +102,8 @@ fn accept_link<N: Negotiator>(
     if !(2..=1 + MAX_LANES).contains(&lanes) {
         return Err(violation(format!("a request for {lanes} lanes")));
     }
-    let (timeout, turn) = (handshake.us.config.connect_timeout, handshake.take_turn(theirs.id)?);
+    let (timeout, turn) =
+        (handshake.us.config.connect_timeout, handshake.lock_attaching(theirs.id)?);
     // Sent even if the layouts differ, so that both sides can name the field.
     let hello = handshake.hello();
     handshake.control.restart_clock();

@@ -2,12 +2,11 @@
 
 use std::{io, time::Duration};
 
-use super::handshake::Redial;
 use super::{
     Control, Established, Handshakes, Identity, Negotiator, NewLane, Stream, Version,
     frames::{Hello, Opening},
     greeting::{Role, greet},
-    handshake::{Handshake, warm},
+    handshake::{Handshake, Redial, warm},
     socket,
     timed::Timed,
 };
@@ -43,7 +42,7 @@ pub(crate) fn dial<N: Negotiator>(
 
     for slot in 0..if link.needs_lanes { lanes } else { 0 } {
         let name = format!("data lane {slot}");
-        let (address, lane, _) = peer.open_any(us, peer.home_of(slot), &name)?;
+        let (address, lane, _) = peer.open_any(us, peer.home_address(slot), &name)?;
         let stream = join(lane, &Opening::Lane { token, index: slot as u32 });
         let stream = stream.and_then(|lane| warm(lane, Role::Dialler));
         let stream =
@@ -70,7 +69,7 @@ fn begin_link<N: Negotiator>(
     let (token, hello) = (handshake.token, handshake.hello());
     handshake.control.send(&Opening::Control { token, lanes: lanes as u32, hello })?;
     let theirs: Hello = handshake.control.receive()?;
-    let turn = handshake.take_turn(theirs.id)?;
+    let turn = handshake.lock_attaching(theirs.id)?;
     handshake.negotiate(theirs, turn)
 }
 
@@ -81,7 +80,7 @@ fn join(mut lane: Timed, opening: &Opening) -> io::Result<Timed> {
 
 impl Redial {
     /// The address that a lane belongs on. The express lane shares the first bulk lane's.
-    pub fn home_of(&self, slot: usize) -> usize {
+    pub fn home_address(&self, slot: usize) -> usize {
         slot.saturating_sub(1) % self.addresses.len()
     }
 

@@ -8,10 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::frames::violation;
 use super::{
     Identity, Negotiator, Path, RemoteEngine, Stream, Version,
-    frames::{Hello, Tail, Verdict, common_capabilities, encode_capabilities},
+    frames::{Hello, Tail, Verdict, common_capabilities, encode_capabilities, violation},
     greeting::Role,
     socket,
     timed::Timed,
@@ -21,7 +20,7 @@ use crate::{
     config::{MAX_DURATION, MIN_LEASE},
     layout::Route,
     os::{self, clock},
-    protocol::{Features, LinkTerms},
+    protocol::{Features, LinkParameters},
     sync::{Mutex, Watch},
 };
 
@@ -37,7 +36,7 @@ pub(crate) struct Established<R> {
     pub address: SocketAddr,
     pub peer_clock_origin: u64,
     /// All but `reads` and `directory`, which follow from the reader.
-    pub terms: LinkTerms,
+    pub terms: LinkParameters,
     pub reader: Option<R>,
     pub control: Stream,
     /// Bytes of frames that were taken from the control connection already.
@@ -67,9 +66,9 @@ pub(crate) struct Handshakes {
 }
 
 /// While this lives, no other handshake with the same peer attaches transports.
-pub(super) struct Turn<'a>(&'a Handshakes, u128);
+pub(super) struct AttachGuard<'a>(&'a Handshakes, u128);
 
-impl Drop for Turn<'_> {
+impl Drop for AttachGuard<'_> {
     fn drop(&mut self) {
         self.0.attaching.update(|peers| peers.remove(&self.1));
     }
@@ -140,7 +139,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
 
     /// Within a handshake the dialler attaches first. Between the handshakes of two engines, one of
     /// them keeps order: take this before the step that lets the dialler begin.
-    pub fn take_turn(&self, peer: u128) -> io::Result<Option<Turn<'a>>> {
+    pub fn lock_attaching(&self, peer: u128) -> io::Result<Option<AttachGuard<'a>>> {
         let lower = self.us.id < peer || (self.us.id == peer && self.role == Role::Dialler);
         if !(self.transports.attaches_in_turn() && (lower || self.version == Version::One)) {
             return Ok(None);
@@ -148,14 +147,14 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         let timeout = self.us.config.connect_timeout;
         let taken = self.others.attaching.wait(timeout, |peers| peers.insert(peer).then_some(()));
         taken.ok_or_else(|| Cause::Silent.io_error(" in another handshake with it"))?;
-        Ok(Some(Turn(self.others, peer)))
+        Ok(Some(AttachGuard(self.others, peer)))
     }
 
     /// Checks the peer's hello, and agrees with it on who reads whose memory.
     pub fn negotiate(
         mut self,
         theirs: Hello,
-        turn: Option<Turn<'_>>,
+        turn: Option<AttachGuard<'_>>,
     ) -> io::Result<Established<N::Reader>> {
         let (us, own_layout) = (self.us, self.layout());
         let layout = Layout::from_geometry(theirs.model, theirs.dtype, theirs.regions);
@@ -184,7 +183,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         }
         let round_trip = round_trip(&mut self.control, self.role)?;
 
-        let terms = LinkTerms {
+        let terms = LinkParameters {
             outbound: Arc::new(outbound),
             inbound: Arc::new(inbound),
             peer_lease: theirs.lease,

@@ -15,14 +15,14 @@ use super::congestion;
 use crate::{
     Cause, Config, Error, Result,
     error::require,
-    os::{self, fork::Uninherited},
+    os::{self, fork::CloseOnFork},
 };
 
 /// Encrypted bytes pass the socket this many at a time: few calls, and all of it in the cache.
 pub(crate) const BATCH_BYTES: usize = 128 << 10;
 
 /// Shared, since whoever watches a connection's health is not who reads it.
-pub(crate) type Socket = Arc<Uninherited<TcpStream>>;
+pub(crate) type Socket = Arc<CloseOnFork<TcpStream>>;
 
 /// Every rank of a large cluster may connect at once.
 const BACKLOG: i32 = 4096;
@@ -33,7 +33,7 @@ const UNSENT_BYTES: u32 = 1 << 20;
 const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
 
 #[derive(Debug)]
-pub(crate) struct Listener(Uninherited<TcpListener>);
+pub(crate) struct Listener(CloseOnFork<TcpListener>);
 
 impl Listener {
     pub fn open(config: &Config) -> Result<Self> {
@@ -47,7 +47,7 @@ impl Listener {
              unauthenticated peers",
             config.listen
         );
-        let listener = Uninherited::open(|| {
+        let listener = CloseOnFork::open(|| {
             let listener = TcpListener::bind(&addresses[..])?;
             SockRef::from(&listener).listen(BACKLOG)?;
             listener.set_nonblocking(true).map(|()| listener)
@@ -68,7 +68,7 @@ impl Listener {
     }
 
     pub fn accept(&self) -> io::Result<Socket> {
-        Uninherited::open(|| self.0.accept().map(|(socket, _)| socket)).map(Arc::new)
+        CloseOnFork::open(|| self.0.accept().map(|(socket, _)| socket)).map(Arc::new)
     }
 
     pub fn accept_within(&self, timeout: Duration) -> io::Result<Option<Socket>> {
@@ -101,7 +101,7 @@ pub(super) fn connect(address: &str, timeout: Duration, config: &Config) -> io::
 fn connect_to(address: SocketAddr, timeout: Duration, config: &Config) -> io::Result<Socket> {
     let make =
         || socket2::Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
-    let (socket, began) = (Uninherited::open(|| make().map(TcpStream::from))?, Instant::now());
+    let (socket, began) = (CloseOnFork::open(|| make().map(TcpStream::from))?, Instant::now());
     let options = SockRef::from(&*socket);
     congestion::prepare_dialler(&options, address, config)?;
     match options.connect(&address.into()) {

@@ -43,7 +43,7 @@ extern "C" fn in_child() {
     let Some(mut sockets) = HELD.take().map(ManuallyDrop::into_inner) else { return };
     // Not freed, since another library's allocator may not be usable yet.
     for &socket in ManuallyDrop::new(std::mem::take(&mut *sockets)).iter() {
-        // SAFETY: its owner is an `Uninherited`, which a child neither uses nor closes.
+        // SAFETY: its owner is a `CloseOnFork`, which a child neither uses nor closes.
         unsafe { libc::close(socket) };
     }
 }
@@ -69,12 +69,12 @@ impl Process {
 
 /// A socket that is closed in forked children.
 #[derive(Debug)]
-pub(crate) struct Uninherited<T: AsRawFd> {
+pub(crate) struct CloseOnFork<T: AsRawFd> {
     socket: ManuallyDrop<T>,
     process: Process,
 }
 
-impl<T: AsRawFd> Uninherited<T> {
+impl<T: AsRawFd> CloseOnFork<T> {
     /// No fork comes between making the socket and listing it, so `make` must not block.
     pub fn open(make: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
         let (process, mut sockets) = (Process::current(), SOCKETS.lock());
@@ -84,7 +84,7 @@ impl<T: AsRawFd> Uninherited<T> {
     }
 }
 
-impl<T: AsRawFd> Deref for Uninherited<T> {
+impl<T: AsRawFd> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -92,7 +92,7 @@ impl<T: AsRawFd> Deref for Uninherited<T> {
     }
 }
 
-impl<T: AsRawFd> Drop for Uninherited<T> {
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         if self.process.is_current() {
             let mut sockets = SOCKETS.lock();

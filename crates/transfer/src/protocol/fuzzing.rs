@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Class, Digest, Features, LaneId, Limits, LinkId, LinkTerms, Machine, Message, PullOrder, Queue,
-    ReadBy, Slice, SliceHeader, read_frame,
+    Class, Digest, Features, LaneId, Limits, LinkId, LinkParameters, Machine, Message, PullOrder,
+    Queue, ReadBy, Slice, SliceHeader, read_frame,
 };
 use crate::{
     Layout, PagedCache, Pages, Ticket,
@@ -35,7 +35,7 @@ pub fn feed(input: &[u8]) {
     machine.offer(Ticket(0), pages.clone(), 1, None, 0).expect("a first offer");
     for (link, we_read) in [(LinkId(0), false), (LinkId(1), true)] {
         let (outbound, inbound) = (outbound.clone(), inbound.clone());
-        let terms = LinkTerms {
+        let terms = LinkParameters {
             outbound,
             inbound,
             peer_lease: 1 << 30,

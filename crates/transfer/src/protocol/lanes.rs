@@ -3,11 +3,10 @@
 //! Both ends count a lane's slices. When it fails, each says how many it got whole, and the other
 //! repeats the rest elsewhere. So every slice lands exactly once.
 
-use super::state::Lane;
-use super::state::Lanes;
 use super::{
-    Class, Entry, JobId, LaneId, LinkId, Machine, Message, Output, Queue, Slice, SliceHeader, Time,
-    Violation,
+    Class, JobId, LaneId, LinkId, Machine, Message, Output, PagePermit, Queue, Slice, SliceHeader,
+    Time, Violation,
+    state::{Lane, Lanes},
 };
 
 /// Bounds the memory of a link whose peer names lanes at random.
@@ -30,7 +29,7 @@ impl Machine {
         lane: LaneId,
         class: Class,
         now: Time,
-    ) -> Option<(SliceHeader, Slice, Entry)> {
+    ) -> Option<(SliceHeader, Slice, PagePermit)> {
         self.lane_mut(link, lane).filter(|lane| !lane.closed_by_peer)?;
         let slice = self.next_slice(Queue::Wire(link, class), now)?;
         let job @ JobId { id, .. } = slice.work.job;
@@ -107,10 +106,10 @@ impl Machine {
         for pull in state.claims.values_mut().filter_map(|claim| claim.pull.as_mut()) {
             let on_lane: Vec<_> = pull.sent.extract_if(.., |sent| sent.0 == lane).collect();
             let lost = on_lane.into_iter().filter(|sent| sent.1 >= slices).map(|sent| sent.2);
-            if let Some(cutter) = &mut pull.cutter
-                && cutter.repeat(lost)
+            if let Some(slicer) = &mut pull.slicer
+                && slicer.repeat(lost)
             {
-                woken.push((cutter.queue, cutter.work.job));
+                woken.push((slicer.queue, slicer.work.job));
             }
         }
         if let Some(counts) = state.lanes.open.get_mut(&lane) {

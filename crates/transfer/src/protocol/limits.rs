@@ -4,7 +4,6 @@ use crate::{Ticket, os::clock::Time};
 
 /// Requests up to this size take the express lane, unless that many already wait for it.
 pub(super) const EXPRESS_BYTES: u64 = 4 << 20;
-
 pub(super) const EXPRESS_BACKLOG: usize = 2;
 
 #[derive(Debug, Clone, Copy)]

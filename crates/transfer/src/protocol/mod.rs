@@ -16,6 +16,7 @@ mod lanes;
 mod limits;
 mod message;
 mod offers;
+mod parameters;
 mod ranges;
 mod receiver;
 mod request;
@@ -24,7 +25,6 @@ mod sender;
 mod simulation;
 mod slice;
 mod state;
-mod terms;
 mod verification;
 mod violation;
 
@@ -34,9 +34,9 @@ pub(crate) use message::{
     Message, PullRequest, Refusal, SliceHeader, frame_length, read_frame, write_frame,
 };
 pub use offers::Release;
-pub(crate) use request::{Landing, PullOrder};
+pub(crate) use parameters::{Features, Generation, Hash, LinkParameters, OfferDirectory, ReadBy};
+pub(crate) use request::{PullOrder, PullTimeline};
 pub(crate) use slice::{Class, Queue, SLICE_BYTES, Slice, Work};
-pub(crate) use terms::{Features, Generation, Hash, LinkTerms, OfferDirectory, ReadBy};
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -44,7 +44,7 @@ use crate::{Error, Ticket, os::clock::Time};
 pub(crate) use limits::Limits;
 use limits::{EXPRESS_BACKLOG, EXPRESS_BYTES};
 use state::Link;
-pub(crate) use state::{Entry, Machine, Output};
+pub(crate) use state::{Machine, Output, PagePermit};
 pub(crate) use violation::Violation;
 
 /// Timers fire at most this often, since each firing visits every open request.
@@ -73,7 +73,7 @@ impl Machine {
     }
 
     /// Link ids are never used twice.
-    pub fn open_link(&mut self, link: LinkId, terms: LinkTerms, now: Time) {
+    pub fn open_link(&mut self, link: LinkId, terms: LinkParameters, now: Time) {
         let (claims, lanes, just_ended, probes) = Default::default();
         let state =
             Link { terms, last_heard: now, next_heartbeat: 0, claims, lanes, just_ended, probes };
@@ -141,14 +141,14 @@ impl Machine {
         let limits = self.limits;
         loop {
             let job = self.queues.get_mut(&queue)?.pop_front()?;
-            let cutter = if job.sending {
-                self.sender_cutter(job, now)
+            let slicer = if job.sending {
+                self.sender_slicer(job, now)
             } else {
-                self.reader_cutter(job, now)
+                self.reader_slicer(job, now)
             };
-            let Some(cutter) = cutter.filter(|cutter| cutter.has_slice()) else { continue };
-            let slice = cutter.cut(limits);
-            if cutter.has_slice() {
+            let Some(slicer) = slicer.filter(|slicer| slicer.has_slice()) else { continue };
+            let slice = slicer.cut(limits);
+            if slicer.has_slice() {
                 self.queues.entry(queue).or_default().push_back(job);
             }
             return Some(slice);
@@ -156,12 +156,12 @@ impl Machine {
     }
 
     /// Asks to touch the job's pages. `None` if it has ended; otherwise call `leave` soon.
-    pub fn enter(&mut self, job: JobId) -> Option<Entry> {
+    pub fn enter(&mut self, job: JobId) -> Option<PagePermit> {
         let open = if job.sending { self.enter_offer(job) } else { self.enter_request(job.id) };
-        open.then_some(Entry(job))
+        open.then_some(PagePermit(job))
     }
 
-    pub fn leave(&mut self, Entry(job): Entry) {
+    pub fn leave(&mut self, PagePermit(job): PagePermit) {
         if job.sending { self.leave_offer(job) } else { self.leave_request(job.id) }
     }
 
@@ -196,9 +196,9 @@ impl Machine {
     }
 
     /// Takes an ended job out of its queue, which a stalled link would otherwise let grow.
-    fn dequeue(&mut self, cutter: &slice::Cutter) {
-        if let Some(jobs) = self.queues.get_mut(&cutter.queue).filter(|_| cutter.has_slice()) {
-            jobs.retain(|job| *job != cutter.work.job);
+    fn dequeue(&mut self, slicer: &slice::Slicer) {
+        if let Some(jobs) = self.queues.get_mut(&slicer.queue).filter(|_| slicer.has_slice()) {
+            jobs.retain(|job| *job != slicer.work.job);
         }
     }
 }

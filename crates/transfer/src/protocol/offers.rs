@@ -9,7 +9,7 @@ use std::{
 use kvferry_codecs::Coding;
 
 use super::{
-    Digest, JobId, LaneId, LinkId, Refusal, RequestId, Time, ranges::RangeSet, slice::Cutter,
+    Digest, JobId, LaneId, LinkId, Refusal, RequestId, Time, ranges::RangeSet, slice::Slicer,
 };
 use crate::{
     Ticket,
@@ -76,7 +76,7 @@ pub(super) struct Pull {
     pub asked: Time,
     pub started: Option<Time>,
     /// Absent when this side has nothing to do: the reader copies, and wants no checksum.
-    pub cutter: Option<Cutter>,
+    pub slicer: Option<Slicer>,
     /// With failover, each slice that was sent: its lane, its number on that lane, and its pieces.
     pub sent: Vec<(LaneId, u64, Range<u64>)>,
     pub summed: RangeSet,

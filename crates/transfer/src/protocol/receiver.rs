@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::request::{Landing, PullOrder};
-use super::request::{Pull, Request};
 use super::{
     Digest, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, ReadBy, Refusal,
-    RequestId, Time, Violation, Work, ranges::RangeSet, request::LayerChecks, slice::Cutter,
+    RequestId, Time, Violation, Work,
+    ranges::RangeSet,
+    request::{LayerChecks, Pull, PullOrder, PullTimeline, Request},
+    slice::Slicer,
 };
 use crate::{
     Error, Result, Ticket,
@@ -73,7 +74,7 @@ impl Machine {
                 codec_state: OnceLock::new(),
             }),
             one_sided,
-            cutter: None,
+            slicer: None,
             published: None,
             cut_short: Vec::new(),
             layers: LayerChecks::default(),
@@ -103,12 +104,12 @@ impl Machine {
         };
         request.failure = Some(error);
         let (link, ticket) = (request.link, request.ticket);
-        if let Some(cutter) = request.pull.take().and_then(|pull| pull.cutter) {
-            self.dequeue(&cutter);
+        if let Some(slicer) = request.pull.take().and_then(|pull| pull.slicer) {
+            self.dequeue(&slicer);
         }
         self.send(link, Message::Cancel { id });
         self.remember_ended(link, ticket);
-        self.report_if_vacant(id);
+        self.report_if_unused(id);
     }
 
     pub(super) fn on_grant(
@@ -142,7 +143,7 @@ impl Machine {
         layers: u32,
     ) -> Option<()> {
         let remote = PageMap::from_runs(&self.links[&link].terms.inbound.source, runs).ok()?;
-        let pull = self.pull_on(link, id).filter(|it| it.one_sided && it.cutter.is_none())?;
+        let pull = self.pull_on(link, id).filter(|it| it.one_sided && it.slicer.is_none())?;
         let Work { job, plan, pages, checksum, .. } = &*pull.work;
         let (job, plan, pages, checksum) = (*job, plan.clone(), pages.clone(), *checksum);
         plan.covered_by(&remote).then_some(())?;
@@ -152,16 +153,16 @@ impl Machine {
         };
         let (remote_pages, codec_state) = (Some(remote), OnceLock::new());
         let work = Work { job, plan, pages, remote_pages, checksum, coding: None, codec_state };
-        self.pull_on(link, id)?.cutter = Some(Cutter::new(work, queue));
+        self.pull_on(link, id)?.slicer = Some(Slicer::new(work, queue));
         self.on_ready(link, id, layers);
         Some(())
     }
 
     pub(super) fn on_ready(&mut self, link: LinkId, id: RequestId, layers: u32) {
-        if let Some(cutter) = self.pull_on(link, id).and_then(|pull| pull.cutter.as_mut())
-            && cutter.open(layers)
+        if let Some(slicer) = self.pull_on(link, id).and_then(|pull| pull.slicer.as_mut())
+            && slicer.open(layers)
         {
-            let (queue, job) = (cutter.queue, cutter.work.job);
+            let (queue, job) = (slicer.queue, slicer.work.job);
             self.enqueue(queue, job);
         }
     }
@@ -203,7 +204,7 @@ impl Machine {
                 (asked + flight).saturating_add(waited.end.saturating_sub(waited.start))
             }
         };
-        let landing = Landing {
+        let timeline = PullTimeline {
             bytes: pull.work.plan.bytes,
             wire_bytes: if pull.work.coding.is_some() {
                 pull.announced_bytes
@@ -216,13 +217,13 @@ impl Machine {
             confirmed,
             sender_started: pull.sender_waited.map(|waited| waited.end),
         };
-        self.outputs.push_back(Output::Ended(id, Ok(landing)));
+        self.outputs.push_back(Output::Ended(id, Ok(timeline)));
     }
 
-    pub(super) fn reader_cutter(&mut self, job: JobId, now: Time) -> Option<&mut Cutter> {
+    pub(super) fn reader_slicer(&mut self, job: JobId, now: Time) -> Option<&mut Slicer> {
         let pull = self.pull_on(job.link, job.id)?;
         pull.first_seen_at.get_or_insert(now);
-        pull.cutter.as_mut()
+        pull.slicer.as_mut()
     }
 
     /// Fails overdue pulls, and renews the leases of the links that still have claims.
@@ -260,10 +261,10 @@ impl Machine {
 
     pub(super) fn leave_request(&mut self, id: RequestId) {
         self.requests.entry(id).and_modify(|request| request.threads_inside -= 1);
-        self.report_if_vacant(id);
+        self.report_if_unused(id);
     }
 
-    fn report_if_vacant(&mut self, id: RequestId) {
+    fn report_if_unused(&mut self, id: RequestId) {
         if let Some(Request { failure: Some(error), threads_inside: 0, .. }) =
             self.requests.get(&id)
         {

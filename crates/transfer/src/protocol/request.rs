@@ -4,7 +4,7 @@ use std::{ops::Range, sync::Arc};
 
 use kvferry_codecs::Coding;
 
-use super::{Digest, Generation, LinkId, Time, Work, ranges::RangeSet, slice::Cutter};
+use super::{Digest, Generation, LinkId, Time, Work, ranges::RangeSet, slice::Slicer};
 use crate::{
     Error, Ticket,
     layout::{PageMap, Selection},
@@ -22,7 +22,7 @@ pub(crate) struct PullOrder {
 
 /// The timeline of a successful pull, on the receiver's clock.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Landing {
+pub(crate) struct PullTimeline {
     pub bytes: u64,
     pub wire_bytes: u64,
     pub asked: Time,
@@ -48,7 +48,7 @@ pub(super) struct Pull {
     pub work: Arc<Work>,
     pub one_sided: bool,
     /// Present once the sender's pages are known, in a one-sided read.
-    pub(super) cutter: Option<Cutter>,
+    pub(super) slicer: Option<Slicer>,
     /// Present if they were found in the sender's directory.
     pub published: Option<(Ticket, Generation)>,
     pub announced: RangeSet,

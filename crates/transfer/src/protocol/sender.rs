@@ -7,12 +7,12 @@ use std::{
 
 use kvferry_codecs::Coding;
 
-use super::offers::Offer;
-use super::offers::Release;
-use super::offers::{Claim, Pull};
 use super::{
     Digest, JobId, LinkId, Machine, Message, Output, PullRequest, Queue, Refusal, RequestId, Time,
-    Violation, Work, ranges::RangeSet, slice::Cutter,
+    Violation, Work,
+    offers::{Claim, Offer, Pull, Release},
+    ranges::RangeSet,
+    slice::Slicer,
 };
 use crate::{
     Error, Result, Ticket,
@@ -133,7 +133,8 @@ impl Machine {
         }
         let Some(claim) = state.claims.get_mut(&id) else { return Ok(()) };
         let ours = &state.terms.outbound.source;
-        let codable = coding.as_ref().is_none_or(|it| !one_sided && ours.objection(it).is_none());
+        let codable =
+            coding.as_ref().is_none_or(|it| !one_sided && ours.codec_conflict(it).is_none());
         let needs_codebook = matches!(coding, Some(Coding::Calibrated { .. }));
         if !codable || (needs_codebook && !state.terms.features.codebook) {
             self.refuse(link, id, Refusal::Uncodable, Release::Cancelled);
@@ -149,7 +150,7 @@ impl Machine {
             coding,
             asked: now,
             started: None,
-            cutter: None,
+            slicer: None,
             sent: Vec::new(),
             summed: RangeSet::default(),
             digest: Digest::default(),
@@ -201,27 +202,27 @@ impl Machine {
             let (remote_pages, codec_state) = (None, OnceLock::new());
             let work = Work { job, plan, pages, remote_pages, checksum, coding, codec_state };
             if let Some(pull) = self.pull_mut(link, id) {
-                pull.cutter = Some(Cutter::new(work, queue));
+                pull.slicer = Some(Slicer::new(work, queue));
             }
             self.open_layers(link, id, layers);
         }
         // A pull of nothing may have said `Done` or `Check` before its offer was made.
-        self.vouch_if_due(link, id);
+        self.confirm_if_due(link, id);
     }
 
     fn open_layers(&mut self, link: LinkId, id: RequestId, layers: u32) {
-        if let Some(cutter) = self.pull_mut(link, id).and_then(|pull| pull.cutter.as_mut())
-            && cutter.open(layers)
+        if let Some(slicer) = self.pull_mut(link, id).and_then(|pull| pull.slicer.as_mut())
+            && slicer.open(layers)
         {
-            let (queue, job) = (cutter.queue, cutter.work.job);
+            let (queue, job) = (slicer.queue, slicer.work.job);
             self.enqueue(queue, job);
         }
     }
 
-    pub(super) fn sender_cutter(&mut self, job: JobId, now: Time) -> Option<&mut Cutter> {
+    pub(super) fn sender_slicer(&mut self, job: JobId, now: Time) -> Option<&mut Slicer> {
         let pull = self.pull_mut(job.link, job.id)?;
         pull.started.get_or_insert(now);
-        pull.cutter.as_mut()
+        pull.slicer.as_mut()
     }
 
     fn refuse(&mut self, link: LinkId, id: RequestId, why: Refusal, outcome: Release) {
@@ -233,8 +234,8 @@ impl Machine {
         let Some(state) = self.links.get_mut(&link) else { return };
         let Some(claim) = state.claims.remove(&id) else { return };
         let renewed_until = state.last_heard + self.limits.lease;
-        if let Some(cutter) = claim.pull.and_then(|pull| pull.cutter) {
-            self.dequeue(&cutter);
+        if let Some(slicer) = claim.pull.and_then(|pull| pull.slicer) {
+            self.dequeue(&slicer);
         }
         let offer = self.offers.open.get_mut(&claim.ticket);
         let Some(offer) = offer.filter(|offer| claim.attached && !offer.closing) else { return };
@@ -295,10 +296,10 @@ impl Machine {
             self.offers.released.pop_front();
         }
         self.offers.released.push_back((ticket, why));
-        self.release_if_vacant(ticket);
+        self.release_if_unused(ticket);
     }
 
-    fn release_if_vacant(&mut self, ticket: Ticket) {
+    fn release_if_unused(&mut self, ticket: Ticket) {
         if let Some(&Offer { closing: true, threads_inside: 0, outcome, .. }) =
             self.offers.open.get(&ticket)
         {
@@ -322,7 +323,7 @@ impl Machine {
             self.offers.inside.insert(job, (ticket, threads - 1));
         }
         self.offers.open.entry(ticket).and_modify(|offer| offer.threads_inside -= 1);
-        self.release_if_vacant(ticket);
+        self.release_if_unused(ticket);
     }
 
     fn why_gone(&self, ticket: Ticket) -> Option<Refusal> {

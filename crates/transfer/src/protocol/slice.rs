@@ -78,7 +78,7 @@ impl Work {
 
 /// Cuts a job into slices, as far as its layers are ready.
 #[derive(Debug)]
-pub(super) struct Cutter {
+pub(super) struct Slicer {
     pub work: Arc<Work>,
     pub queue: Queue,
     next: u64,
@@ -87,7 +87,7 @@ pub(super) struct Cutter {
     lost: Vec<Range<u64>>,
 }
 
-impl Cutter {
+impl Slicer {
     pub fn new(work: Work, queue: Queue) -> Self {
         Self { work: Arc::new(work), queue, next: 0, ready: 0, lost: Vec::new() }
     }
@@ -103,7 +103,7 @@ impl Cutter {
         was_dry && self.has_slice()
     }
 
-    /// Like [`Cutter::open`], for slices to send again.
+    /// Like [`Slicer::open`], for slices to send again.
     pub fn repeat(&mut self, slices: impl DoubleEndedIterator<Item = Range<u64>>) -> bool {
         let was_dry = !self.has_slice();
         self.lost.extend(slices.rev());

@@ -5,17 +5,15 @@ use std::{
     sync::Arc,
 };
 
-use super::ids::{JobId, LaneId, LinkId, RequestId};
-use super::limits::Limits;
-use super::message::Message;
-use super::offers::Release;
-use super::request::Landing;
-use super::slice::Queue;
-use super::terms::LinkTerms;
 use super::{
-    offers::{Claim, Offers},
+    ids::{JobId, LaneId, LinkId, RequestId},
+    limits::Limits,
+    message::Message,
+    offers::{Claim, Offers, Release},
+    parameters::LinkParameters,
     ranges::RangeSet,
-    request::Request,
+    request::{PullTimeline, Request},
+    slice::Queue,
 };
 use crate::{
     Result, Ticket,
@@ -31,11 +29,11 @@ pub(crate) enum Output {
     /// All layers below this one have landed, and are as right as those of a finished pull.
     Landed(RequestId, u32),
     /// Once for each claim. Nothing writes to its pages any more.
-    Ended(RequestId, Result<Landing>),
+    Ended(RequestId, Result<PullTimeline>),
     /// Once for each offer. No success depends on its pages any more.
     Released(Ticket, Release),
     Notice(LinkId, Ticket, Vec<Span>),
-    /// Peers that can see an [`OfferDirectory`], or only this link's, may read these pages.
+    /// Peers that can see an [`super::OfferDirectory`], or only this link's, may read these pages.
     Publish(Ticket, Arc<PageMap>, Option<LinkId>),
     /// Undoes a publication. It must take effect before any later output does.
     Retract(Ticket),
@@ -43,12 +41,12 @@ pub(crate) enum Output {
     CloseLane(LinkId, LaneId),
 }
 
-/// Leave to touch a job's pages, until it is handed to [`Machine::leave`].
+/// Permission to touch a job's pages, until it is handed to [`Machine::leave`].
 #[derive(Debug)]
 #[must_use]
-pub(crate) struct Entry(pub(super) JobId);
+pub(crate) struct PagePermit(pub(super) JobId);
 
-impl Entry {
+impl PagePermit {
     pub fn job(&self) -> JobId {
         self.0
     }
@@ -56,7 +54,7 @@ impl Entry {
 
 #[derive(Debug)]
 pub(super) struct Link {
-    pub(super) terms: LinkTerms,
+    pub(super) terms: LinkParameters,
     pub(super) last_heard: Time,
     pub(super) next_heartbeat: Time,
     /// The peer's claims on our offers.

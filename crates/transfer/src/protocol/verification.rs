@@ -1,7 +1,7 @@
 //! How a receiver learns that what landed is right.
 //!
 //! One-sided reads and `vmsplice` both read pages after the sender last looked at them, so only
-//! evidence from after the landing counts, and no clock is evidence. It is either the sender's
+//! evidence from after the last byte landed counts, and no clock is evidence. It is either the sender's
 //! answer to a later question, or the offer's generation still standing in the sender's directory.
 
 use super::{
@@ -78,7 +78,7 @@ impl Machine {
             return self.send(link, Message::Check { id, layers });
         }
         // A sender refuses a claim before it releases the pages, and its frames keep their order.
-        // So the answer to any later question, here a hopeless claim, shows that ours still stood.
+        // So the answer to any later question, here a claim that must be refused, shows that ours still stood.
         let (probe, ticket) = (self.new_request_id(), self.limits.unused_ticket.0);
         self.links.entry(link).and_modify(|state| _ = state.probes.insert(probe, id));
         self.send(link, Message::Claim { id: probe, ticket, readers: 1, wait: false });
@@ -135,7 +135,7 @@ impl Machine {
     pub(super) fn on_done(&mut self, link: LinkId, id: RequestId) -> Result<(), Violation> {
         if let Some(claim) = self.claim_mut(link, id) {
             claim.pull.as_mut().ok_or(Violation("the end of a pull that never began"))?.done = true;
-            self.vouch_if_due(link, id);
+            self.confirm_if_due(link, id);
         }
         Ok(())
     }
@@ -149,7 +149,7 @@ impl Machine {
         if let Some(claim) = self.claim_mut(link, id) {
             claim.pull.as_mut().ok_or(Violation("a check of a pull that never began"))?.check =
                 Some(layers);
-            self.vouch_if_due(link, id);
+            self.confirm_if_due(link, id);
         }
         Ok(())
     }
@@ -161,12 +161,12 @@ impl Machine {
             && pull.summed.insert(slice.pieces.clone())
         {
             pull.digest.merge(digest);
-            self.vouch_if_due(link, id);
+            self.confirm_if_due(link, id);
         }
     }
 
     /// A claim that still exists has held its offer all along, so what the reader has is right.
-    pub(super) fn vouch_if_due(&mut self, link: LinkId, id: RequestId) {
+    pub(super) fn confirm_if_due(&mut self, link: LinkId, id: RequestId) {
         let claim = self.claim_mut(link, id).filter(|claim| claim.attached);
         let Some(pull) = claim.and_then(|claim| claim.pull.as_mut()) else { return };
         let summed = if pull.checksum { pull.summed.prefix() } else { pull.plan.pieces };

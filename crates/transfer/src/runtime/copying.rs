@@ -34,7 +34,7 @@ impl EngineRuntime {
     pub fn help_copy(self: &Arc<Self>, until: Time, wanted: impl Fn() -> bool) {
         while wanted() {
             let now = clock::now();
-            let copy = || self.survive(|| self.copy_slice(Class::Express)) == Some(true);
+            let copy = || self.catch_panic(|| self.copy_slice(Class::Express)) == Some(true);
             if now >= until || !(copy() || self.spinner.pause(now)) {
                 return;
             }

@@ -5,11 +5,10 @@
 
 use std::{io, sync::Arc, thread};
 
-use super::link::Failover;
 use super::{
     EngineRuntime,
-    link::{LaneSocket, Link},
-    mailbox::Letter,
+    link::{Failover, LaneSocket, Link},
+    mailbox::Command,
 };
 use crate::{
     Cause, Error,
@@ -51,7 +50,7 @@ impl EngineRuntime {
         for (id, lane) in closed {
             // Its unsent bytes are dropped, rather than hold pages until the path returns.
             let _ = socket2::SockRef::from(&**lane.socket).set_linger(Some(Default::default()));
-            self.mailboxes.send_to_all(|| Letter::CloseLane(link.facts.link, id));
+            self.mailboxes.send_to_all(|| Command::CloseLane(link.info.link, id));
         }
     }
 
@@ -77,7 +76,7 @@ impl EngineRuntime {
         let (runtime, ours) = (self.clone(), link.clone());
         let repair = move || {
             let Some(failover) = &ours.failover else { return };
-            runtime.survive(|| runtime.repair(&ours, failover));
+            runtime.catch_panic(|| runtime.repair(&ours, failover));
             failover.state.lock().running = false;
         };
         // If no thread can be had, the next tick tries again.
@@ -92,7 +91,7 @@ impl EngineRuntime {
         }
         for slot in 0..failover.slots {
             let candidates = failover.candidates(link, slot);
-            let open = || link.facts.check_open().is_ok();
+            let open = || link.info.check_open().is_ok();
             let filled =
                 candidates.iter().any(|&at| open() && self.fill_slot(link, failover, slot, at));
             if !filled && candidates.len() > 1 {
@@ -102,8 +101,8 @@ impl EngineRuntime {
     }
 
     fn move_control(&self, link: &Link, failover: &Failover) -> bool {
-        let (id, mut refused_everywhere) = (link.facts.link, true);
-        for at in failover.by_promise(0) {
+        let (id, mut refused_everywhere) = (link.info.link, true);
+        for at in failover.healthiest_first(0) {
             let attempt = {
                 let mut state = failover.state.lock();
                 state.attempts += 1;
@@ -112,7 +111,7 @@ impl EngineRuntime {
             let result = failover.redial.resume(&self.identity, at, &link.control, attempt);
             if self.note_outcome(failover, at, &result) {
                 failover.state.lock().control_address = at;
-                self.mailboxes.send_to_control(Letter::AddControl(id, link.control.clone()));
+                self.mailboxes.send_to_control(Command::AddControl(id, link.control.clone()));
                 return true;
             }
             let cause = result.err().map(|error| Cause::of_message(&error.to_string()));
@@ -137,7 +136,7 @@ impl EngineRuntime {
         if let Ok((id, lane)) = result {
             self.close_lanes(link, |_, lane| lane.slot == slot);
             self.step(|state, _| self.add_lane(state, link, id, slot, lane));
-            self.mailboxes.ring();
+            self.mailboxes.wake();
         }
         works
     }
@@ -158,7 +157,7 @@ impl EngineRuntime {
 impl EngineRuntime {
     fn link_with_failover(&self, token: u128) -> Option<Arc<Link>> {
         let accepted = |link: &Arc<Link>| link.features.failover && link.failover.is_none();
-        self.links().into_iter().find(|link| link.facts.token == token && accepted(link))
+        self.links().into_iter().find(|link| link.info.token == token && accepted(link))
     }
 
     pub(super) fn admit_lane(&self, rejoining: Rejoining) -> io::Result<()> {
@@ -168,7 +167,7 @@ impl EngineRuntime {
         let lane = rejoining.reply(link.is_some())?;
         if let Some(link) = link {
             self.step(|state, _| self.add_lane(state, &link, id, slot, lane));
-            self.mailboxes.ring();
+            self.mailboxes.wake();
         }
         Ok(())
     }
@@ -176,8 +175,8 @@ impl EngineRuntime {
     pub(super) fn admit_control(&self, resuming: Resuming) -> io::Result<()> {
         let link = self.link_with_failover(resuming.token);
         if let (true, Some(link)) = (resuming.reply(link.as_ref().map(|it| &*it.control))?, &link) {
-            let letter = Letter::AddControl(link.facts.link, link.control.clone());
-            self.mailboxes.send_to_control(letter);
+            let command = Command::AddControl(link.info.link, link.control.clone());
+            self.mailboxes.send_to_control(command);
         }
         Ok(())
     }

@@ -6,8 +6,10 @@ use std::{
     time::Duration,
 };
 
-use super::readiness::{Inbox, Mark};
-use super::{EngineRuntime, OfferStatus};
+use super::{
+    EngineRuntime, OfferStatus,
+    readiness::{Inbox, Mark},
+};
 use crate::{CudaStream, Error, Result, log::log, memory::cuda::Event};
 
 /// Events are polled: a wait for one would hold up those of other streams, and the engine's end.
@@ -45,13 +47,13 @@ impl EngineRuntime {
                 streams.entry(mark.after.stream).or_default().push_back(mark);
             }
             streams.retain(|_, marks| {
-                while marks.pop_front_if(|mark| self.carry_out_if_due(mark)).is_some() {}
+                while marks.pop_front_if(|mark| self.mark_if_due(mark)).is_some() {}
                 !marks.is_empty()
             });
         }
     }
 
-    pub(super) fn carry_out_if_due(&self, Mark { after, offer, layers }: &Mark) -> bool {
+    pub(super) fn mark_if_due(&self, Mark { after, offer, layers }: &Mark) -> bool {
         match after.has_happened() {
             Ok(false) => return false,
             Ok(true) => self.mark_ready(offer, *layers),

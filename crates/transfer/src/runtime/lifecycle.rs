@@ -13,7 +13,7 @@ use mio::Poll;
 use super::{
     EngineRuntime,
     acceptor::Acceptor,
-    mailbox::{Letter, Mailboxes},
+    mailbox::{Command, Mailboxes},
     worker::Worker,
 };
 use crate::{
@@ -64,7 +64,7 @@ impl EngineRuntime {
         let first_bulk = polls.len() - self.identity.config.threads;
         for (index, poll) in polls.into_iter().enumerate() {
             let mut worker = Worker::new(self.clone(), index, poll, acceptor.take());
-            let (name, role) = match self.mailboxes.duties(index).slices {
+            let (name, role) = match self.mailboxes.role_of(index).slices {
                 None => ("control", Role::Control),
                 Some(Class::Express) => ("express", Role::Prompt),
                 Some(Class::Bulk) => ("bulk", Role::Bulk(index - first_bulk)),
@@ -101,14 +101,15 @@ impl EngineRuntime {
             // Entered once and for all. If that fails, each later use tries again and says why.
             let device = runtime.identity.device().filter(|_| role != Role::Control);
             let _entered = device.map(|device| device.enter());
-            while runtime.survive(&mut run).is_none() && !runtime.step(|state, _| state.shut_down) {
-            }
+            while runtime.catch_panic(&mut run).is_none()
+                && !runtime.step(|state, _| state.shut_down)
+            {}
         })
     }
 
     /// Catches a panic. What was under way may be half done, so every link is then closed, which
     /// fails the open requests. The engine keeps its port and its unclaimed offers.
-    pub(super) fn survive<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+    pub(super) fn catch_panic<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         let recover = |payload: Box<dyn Any + Send>| {
             let error = Error::panicked(Some(&*payload));
             for peer in self.peers() {
@@ -129,7 +130,7 @@ impl EngineRuntime {
         for peer in self.peers() {
             self.close_link(peer.link, Error::ShutDown);
         }
-        self.mailboxes.send_to_all(|| Letter::Stop);
+        self.mailboxes.send_to_all(|| Command::Stop);
         self.readiness.stop();
         self.transports.iter().for_each(|(_, transport)| transport.stop());
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use super::peer::PeerFacts;
+use super::peer::PeerInfo;
 use crate::{
     link::{Control, Redial, Socket},
     os::clock::{self, Time},
@@ -12,7 +12,7 @@ use crate::{
 
 /// An open link's resources.
 pub(super) struct Link {
-    pub facts: Arc<PeerFacts>,
+    pub info: Arc<PeerInfo>,
     pub features: Features,
     pub control: Arc<Control>,
     /// The lanes in use. Each one's worker owns its stream.
@@ -65,7 +65,7 @@ impl Failover {
     }
 
     /// All addresses from `first` on, but those that failed last.
-    pub(super) fn by_promise(&self, first: usize) -> Vec<usize> {
+    pub(super) fn healthiest_first(&self, first: usize) -> Vec<usize> {
         let (state, count) = (self.state.lock(), self.redial.addresses.len());
         let mut addresses: Vec<_> = (first..first + count).map(|at| at % count).collect();
         addresses.sort_by_key(|&at| state.failed_at[at]);
@@ -74,11 +74,11 @@ impl Failover {
 
     /// The addresses to try for a slot: any if it is empty, and its own if its lane is elsewhere.
     pub(super) fn candidates(&self, link: &Link, slot: usize) -> Vec<usize> {
-        let home = self.redial.home_of(slot);
+        let home = self.redial.home_address(slot);
         let at = link.lanes.lock().values().find(|lane| lane.slot == slot).map(|lane| lane.address);
         let rested = self.state.lock().failed_at[home].is_none_or(|at| clock::now() >= at + RETRY);
         match at {
-            None => self.by_promise(home),
+            None => self.healthiest_first(home),
             Some(at) => Vec::from_iter((at != home && rested).then_some(home)),
         }
     }

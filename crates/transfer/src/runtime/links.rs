@@ -5,9 +5,13 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use super::link::{LaneSocket, Link};
-use super::peer::PeerFacts;
-use super::{EngineRuntime, link::Failover, mailbox::Letter, state::State};
+use super::{
+    EngineRuntime,
+    link::{Failover, LaneSocket, Link},
+    mailbox::Command,
+    peer::PeerInfo,
+    state::State,
+};
 use crate::{
     Cause, Error, Result, Transport,
     link::{self, Control, Established, Identity, NewLane},
@@ -19,7 +23,7 @@ use crate::{
 };
 
 impl EngineRuntime {
-    pub fn connect(self: &Arc<Self>, addresses: &[&str]) -> Result<Arc<PeerFacts>> {
+    pub fn connect(self: &Arc<Self>, addresses: &[&str]) -> Result<Arc<PeerInfo>> {
         self.check_process()?;
         let link = link::dial(&self.identity, &self.transports, &self.handshakes, addresses);
         let peer = link.and_then(|link| self.install(link, false));
@@ -32,7 +36,7 @@ impl EngineRuntime {
         self: &Arc<Self>,
         link: Established<Attached>,
         accepted: bool,
-    ) -> Result<Arc<PeerFacts>> {
+    ) -> Result<Arc<PeerInfo>> {
         let Established { peer_id, address, mut terms, reader, lanes, token, .. } = link;
         let transport = reader.as_ref().map_or(Transport::Tcp, |it| it.transport);
         let reader = reader.map(|it| it.reader);
@@ -46,13 +50,13 @@ impl EngineRuntime {
         if accepted {
             control.queue(&Message::Heartbeat);
         }
-        let facts = self.step(|state, now| {
+        let info = self.step(|state, now| {
             if state.shut_down {
                 return Err(Error::ShutDown);
             }
             let id = state.next_link;
             state.next_link.0 += 1;
-            let facts = Arc::new(PeerFacts {
+            let info = Arc::new(PeerInfo {
                 link: id,
                 token,
                 id: peer_id,
@@ -68,7 +72,7 @@ impl EngineRuntime {
                 closed: OnceLock::new(),
             });
             let link = Arc::new(Link {
-                facts: facts.clone(),
+                info: info.clone(),
                 features,
                 control,
                 lanes: Mutex::default(),
@@ -79,21 +83,21 @@ impl EngineRuntime {
             for (slot, lane) in lanes.into_iter().enumerate() {
                 self.add_lane(state, &link, LaneId(slot as u32), slot, lane);
             }
-            self.mailboxes.control().post(Letter::AddControl(id, link.control.clone()));
+            self.mailboxes.control().post(Command::AddControl(id, link.control.clone()));
             state.links.insert(id, link);
             state.readers.extend(reader.clone().map(|reader| (id, reader)));
-            Ok(facts)
+            Ok(info)
         })?;
         if let Some(Reader::Queued(reader)) = reader {
-            reader.start(Feed::new(self.driver(), facts.link));
+            reader.start(Feed::new(self.driver(), info.link));
         }
-        self.mailboxes.ring();
+        self.mailboxes.wake();
         self.metrics.count_link();
         log!(self.identity.log, INFO, peer = %address, id = %format_args!("{peer_id:032x}"), %transport, "connected");
-        Ok(facts)
+        Ok(info)
     }
 
-    /// Hands a lane to its worker. Follow with a ring of the mailboxes.
+    /// Hands a lane to its worker. Then wake the mailboxes.
     pub(super) fn add_lane(
         &self,
         state: &mut State,
@@ -103,12 +107,12 @@ impl EngineRuntime {
         lane: NewLane,
     ) {
         let NewLane { stream, address } = lane;
-        if state.machine.open_lane(link.facts.link, id) {
+        if state.machine.open_lane(link.info.link, id) {
             link.lanes
                 .lock()
                 .insert(id, LaneSocket { socket: stream.socket.clone(), slot, address });
-            let letter = Letter::AddLane(link.facts.link, id, stream);
-            self.mailboxes.for_lane(link.facts.token, slot).post(letter);
+            let command = Command::AddLane(link.info.link, id, stream);
+            self.mailboxes.for_lane(link.info.token, slot).post(command);
         }
     }
 
@@ -120,7 +124,7 @@ impl EngineRuntime {
         self.step(|state, _| state.links.values().cloned().collect())
     }
 
-    pub fn disconnect(&self, peer: &PeerFacts) {
+    pub fn disconnect(&self, peer: &PeerInfo) {
         if self.process.is_current() {
             self.close_link(peer.link, Cause::ClosedHere.peer_lost(""));
         }
@@ -131,9 +135,9 @@ impl EngineRuntime {
     }
 
     /// The open links, oldest first.
-    pub fn peers(&self) -> Vec<Arc<PeerFacts>> {
+    pub fn peers(&self) -> Vec<Arc<PeerInfo>> {
         let links = if self.process.is_current() { self.links() } else { Vec::new() };
-        links.iter().map(|link| link.facts.clone()).collect()
+        links.iter().map(|link| link.info.clone()).collect()
     }
 
     pub(super) fn driver(self: &Arc<Self>) -> Driver {
@@ -153,7 +157,7 @@ impl Runtime for EngineRuntime {
     fn close_link(&self, link: LinkId, error: Error) {
         let closed = self.step(|state, _| {
             let closed = state.links.remove(&link)?;
-            closed.facts.closed.get_or_init(|| error.clone());
+            closed.info.closed.get_or_init(|| error.clone());
             state.machine.close_link(link, &error);
             Some((closed, state.readers.remove(&link)))
         });
@@ -161,15 +165,15 @@ impl Runtime for EngineRuntime {
         let _ = closed.control.flush(); // The last `Done` may still be queued.
         closed.control.shut_down();
         closed.lanes.lock().clear();
-        self.mailboxes.send_to_all(|| Letter::Close(link));
+        self.mailboxes.send_to_all(|| Command::Close(link));
         if let Some(Reader::Queued(reader)) = &reader {
             reader.wake();
         }
-        let peer = closed.facts.address;
+        let peer = closed.info.address;
         log!(self.identity.log, INFO, %peer, %error, "disconnected");
         // Unmapping many gigabytes takes a while, and closing a GPU's handle waits for the GPU.
-        self.mailboxes.for_lane(0, 1).post(Letter::Dispose(Box::new(reader)));
-        self.mailboxes.ring();
+        self.mailboxes.for_lane(0, 1).post(Command::Dispose(Box::new(reader)));
+        self.mailboxes.wake();
     }
 
     fn lane_failed(&self, id: LinkId, lane: LaneId, unfinished: Option<Slice>, cause: io::Error) {
@@ -182,7 +186,7 @@ impl Runtime for EngineRuntime {
             self.step(|state, _| state.machine.lose_lane(id, lane, unfinished.as_ref()));
         } else {
             // The control worker closes the link, after reading what the peer said before it left.
-            self.mailboxes.send_to_control(Letter::LaneFailed(id, error));
+            self.mailboxes.send_to_control(Command::LaneFailed(id, error));
         }
     }
 }

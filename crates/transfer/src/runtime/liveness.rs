@@ -45,9 +45,9 @@ impl Watchdog {
             let passed = |(at, meant)| Duration::from_nanos(now - at).min(2 * meant);
             for link in &links {
                 if let Err(error) =
-                    runtime.examine(link, self.last.map_or(Duration::ZERO, passed), tick)
+                    runtime.check_liveness(link, self.last.map_or(Duration::ZERO, passed), tick)
                 {
-                    runtime.close_link(link.facts.link, error);
+                    runtime.close_link(link.info.link, error);
                 }
             }
             self.last = (!links.is_empty()).then_some((now, tick));
@@ -56,13 +56,18 @@ impl Watchdog {
     }
 
     /// A new link may need quicker ticks than those so far.
-    pub fn hasten(&mut self) {
+    pub fn tick_now(&mut self) {
         self.last = self.last.map(|(at, tick)| (at, tick.min(FAILOVER_TICK)));
     }
 }
 
 impl EngineRuntime {
-    fn examine(self: &Arc<Self>, link: &Arc<Link>, passed: Duration, tick: Duration) -> Result<()> {
+    fn check_liveness(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        passed: Duration,
+        tick: Duration,
+    ) -> Result<()> {
         let timeout = self.identity.config.peer_timeout;
         // The last sign of life may be a tick older than our knowledge of it.
         let (limit, mut liveness) = (timeout - tick, link.liveness.lock());
@@ -106,7 +111,7 @@ impl EngineRuntime {
         let failure = interruption.map(Error::PeerLost);
         if let Some(error) = failure.as_ref().filter(|it| it.root_cause() == Cause::ClosedByPeer) {
             // A peer that has left has closed its lanes as well.
-            let left = link.facts.has_lanes && lanes.is_empty();
+            let left = link.info.has_lanes && lanes.is_empty();
             if left || liveness.interrupted >= RESUME_PATIENCE {
                 return Err(error.clone());
             }

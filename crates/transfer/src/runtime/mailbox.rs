@@ -14,7 +14,7 @@ use crate::{
 const TOKEN: Token = Token(usize::MAX);
 
 #[derive(Debug)]
-pub(super) enum Letter {
+pub(super) enum Command {
     /// A new link, or a new socket for its control connection.
     AddControl(LinkId, Arc<Control>),
     AddLane(LinkId, LaneId, Stream),
@@ -31,13 +31,13 @@ pub(super) enum Letter {
     /// There are slices to copy or to sum.
     Copy,
     /// A timer moved, or an answer is about to arrive.
-    Nudge,
+    TimerChanged,
     Stop,
 }
 
 /// What a worker serves.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Duties {
+pub(super) struct WorkerRole {
     /// The control connections, the timers and the listener.
     pub control: bool,
     pub slices: Option<Class>,
@@ -64,9 +64,9 @@ impl Mailboxes {
         Ok((Self { all, express }, polls))
     }
 
-    pub fn duties(&self, worker: usize) -> Duties {
+    pub fn role_of(&self, worker: usize) -> WorkerRole {
         let class = if worker == self.express { Class::Express } else { Class::Bulk };
-        Duties { control: worker == 0, slices: (worker >= self.express).then_some(class) }
+        WorkerRole { control: worker == 0, slices: (worker >= self.express).then_some(class) }
     }
 
     pub fn control(&self) -> &Mailbox {
@@ -86,29 +86,29 @@ impl Mailboxes {
         slot.checked_sub(1).map_or(&self.all[self.express], |it| &bulk[(first + it) % bulk.len()])
     }
 
-    /// Posts to each worker of a class. Follow with [`Mailboxes::ring`].
-    pub fn post(&self, class: Class, letter: impl Fn() -> Letter) {
-        self.of(class).iter().for_each(|mailbox| mailbox.post(letter()));
+    /// Posts to each worker of a class. Follow with [`Mailboxes::wake`].
+    pub fn post(&self, class: Class, command: impl Fn() -> Command) {
+        self.of(class).iter().for_each(|mailbox| mailbox.post(command()));
     }
 
-    pub fn ring(&self) {
-        self.all.iter().for_each(Mailbox::ring);
+    pub fn wake(&self) {
+        self.all.iter().for_each(Mailbox::wake);
     }
 
-    pub fn send_to_control(&self, letter: Letter) {
-        self.control().post(letter);
-        self.ring();
+    pub fn send_to_control(&self, command: Command) {
+        self.control().post(command);
+        self.wake();
     }
 
     /// Wakes the workers that a small request needs.
-    pub fn nudge(&self) {
-        self.all[..=self.express].iter().for_each(|mailbox| mailbox.post(Letter::Nudge));
-        self.ring();
+    pub fn wake_express(&self) {
+        self.all[..=self.express].iter().for_each(|mailbox| mailbox.post(Command::TimerChanged));
+        self.wake();
     }
 
-    pub fn send_to_all(&self, letter: impl Fn() -> Letter) {
-        self.all.iter().for_each(|mailbox| mailbox.post(letter()));
-        self.ring();
+    pub fn send_to_all(&self, command: impl Fn() -> Command) {
+        self.all.iter().for_each(|mailbox| mailbox.post(command()));
+        self.wake();
     }
 }
 
@@ -120,36 +120,36 @@ pub(super) struct Mailbox {
 
 #[derive(Debug, Default)]
 struct State {
-    letters: Vec<Letter>,
+    commands: Vec<Command>,
     asleep: bool,
 }
 
 impl Mailbox {
-    /// Letters are read in the order of posting. Follow with [`Mailboxes::ring`].
-    pub fn post(&self, letter: Letter) {
-        self.state.lock().letters.push(letter);
+    /// Commands are read in the order of posting. Follow with [`Mailboxes::wake`].
+    pub fn post(&self, command: Command) {
+        self.state.lock().commands.push(command);
     }
 
-    /// Costs a system call only if the worker sleeps on unread letters.
-    fn ring(&self) {
+    /// Costs a system call only if the worker sleeps on unread commands.
+    fn wake(&self) {
         let mut state = self.state.lock();
-        if state.asleep && !state.letters.is_empty() {
+        if state.asleep && !state.commands.is_empty() {
             state.asleep = false;
             drop(state);
             let _ = self.waker.wake(); // Fails only when the worker is gone.
         }
     }
 
-    /// Whether the worker may sleep. If so, the next letter wakes it.
+    /// Whether the worker may sleep. If so, the next command wakes it.
     pub fn try_sleep(&self) -> bool {
         let mut state = self.state.lock();
-        state.asleep = state.letters.is_empty();
+        state.asleep = state.commands.is_empty();
         state.asleep
     }
 
-    pub fn collect(&self, into: &mut Vec<Letter>) {
+    pub fn collect(&self, into: &mut Vec<Command>) {
         let mut state = self.state.lock();
         state.asleep = false;
-        into.append(&mut state.letters);
+        into.append(&mut state.commands);
     }
 }

@@ -14,7 +14,7 @@ use prometheus_client::{
 use crate::{
     Error, Release, Result, Ticket,
     log::{Log, log},
-    protocol::Landing,
+    protocol::PullTimeline,
 };
 
 type Label = [(&'static str, &'static str); 1];
@@ -57,10 +57,10 @@ impl Metrics {
         metrics
     }
 
-    pub fn count_request(&self, result: &Result<Landing>, log: &Log) {
+    pub fn count_request(&self, result: &Result<PullTimeline>, log: &Log) {
         let outcome = match result {
-            Ok(landing) => {
-                let Landing { bytes, asked, started, landed, confirmed, .. } = *landing;
+            Ok(timeline) => {
+                let PullTimeline { bytes, asked, started, landed, confirmed, .. } = *timeline;
                 let phases = [
                     ("queue", started - asked),
                     ("wire", landed - started),
@@ -70,7 +70,7 @@ impl Metrics {
                     self.phases.get_or_create(&[("phase", phase)]).observe(nanos as f64 * 1e-9);
                 }
                 self.bytes.inc_by(bytes);
-                self.wire_bytes.inc_by(landing.wire_bytes);
+                self.wire_bytes.inc_by(timeline.wire_bytes);
                 log!(log, DEBUG, bytes, nanoseconds = ?phases, "pulled");
                 "ok"
             }

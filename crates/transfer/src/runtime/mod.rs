@@ -23,7 +23,7 @@ mod status;
 mod worker;
 
 pub(crate) use acceptor::{MAX_HANDSHAKES, serve};
-pub(crate) use peer::PeerFacts;
-pub(crate) use requests::ClaimTerms;
+pub(crate) use peer::PeerInfo;
+pub(crate) use requests::ClaimParameters;
 pub(crate) use state::EngineRuntime;
-pub(crate) use status::{OfferStatus, Patience, RequestStatus, Signal};
+pub(crate) use status::{OfferStatus, RequestStatus, Signal, WaitMode};

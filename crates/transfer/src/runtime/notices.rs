@@ -2,13 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use super::peer::PeerFacts;
+use super::peer::PeerInfo;
 use crate::{Ticket, layout::Span, sync::Watch};
 
 /// The most token ranges that unread notices may hold together.
 const MAX_SPANS: usize = 1 << 18;
 
-pub(crate) type Notice = (Arc<PeerFacts>, Ticket, Vec<Span>);
+pub(crate) type Notice = (Arc<PeerInfo>, Ticket, Vec<Span>);
 
 #[derive(Debug, Default)]
 pub(crate) struct Notices(Watch<Unread>);

@@ -9,7 +9,7 @@ use crate::{Error, Result, Transport, layout::Route, os::fork::Process, protocol
 
 /// What a handle knows of its peer. It outlives the link, and so holds none of its resources.
 #[derive(Debug)]
-pub(crate) struct PeerFacts {
+pub(crate) struct PeerInfo {
     pub(super) link: LinkId,
     pub(super) token: u128,
     pub id: u128,
@@ -26,7 +26,7 @@ pub(crate) struct PeerFacts {
     pub(super) closed: OnceLock<Error>,
 }
 
-impl PeerFacts {
+impl PeerInfo {
     pub fn check_open(&self) -> Result<()> {
         if !self.process.is_current() {
             return Err(Error::Forked);

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    EngineRuntime, OfferStatus, PeerFacts, RequestStatus,
+    EngineRuntime, OfferStatus, PeerInfo, RequestStatus,
     state::{Request, State},
 };
 use crate::{Error, Result, Ticket, layout::PageMap, os::clock::Time, protocol::PullOrder};
 
 /// Which offer to claim, and how.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct ClaimTerms {
+pub(crate) struct ClaimParameters {
     pub ticket: Ticket,
     pub readers: u32,
     pub wait_for_offer: bool,
@@ -26,7 +26,7 @@ impl EngineRuntime {
         ticket: Ticket,
         pages: Arc<PageMap>,
         layers: u32,
-        push_to: Option<&PeerFacts>,
+        push_to: Option<&PeerInfo>,
     ) -> Result<Arc<OfferStatus>> {
         self.check_process()?;
         let status = Arc::new(OfferStatus::new(ticket));
@@ -34,7 +34,7 @@ impl EngineRuntime {
             if state.shut_down {
                 return Err(Error::ShutDown);
             }
-            push_to.map_or(Ok(()), PeerFacts::check_open)?;
+            push_to.map_or(Ok(()), PeerInfo::check_open)?;
             state.machine.offer(ticket, pages, layers, push_to.map(|peer| peer.link), now)?;
             state.offers.insert(ticket, status.clone());
             Ok(status)
@@ -60,15 +60,15 @@ impl EngineRuntime {
     /// With an order, the claim and its pull share a packet.
     pub fn claim(
         &self,
-        peer: &PeerFacts,
-        terms: ClaimTerms,
+        peer: &PeerInfo,
+        terms: ClaimParameters,
         order: Option<PullOrder>,
     ) -> Result<Arc<RequestStatus>> {
         self.check_process()?;
         let pulls = order.is_some();
         let status = self.step(|state, now| {
             peer.check_open()?;
-            let ClaimTerms { ticket, readers, wait_for_offer } = terms;
+            let ClaimParameters { ticket, readers, wait_for_offer } = terms;
             let id = state.machine.claim(peer.link, ticket, readers, wait_for_offer, now)?;
             let status = Arc::new(RequestStatus::new(id));
             state.requests.insert(id, Request { status: status.clone(), siblings: Vec::new() });
@@ -108,7 +108,7 @@ impl EngineRuntime {
 
     /// Wakes the express worker while a request is in flight, so that it is up for the answer.
     fn expect_answer(&self) {
-        self.mailboxes.nudge();
+        self.mailboxes.wake_express();
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     link::Link,
-    mailbox::{Letter, Mailboxes},
+    mailbox::{Command, Mailboxes},
     metrics::Metrics,
     notices::Notices,
     readiness::Readiness,
@@ -23,7 +23,7 @@ use crate::{
         host,
         spin::Spinner,
     },
-    protocol::{Landing, Limits, LinkId, Machine, Output, Queue, RequestId, SLICE_BYTES},
+    protocol::{Limits, LinkId, Machine, Output, PullTimeline, Queue, RequestId, SLICE_BYTES},
     sync::Mutex,
     transport::{QueuedReader, Reader, Transports},
 };
@@ -64,10 +64,10 @@ pub(super) struct Request {
 struct Deferred {
     flush: Vec<(LinkId, Arc<Control>)>,
     landed: Vec<(Arc<RequestStatus>, u32)>,
-    ended: Vec<(Arc<RequestStatus>, Result<Landing>)>,
+    ended: Vec<(Arc<RequestStatus>, Result<PullTimeline>)>,
     released: Vec<(Arc<OfferStatus>, Release)>,
     readers: Vec<Arc<dyn QueuedReader>>,
-    ring: bool,
+    wake: bool,
 }
 
 impl EngineRuntime {
@@ -121,11 +121,11 @@ impl EngineRuntime {
             self.route(&mut state, output, &mut later);
         }
         if state.machine.next_timeout().is_some_and(|due| timer.is_none_or(|was| due < was)) {
-            self.mailboxes.control().post(Letter::Nudge);
-            later.ring = true;
+            self.mailboxes.control().post(Command::TimerChanged);
+            later.wake = true;
         }
         drop(state);
-        self.carry_out(later);
+        self.run_deferred(later);
         answer
     }
 
@@ -141,12 +141,12 @@ impl EngineRuntime {
                 }
             }
             Output::Wake(Queue::Wire(link, class)) => {
-                self.mailboxes.post(class, || Letter::Send(link));
-                later.ring = true;
+                self.mailboxes.post(class, || Command::Send(link));
+                later.wake = true;
             }
             Output::Wake(Queue::Local(class)) => {
-                self.mailboxes.post(class, || Letter::Copy);
-                later.ring = true;
+                self.mailboxes.post(class, || Command::Copy);
+                later.wake = true;
             }
             Output::Wake(Queue::Reader(link)) => {
                 if let Some(Reader::Queued(reader)) = state.readers.get(&link) {
@@ -167,7 +167,7 @@ impl EngineRuntime {
                 later.released.extend(state.offers.remove(&ticket).map(|status| (status, why)));
             }
             Output::Publish(ticket, pages, only_for) => {
-                let only_for = only_for.map(|link| state.links[&link].facts.token);
+                let only_for = only_for.map(|link| state.links[&link].info.token);
                 self.identity
                     .offer_table
                     .iter()
@@ -177,15 +177,15 @@ impl EngineRuntime {
                 self.identity.offer_table.iter().for_each(|it| it.retract(ticket))
             }
             Output::CloseLane(id, lane) => {
-                self.mailboxes.all.iter().for_each(|it| it.post(Letter::CloseLane(id, lane)));
-                later.ring = true;
+                self.mailboxes.all.iter().for_each(|it| it.post(Command::CloseLane(id, lane)));
+                later.wake = true;
             }
             Output::Notice(link, ticket, spans) => {
-                let Some(Link { facts, .. }) = state.links.get(&link).map(Arc::as_ref) else {
+                let Some(Link { info, .. }) = state.links.get(&link).map(Arc::as_ref) else {
                     return;
                 };
                 let most = self.identity.config.max_requests;
-                if !self.notices.push((facts.clone(), ticket, spans), most) {
+                if !self.notices.push((info.clone(), ticket, spans), most) {
                     log!(
                         self.identity.log,
                         WARN,
@@ -197,7 +197,7 @@ impl EngineRuntime {
         }
     }
 
-    fn carry_out(&self, later: Deferred) {
+    fn run_deferred(&self, later: Deferred) {
         for (status, layers) in later.landed {
             status.set_landed(layers);
         }
@@ -210,8 +210,8 @@ impl EngineRuntime {
                 self.lose(link, &error);
             }
         }
-        if later.ring {
-            self.mailboxes.ring();
+        if later.wake {
+            self.mailboxes.wake();
         }
         later.readers.iter().for_each(|reader| reader.wake());
         for (status, why) in later.released {

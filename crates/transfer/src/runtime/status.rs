@@ -13,28 +13,28 @@ use crate::{
         clock::{self, Time},
         fork::Process,
     },
-    protocol::{Landing, RequestId},
+    protocol::{PullTimeline, RequestId},
     sync::Watch,
 };
 
 /// How to wait for news.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Patience<'a> {
+pub(crate) enum WaitMode<'a> {
     /// Return at once.
     None,
     /// Block the thread until then.
     Until(Time),
     /// Block the thread.
-    ForEver,
+    Forever,
     /// Return at once, and wake this at the next change.
     Wake(&'a Waker),
 }
 
-impl Patience<'_> {
+impl WaitMode<'_> {
     pub fn for_at_most(timeout: Duration) -> Self {
         match timeout {
             Duration::ZERO => Self::None,
-            _ => clock::now().checked_add(clock::nanos(timeout)).map_or(Self::ForEver, Self::Until),
+            _ => clock::now().checked_add(clock::nanos(timeout)).map_or(Self::Forever, Self::Until),
         }
     }
 }
@@ -65,7 +65,7 @@ impl<T> Signal<T> {
     /// In a forked child nothing will ever change, so the answer is `if_forked`.
     pub fn wait<R>(
         &self,
-        patience: Patience<'_>,
+        patience: WaitMode<'_>,
         if_forked: R,
         mut ready: impl FnMut(&mut T) -> Option<R>,
     ) -> Option<R> {
@@ -73,15 +73,15 @@ impl<T> Signal<T> {
             return Some(if_forked);
         }
         let timeout = match patience {
-            Patience::None | Patience::Wake(_) => Duration::ZERO,
-            Patience::Until(deadline) => {
+            WaitMode::None | WaitMode::Wake(_) => Duration::ZERO,
+            WaitMode::Until(deadline) => {
                 Duration::from_nanos(deadline.saturating_sub(clock::now()))
             }
-            Patience::ForEver => Duration::MAX,
+            WaitMode::Forever => Duration::MAX,
         };
         self.state.wait(timeout, |(value, wakers)| {
             let answer = ready(value);
-            if let (None, Patience::Wake(waker)) = (&answer, patience)
+            if let (None, WaitMode::Wake(waker)) = (&answer, patience)
                 && !wakers.iter().any(|known| known.will_wake(waker))
             {
                 wakers.push(waker.clone());
@@ -106,7 +106,7 @@ impl OfferStatus {
         self.release.update(|release| *release = Some(why));
     }
 
-    pub fn wait(&self, patience: Patience<'_>) -> Option<Release> {
+    pub fn wait(&self, patience: WaitMode<'_>) -> Option<Release> {
         self.release.wait(patience, Release::Withdrawn, |release| *release)
     }
 }
@@ -122,7 +122,7 @@ pub(crate) struct RequestStatus {
 struct Progress {
     /// The layers below this one have landed and are right.
     layers: u32,
-    ended: Option<Result<Landing>>,
+    ended: Option<Result<PullTimeline>>,
 }
 
 impl RequestStatus {
@@ -139,20 +139,20 @@ impl RequestStatus {
         self.progress.update(|progress| progress.layers = progress.layers.max(layers));
     }
 
-    pub(super) fn set_ended(&self, result: Result<Landing>) {
+    pub(super) fn set_ended(&self, result: Result<PullTimeline>) {
         self.progress.update(|progress| progress.ended = Some(result));
     }
 
     pub fn has_ended(&self) -> bool {
-        self.wait(Patience::None).is_some()
+        self.wait(WaitMode::None).is_some()
     }
 
-    pub fn wait(&self, patience: Patience<'_>) -> Option<Result<Landing>> {
+    pub fn wait(&self, patience: WaitMode<'_>) -> Option<Result<PullTimeline>> {
         self.progress.wait(patience, Err(Error::Forked), |progress| progress.ended.clone())
     }
 
     /// True once the layer has landed, and false if the request has failed.
-    pub fn wait_for_layer(&self, layer: u32, patience: Patience<'_>) -> Option<bool> {
+    pub fn wait_for_layer(&self, layer: u32, patience: WaitMode<'_>) -> Option<bool> {
         self.progress.wait(patience, false, |progress| {
             progress.ended.as_ref().map(Result::is_ok).or((progress.layers > layer).then_some(true))
         })

@@ -15,7 +15,7 @@ use super::{
     EngineRuntime,
     acceptor::{Acceptor, LISTENER},
     liveness::Watchdog,
-    mailbox::{Duties, Letter},
+    mailbox::{Command, WorkerRole},
 };
 use crate::{
     link::Control,
@@ -56,7 +56,7 @@ impl Worker {
         poll: Poll,
         acceptor: Option<Acceptor>,
     ) -> Self {
-        let Duties { control, slices } = runtime.mailboxes.duties(index);
+        let WorkerRole { control, slices } = runtime.mailboxes.role_of(index);
         let class = slices.unwrap_or(Class::Express);
         Self {
             lanes: transport::lanes(runtime.driver(), class),
@@ -77,7 +77,7 @@ impl Worker {
     }
 
     pub fn run(&mut self) {
-        let (mut events, mut letters) = (Events::with_capacity(256), Vec::new());
+        let (mut events, mut commands) = (Events::with_capacity(256), Vec::new());
         let mut last_busy = 0;
         loop {
             let timeout = self.choose_timeout(last_busy);
@@ -88,9 +88,9 @@ impl Worker {
                 }
                 _ => events.iter().for_each(|event| self.handle_event(event)),
             }
-            self.runtime.mailboxes.all[self.index].collect(&mut letters);
-            let busy = !letters.is_empty() || self.has_work();
-            if letters.drain(..).try_for_each(|letter| self.handle_letter(letter)).is_break() {
+            self.runtime.mailboxes.all[self.index].collect(&mut commands);
+            let busy = !commands.is_empty() || self.has_work();
+            if commands.drain(..).try_for_each(|command| self.handle_command(command)).is_break() {
                 return;
             }
             self.take_turns();
@@ -143,41 +143,41 @@ impl Worker {
         }
     }
 
-    fn handle_letter(&mut self, letter: Letter) -> ControlFlow<()> {
-        match letter {
+    fn handle_command(&mut self, command: Command) -> ControlFlow<()> {
+        match command {
             // The link may have closed while its control connection was being moved.
-            Letter::AddControl(link, _) if self.runtime.link(link).is_none() => {}
-            Letter::AddControl(link, control) => {
+            Command::AddControl(link, _) if self.runtime.link(link).is_none() => {}
+            Command::AddControl(link, control) => {
                 self.sockets.retain(|_, socket| *socket != (link, None));
                 self.register(control.socket().as_raw_fd(), link, None);
-                self.watchdog.hasten();
+                self.watchdog.tick_now();
                 self.controls.insert(link, control);
                 self.active.insert(link);
             }
-            Letter::AddLane(link, lane, stream) => {
+            Command::AddLane(link, lane, stream) => {
                 self.register(stream.socket.as_raw_fd(), link, Some(lane));
                 self.lanes.add(link, lane, stream);
             }
-            Letter::Close(link) => {
+            Command::Close(link) => {
                 self.sockets.retain(|_, socket| socket.0 != link);
                 self.controls.remove(&link);
                 self.lanes.remove(link);
             }
-            Letter::CloseLane(link, lane) => {
+            Command::CloseLane(link, lane) => {
                 self.sockets.retain(|_, socket| *socket != (link, Some(lane)));
                 self.lanes.close(link, lane);
             }
-            Letter::Dispose(remains) => drop(remains),
-            Letter::Copy => self.has_copies = true,
-            Letter::Send(link) => self.lanes.wake(link),
-            Letter::LaneFailed(link, error) => {
+            Command::Dispose(remains) => drop(remains),
+            Command::Copy => self.has_copies = true,
+            Command::Send(link) => self.lanes.wake(link),
+            Command::LaneFailed(link, error) => {
                 if let Some(control) = self.controls.get(&link) {
                     let _ = step_control(&self.runtime, link, control, &mut self.buffer);
                 }
                 self.runtime.close_link(link, error);
             }
-            Letter::Nudge => {}
-            Letter::Stop => return ControlFlow::Break(()),
+            Command::TimerChanged => {}
+            Command::Stop => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
     }

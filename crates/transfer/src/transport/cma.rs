@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::{Batch, InlineReader, Obstacle, OneSided, Reader, same_host};
+use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
     link::{Identity, Path, RemoteEngine},
     memory::foreign::ProcessPools,
@@ -10,7 +10,7 @@ use crate::{
 };
 
 pub(super) const NEEDS: &str = "one host, one PID namespace, same_host on, pools in host memory, \
-    and leave to trace the peer (CAP_SYS_PTRACE, or one user and kernel.yama.ptrace_scope=0)";
+    and permission to trace the peer (CAP_SYS_PTRACE, or one user and kernel.yama.ptrace_scope=0)";
 
 pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
     Ok(Box::new(ProcessMemory(us.clone())))
@@ -23,16 +23,20 @@ impl OneSided for ProcessMemory {
         same_host::advertise(&self.0, path)
     }
 
-    fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
-        let (directions, additions) = same_host::parse(&self.0, advert, peer)?;
-        if self.0.device().is_some() || directions.pools.iter().any(|pool| pool.gpu.is_some()) {
-            return Err(Obstacle::Unsuited("one side's pools are on a GPU"));
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
+        let (locations, additions) = same_host::parse(&self.0, advert, peer)?;
+        if self.0.device().is_some() || locations.pools.iter().any(|pool| pool.gpu.is_some()) {
+            return Err(Unavailable::Unsuited("one side's pools are on a GPU"));
         }
         additions.check_pid_namespace()?;
-        let offers = additions.directory(directions.pid, peer);
-        let extents = directions.pools.iter().map(|pool| (pool.address, pool.len));
-        let pools = ProcessPools::new(directions.pid, extents);
-        let process = Process { pools, offers, id: peer.id, id_address: directions.id_address };
+        let offers = additions.directory(locations.pid, peer);
+        let extents = locations.pools.iter().map(|pool| (pool.address, pool.len));
+        let pools = ProcessPools::new(locations.pid, extents);
+        let process = Process { pools, offers, id: peer.id, id_address: locations.id_address };
         process.check_identity()?;
         Ok(Reader::Inline(Arc::new(process)))
     }

@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{Batch, InlineReader, Obstacle, OneSided, Reader, same_host};
+use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
     link::{Identity, Path, RemoteEngine},
     memory::foreign::MappedPools,
@@ -36,8 +36,12 @@ impl OneSided for CudaIpc {
         same_host::advertise(&self.0, path)
     }
 
-    fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
-        let (directions, _) = same_host::parse(&self.0, advert, peer)?;
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
+        let (locations, _) = same_host::parse(&self.0, advert, peer)?;
         let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
         let gpu = |engine: &Identity| engine.device().map(|device| device.id);
         if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(&self.0)) {
@@ -45,9 +49,10 @@ impl OneSided for CudaIpc {
             return Ok(Reader::Inline(Arc::new(Opened(pools))));
         }
         let mut handles = Vec::new();
-        for pool in &directions.pools {
+        for pool in &locations.pools {
             let handle = pool.gpu.as_ref();
-            let handle = handle.ok_or(Obstacle::Unsuited("the peer's pools are not on a GPU"))?;
+            let handle =
+                handle.ok_or(Unavailable::Unsuited("the peer's pools are not on a GPU"))?;
             let handle =
                 handle.as_ref().map_err(|why| io::Error::other(why.escape_debug().to_string()))?;
             handles.push((handle, pool.len));

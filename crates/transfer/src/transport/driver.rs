@@ -7,7 +7,7 @@ use crate::{
     Error, Pool,
     link::Identity,
     os::clock::Time,
-    protocol::{Digest, Entry, JobId, LaneId, LinkId, Machine, Slice},
+    protocol::{Digest, JobId, LaneId, LinkId, Machine, PagePermit, Slice},
 };
 
 /// The engine, as its transports see it.
@@ -45,11 +45,11 @@ impl Driver {
 pub(crate) struct PageGuard {
     driver: Driver,
     /// Taken when the guard lets go.
-    entry: Option<Entry>,
+    entry: Option<PagePermit>,
 }
 
 impl PageGuard {
-    pub fn new(driver: &Driver, entry: Entry) -> Self {
+    pub fn new(driver: &Driver, entry: PagePermit) -> Self {
         Self { driver: driver.clone(), entry: Some(entry) }
     }
 

@@ -20,7 +20,7 @@ pub(crate) trait OneSided: Send + Sync {
         &self,
         advert: Option<&[u8]>,
         peer: &RemoteEngine<'_>,
-    ) -> std::result::Result<Reader, Obstacle>;
+    ) -> std::result::Result<Reader, Unavailable>;
 
     /// Whether the settings forbid any other transport.
     fn is_required(&self) -> bool {
@@ -43,7 +43,7 @@ pub(crate) trait OneSided: Send + Sync {
 
 /// Why a transport is not used with a peer.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Obstacle {
+pub(crate) enum Unavailable {
     /// It is not meant for these hosts, pools or settings.
     #[error("{0}")]
     Unsuited(&'static str),

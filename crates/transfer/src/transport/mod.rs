@@ -26,7 +26,7 @@ pub(crate) use driver::{Driver, PageGuard, Runtime};
 pub(crate) use negotiation::{Attached, Transports};
 
 use crate::{Result, link::Identity, protocol::Class};
-pub(crate) use interface::{InlineReader, Lanes, Obstacle, OneSided, QueuedReader, Reader};
+pub(crate) use interface::{InlineReader, Lanes, OneSided, QueuedReader, Reader, Unavailable};
 
 /// Makes the public enum and the list of one-sided transports from one line for each.
 macro_rules! transports {

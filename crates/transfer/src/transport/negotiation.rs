@@ -4,8 +4,9 @@ use std::{collections::HashSet, io, sync::Arc};
 
 use borsh::BorshDeserialize;
 
-use super::interface::Advert;
-use super::{Listing, ONE_SIDED, Obstacle, OneSided, Reader, Transport, version1};
+use super::{
+    Listing, ONE_SIDED, OneSided, Reader, Transport, Unavailable, interface::Advert, version1,
+};
 use crate::{
     Result,
     link::{Adverts, Identity, Negotiator, Path, RemoteEngine, Version},
@@ -45,7 +46,7 @@ impl Transports {
 
     /// Says, once for each set of reasons, why the faster transports were passed over. That is a
     /// warning if one of them failed, and not if they are just not meant for this peer.
-    fn announce(&self, peer: u128, chosen: Transport, obstacles: &[(&Listing, Obstacle)]) {
+    fn announce(&self, peer: u128, chosen: Transport, obstacles: &[(&Listing, Unavailable)]) {
         let explain = |(Listing { name, needs, .. }, why): &(&Listing, _)| {
             format!(" Not {name}: {why}. It needs {needs}.")
         };
@@ -58,7 +59,7 @@ impl Transports {
             return;
         }
         let peer = format!("{peer:032x}");
-        if obstacles.iter().any(|obstacle| matches!(obstacle.1, Obstacle::Failed(_))) {
+        if obstacles.iter().any(|unavailable| matches!(unavailable.1, Unavailable::Failed(_))) {
             log!(self.us.log, WARN, %peer, "pulls will use {chosen}.{reasons}");
         } else {
             log!(self.us.log, INFO, %peer, "pulls will use {chosen}.{reasons}");

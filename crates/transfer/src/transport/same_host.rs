@@ -4,7 +4,7 @@ use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::Obstacle;
+use super::Unavailable;
 use crate::{
     Ucx,
     link::{Identity, Path, RemoteEngine},
@@ -18,15 +18,15 @@ use crate::{
 
 /// How a process on the same host can reach an engine's pools.
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
-pub(super) struct Directions {
+pub(super) struct PoolLocations {
     pub pid: i32,
     /// Where the engine's id lies, which proves that `pid` means the same process to the reader.
     pub id_address: u64,
-    pub pools: Vec<PoolDirections>,
+    pub pools: Vec<PoolLocation>,
 }
 
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
-pub(super) struct PoolDirections {
+pub(super) struct PoolLocation {
     pub address: u64,
     pub len: u64,
     pub file: Option<SharedFile>,
@@ -34,8 +34,8 @@ pub(super) struct PoolDirections {
     pub gpu: Option<Result<IpcHandle, String>>,
 }
 
-fn check_allowed(us: &Identity, path: Path) -> Result<(), Obstacle> {
-    Err(Obstacle::Unsuited(match () {
+fn check_allowed(us: &Identity, path: Path) -> Result<(), Unavailable> {
+    Err(Unavailable::Unsuited(match () {
         () if !us.config.same_host => "same_host is off",
         () if us.config.ucx == Ucx::Always => "ucx is set to always",
         () if !path.same_host => "the peer is on another host",
@@ -45,7 +45,7 @@ fn check_allowed(us: &Identity, path: Path) -> Result<(), Obstacle> {
 
 pub(super) fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
     check_allowed(us, path).ok()?;
-    let pools = us.pools.iter().map(|pool| PoolDirections {
+    let pools = us.pools.iter().map(|pool| PoolLocation {
         address: pool.as_ptr() as u64,
         len: pool.size() as u64,
         file: SharedFile::of(pool),
@@ -54,9 +54,9 @@ pub(super) fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
             .map(|it| it.export(pool.as_ptr() as usize).map_err(|why| why.to_string())),
     });
     let (pid, id_address) = (std::process::id() as i32, std::ptr::from_ref(&us.id) as u64);
-    let directions = Directions { pid, id_address, pools: pools.collect() };
+    let locations = PoolLocations { pid, id_address, pools: pools.collect() };
     let offers = us.offer_table.as_ref().and_then(OfferTable::file);
-    borsh::to_vec(&(directions, Additions { pid_namespace: pid_namespace(), offers })).ok()
+    borsh::to_vec(&(locations, Version2Fields { pid_namespace: pid_namespace(), offers })).ok()
 }
 
 /// The peer's advert, if both sides allow its use and it suits the peer's layout.
@@ -64,24 +64,24 @@ pub(super) fn parse(
     us: &Identity,
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
-) -> Result<(Directions, Additions), Obstacle> {
+) -> Result<(PoolLocations, Version2Fields), Unavailable> {
     check_allowed(us, peer.path)?;
-    let mut advert = advert.ok_or(Obstacle::Unsuited("the peer does not offer it"))?;
-    let directions = Directions::deserialize(&mut advert)?;
-    let sizes: Vec<_> = directions.pools.iter().map(|pool| pool.len).collect();
+    let mut advert = advert.ok_or(Unavailable::Unsuited("the peer does not offer it"))?;
+    let locations = PoolLocations::deserialize(&mut advert)?;
+    let sizes: Vec<_> = locations.pools.iter().map(|pool| pool.len).collect();
     peer.layout.check_fits(&sizes).map_err(io::Error::other)?;
-    let additions = (!advert.is_empty()).then(|| Additions::deserialize(&mut advert));
-    Ok((directions, additions.transpose()?.unwrap_or_default()))
+    let additions = (!advert.is_empty()).then(|| Version2Fields::deserialize(&mut advert));
+    Ok((locations, additions.transpose()?.unwrap_or_default()))
 }
 
-/// What follows the directions since protocol version 2.
+/// What follows the locations since protocol version 2.
 #[derive(Debug, Default, BorshSerialize, BorshDeserialize)]
-pub(super) struct Additions {
+pub(super) struct Version2Fields {
     pid_namespace: Option<u64>,
     offers: Option<SharedFile>,
 }
 
-impl Additions {
+impl Version2Fields {
     /// In another namespace the peer's process id names some other process, or none.
     pub fn check_pid_namespace(&self) -> io::Result<()> {
         match (self.pid_namespace, pid_namespace()) {

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::{Batch, InlineReader, Obstacle, OneSided, Reader, same_host};
+use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
     link::{Identity, Path, RemoteEngine},
     memory::foreign::MappedPools,
@@ -23,16 +23,20 @@ impl OneSided for SharedMemory {
         same_host::advertise(&self.0, path)
     }
 
-    fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
-        let (directions, additions) = same_host::parse(&self.0, advert, peer)?;
-        let files = directions.pools.iter().map(|pool| Some((pool.file?, pool.len)));
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
+        let (locations, additions) = same_host::parse(&self.0, advert, peer)?;
+        let files = locations.pools.iter().map(|pool| Some((pool.file?, pool.len)));
         let files: Option<Vec<_>> = files.collect();
-        let files = files.ok_or(Obstacle::Unsuited("the peer's pools are not shared"))?;
+        let files = files.ok_or(Unavailable::Unsuited("the peer's pools are not shared"))?;
         additions.check_pid_namespace()?;
-        let pools = MappedPools::on_host(directions.pid, &files)?;
+        let pools = MappedPools::on_host(locations.pid, &files)?;
         Ok(Reader::Inline(Arc::new(Mapped {
             pools,
-            offers: additions.directory(directions.pid, peer),
+            offers: additions.directory(locations.pid, peer),
         })))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, fs::File, io, os::unix::fs::FileExt, sync::Arc, time::Duration};
 
-use super::{Batch, Feed, Obstacle, OneSided, QueuedReader, Reader};
+use super::{Batch, Feed, OneSided, QueuedReader, Reader, Unavailable};
 use crate::{
     link::{Identity, Path, RemoteEngine},
     memory::scatter::scatter,
@@ -47,8 +47,12 @@ impl OneSided for Testing {
         borsh::to_vec(&(std::process::id(), addresses)).ok().filter(|_| self.is_on())
     }
 
-    fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
-        let advert = advert.filter(|_| self.is_on()).ok_or(Obstacle::Unsuited("it is off"))?;
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
+        let advert = advert.filter(|_| self.is_on()).ok_or(Unavailable::Unsuited("it is off"))?;
         let pair = self.us.id ^ peer.id;
         if !ATTACHING.lock().insert(pair) {
             return Err(io::Error::other("both engines attach at once").into());

@@ -4,12 +4,12 @@ use std::io;
 
 use borsh::BorshDeserialize;
 
-use super::{interface::Advert, same_host::Directions, ucx::Keys};
+use super::{interface::Advert, same_host::PoolLocations, ucx::Keys};
 
 const WITHIN_A_HOST: [&str; 3] = ["cuda-ipc", "shm", "cma"];
 const UCX: [&str; 1] = ["ucx"];
 
-/// Two optional values: the directions within a host, and the UCX keys. We give no directions, since
+/// Two optional values: the locations within a host, and the UCX keys. We give no locations, since
 /// the peer is not told that it shares our host.
 pub(super) fn encode(adverts: &[Advert]) -> Vec<u8> {
     match adverts.iter().find(|advert| UCX.contains(&&*advert.name)) {
@@ -19,9 +19,9 @@ pub(super) fn encode(adverts: &[Advert]) -> Vec<u8> {
 }
 
 pub(super) fn decode(mut bytes: &[u8]) -> io::Result<Vec<Advert>> {
-    let (directions, keys) = <(Option<Directions>, Option<Keys>)>::deserialize(&mut bytes)?;
+    let (locations, keys) = <(Option<PoolLocations>, Option<Keys>)>::deserialize(&mut bytes)?;
     let places = [
-        (&WITHIN_A_HOST[..], directions.map(|it| borsh::to_vec(&it)).transpose()?),
+        (&WITHIN_A_HOST[..], locations.map(|it| borsh::to_vec(&it)).transpose()?),
         (&UCX[..], keys.map(|it| borsh::to_vec(&it)).transpose()?),
     ];
     let named = places.iter().flat_map(|(names, bytes)| {

@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::{ArgGroup, ValueEnum};
 use kvferry_files::write_json;
 use kvferry_jobs::bench::{
-    self, Codebook, Listener, Load, Placement, Sender, Servers, Sweep, Transport, Visit,
+    self, ClientOutcome, Codebook, Listener, Load, Placement, Sender, Servers, Sweep, Transport,
 };
 use kvferry_jobs::host::MIB;
 use kvferry_results::transfer::TransferResult;
@@ -248,9 +248,9 @@ fn trim(sweep: &mut Sweep, servers: Option<&Servers>, args: &Args) -> Option<Str
             (sweep.tokens.split_off(fitting.max(1)), "context")
         }
     };
-    dropped
-        .first()
-        .map(|first| format!("Sizes from {first} tokens up were left out for want of {want}."))
+    dropped.first().map(|first| {
+        format!("Sizes from {first} tokens up were left out because they need too much {want}.")
+    })
 }
 
 /// Runs a sweep between this process and a second one.
@@ -303,7 +303,7 @@ fn serve(args: &Args) -> Result<(), Failure> {
         other => other.into(),
     })?;
     output::print(format_args!("listening on {}\n", listener.address()))?;
-    listener.serve(|Visit { client, outcome }| match outcome {
+    listener.serve(|ClientOutcome { client, outcome }| match outcome {
         Ok(()) => output::tell(format_args!("{client}: served")),
         Err(error) => output::tell(format_args!("{client}: {error}")),
     })

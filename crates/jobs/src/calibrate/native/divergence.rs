@@ -6,13 +6,13 @@ use rayon::prelude::*;
 
 use crate::calibrate::{CalibrateError, Result};
 
-pub(super) struct Judge<'a> {
+pub(super) struct DivergenceMeter<'a> {
     model: &'a Model,
     head: Head,
     context: Context,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> DivergenceMeter<'a> {
     pub fn new(model: &'a Model, options: &Options) -> Result<Self> {
         Ok(Self { model, head: Head::load(model, options)?, context: options.context })
     }

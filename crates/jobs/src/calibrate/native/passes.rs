@@ -2,7 +2,7 @@
 
 use kvferry_model::{LayerKind, Model, Options, Sequence};
 
-use super::divergence::Judge;
+use super::divergence::DivergenceMeter;
 use crate::calibrate::fitting::Fitting;
 use crate::calibrate::gains::Gains;
 use crate::calibrate::passages::{Passage, Passages};
@@ -54,7 +54,7 @@ impl Passes<'_> {
                 }
             }
         }
-        let judge = Judge::new(self.model, &self.options)?;
+        let judge = DivergenceMeter::new(self.model, &self.options)?;
         for Runs { exact, int4, others, .. } in probed {
             let kls = judge.mean_kls(exact, [int4].into_iter().chain(others))?;
             gains.int4_kls.push(kls[0]);
@@ -109,7 +109,8 @@ impl Passes<'_> {
                 }
             }
         }
-        let (judge, mut outcome) = (Judge::new(self.model, &self.options)?, Outcome::default());
+        let (judge, mut outcome) =
+            (DivergenceMeter::new(self.model, &self.options)?, Outcome::default());
         for (Runs { exact, int4, others, .. }, trial) in held_out {
             let kls = judge.mean_kls(exact, [int4].into_iter().chain(others))?;
             outcome.add(&trial, kls[0], &kls[1..]);

@@ -28,7 +28,7 @@ pub(super) enum Problem {
     Memory(#[from] MemoryError),
     #[error("JSONL is limited to {} MiB; keep the records you need", MAX_JSONL_BYTES / MIB)]
     TooLarge,
-    #[error("{0}; mend the JSON, or pass --text-format plain to profile the file as it stands")]
+    #[error("{0}; correct the JSON, or pass --text-format plain to profile the file as it stands")]
     Json(#[from] serde_json::Error),
     #[error("row {0} does not have as many cells as the header; put texts in double quotes")]
     RaggedRow(usize),

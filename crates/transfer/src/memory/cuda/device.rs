@@ -33,11 +33,11 @@ pub(crate) struct Device {
     pub id: driver::CUdevice,
     context: usize,
     /// Freeing any of these waits for the whole GPU, so they stay until the device is dropped.
-    pub(super) spares: Mutex<Spares>,
+    pub(super) spares: Mutex<IdleResources>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Spares {
+pub(super) struct IdleResources {
     pub channels: Vec<Channel>,
     pub buffers: Vec<Pinned>,
     kernel: Option<Arc<Kernel>>,
@@ -194,7 +194,7 @@ impl Drop for Entered<'_> {
 impl Drop for Device {
     fn drop(&mut self) {
         let entered = self.enter();
-        *self.spares.lock() = Spares::default();
+        *self.spares.lock() = IdleResources::default();
         drop(entered);
         // SAFETY: it was retained once, and all that used it held `self`.
         unsafe { driver::cuDevicePrimaryCtxRelease_v2(self.id) };

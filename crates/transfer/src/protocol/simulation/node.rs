@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Layout, PageOrder, PagedCache, Pages, Result, Ticket,
     layout::{PageMap, Segment},
-    protocol::{Landing, Limits, Machine, RequestId, TIMER_GRAIN, Time},
+    protocol::{Limits, Machine, PullTimeline, RequestId, TIMER_GRAIN, Time},
 };
 
 pub const LAYERS: u32 = 3;
@@ -171,15 +171,15 @@ impl Node {
         assert!(cells.iter().all(|&(at, value)| self.memory[at] == value), "a wrong byte");
     }
 
-    pub fn on_ended(&mut self, id: RequestId, result: &Result<Landing>) {
+    pub fn on_ended(&mut self, id: RequestId, result: &Result<PullTimeline>) {
         if self.claims.remove(&id).is_some() {
             return assert!(result.is_err(), "success without a pull");
         }
-        if let Ok(landing) = result {
+        if let Ok(timeline) = result {
             self.check_layers(id, LAYERS);
-            assert_eq!(landing.bytes, self.cells(&self.pulls[&id].0, 0..LAYERS).len() as u64);
+            assert_eq!(timeline.bytes, self.cells(&self.pulls[&id].0, 0..LAYERS).len() as u64);
             assert!(
-                [landing.asked, landing.started, landing.landed, landing.confirmed].is_sorted()
+                [timeline.asked, timeline.started, timeline.landed, timeline.confirmed].is_sorted()
             );
         }
         let (holding, _) = self.pulls.remove(&id).expect("a request ends once");

@@ -9,7 +9,7 @@ use super::node::Node;
 use crate::{
     layout::{Segment, Side},
     protocol::{
-        Class, Digest, Entry, JobId, LaneId, LinkId, RequestId, Slice, SliceHeader, Time,
+        Class, Digest, JobId, LaneId, LinkId, PagePermit, RequestId, Slice, SliceHeader, Time,
         read_frame,
     },
 };
@@ -28,7 +28,7 @@ enum Payload {
 struct Arrival {
     slice: Slice,
     payload: Payload,
-    inside: Option<Entry>,
+    inside: Option<PagePermit>,
 }
 
 /// A lane as its receiving node knows it.
@@ -48,7 +48,7 @@ pub struct Lane {
     pub cut: bool,
     queue: VecDeque<(SliceHeader, Payload)>,
     /// The sending thread, while it is inside an offer's pages.
-    reading: Option<(SliceHeader, Slice, Entry)>,
+    reading: Option<(SliceHeader, Slice, PagePermit)>,
 }
 
 impl Lane {

@@ -10,7 +10,7 @@ use std::{
 use super::{
     calibrated::BlockSlice,
     coder::{self, most_coded_bytes},
-    tools::Tools,
+    resources::LaneResources,
     upload::Upload,
 };
 use crate::{
@@ -57,11 +57,11 @@ impl Inbound {
     }
 
     /// Reads to the end of a slice, or fails with `WouldBlock` and goes on from there next time.
-    pub fn step(&mut self, stream: &mut Stream, tools: &mut Tools) -> io::Result<()> {
+    pub fn step(&mut self, stream: &mut Stream, resources: &mut LaneResources) -> io::Result<()> {
         while self.header_read < SliceHeader::BYTES {
             self.header_read += stream.read(&mut self.header[self.header_read..])?;
             if self.header_read == SliceHeader::BYTES {
-                self.begin(tools)?;
+                self.begin(resources)?;
             }
         }
         while self.left > 0 {
@@ -76,12 +76,13 @@ impl Inbound {
                 self.left -= stream.read(&mut room[filled..])? as u64;
                 continue;
             }
-            let room = self.left.min(tools.buffer.len() as u64) as usize;
-            let buffer = &mut tools.buffer[..room];
-            let guard = self.slice.as_ref().and_then(|slice| tools.driver.enter(slice.work.job));
+            let room = self.left.min(resources.buffer.len() as u64) as usize;
+            let buffer = &mut resources.buffer[..room];
+            let guard =
+                self.slice.as_ref().and_then(|slice| resources.driver.enter(slice.work.job));
             let Some(guard) = guard else {
                 self.slice = None;
-                self.flush(&tools.driver);
+                self.flush(&resources.driver);
                 self.left -= stream.read(buffer)? as u64;
                 // Back to the worker's loop, so that endless junk cannot hold the thread.
                 return Ok(());
@@ -95,41 +96,41 @@ impl Inbound {
         match (self.slice.take(), self.coded.take(), &mut self.upload) {
             (Some(slice), Some(coded), upload) => {
                 let digest = coded_digest(&slice, &coded);
-                if let Some(block) = BlockSlice::of(&slice, &tools.driver) {
-                    block?.decode(&coded, &tools.driver)?;
+                if let Some(block) = BlockSlice::of(&slice, &resources.driver) {
+                    block?.decode(&coded, &resources.driver)?;
                 } else if let Some(upload) = upload {
                     coder::decode(&slice, &coded, upload.room()?)?;
                     upload.push(slice, Some(digest));
                 } else {
-                    tools.coder.decode(&tools.driver, &slice, &coded)?;
-                    tools.driver.step(|machine, now| machine.finish_slice(&slice, digest, now));
+                    resources.coder.decode(&resources.driver, &slice, &coded)?;
+                    resources.driver.step(|machine, now| machine.finish_slice(&slice, digest, now));
                 }
-                tools.coder.give_back(coded);
+                resources.coder.give_back(coded);
             }
             (Some(slice), None, Some(upload)) => upload.push(slice, None),
-            _ => self.flush(&tools.driver),
+            _ => self.flush(&resources.driver),
         }
         Ok(())
     }
 
-    fn begin(&mut self, tools: &mut Tools) -> io::Result<()> {
+    fn begin(&mut self, resources: &mut LaneResources) -> io::Result<()> {
         let header = SliceHeader::decode(&self.header);
         self.left = header.bytes;
-        self.slice = tools
+        self.slice = resources
             .driver
             .step(|machine, now| machine.accept_slice(self.link, self.lane, &header, now))
             .map_err(io::Error::other)?;
         let Some(slice @ Slice { work, pieces }) = &self.slice else { return Ok(()) };
-        let block = BlockSlice::of(slice, &tools.driver).transpose()?;
+        let block = BlockSlice::of(slice, &resources.driver).transpose()?;
         match (&mut self.upload, &block) {
-            (Some(upload), None) => upload.reserve(slice.raw_bytes(), &tools.driver)?,
-            (Some(upload), Some(_)) => upload.flush(&tools.driver),
+            (Some(upload), None) => upload.reserve(slice.raw_bytes(), &resources.driver)?,
+            (Some(upload), Some(_)) => upload.flush(&resources.driver),
             (None, _) => {}
         }
         if work.coding.is_some() {
             let most = block.map_or_else(|| most_coded_bytes(slice), |it| it.most_coded_bytes());
             if header.bytes <= most as u64 {
-                self.coded = Some(tools.coder.borrow(header.bytes as usize)?);
+                self.coded = Some(resources.coder.borrow(header.bytes as usize)?);
                 return Ok(());
             }
         } else if self.cursor.refill(|list| work.segments(pieces.clone(), list)) as u64

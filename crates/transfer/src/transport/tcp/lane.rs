@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::{inbound::Inbound, outbound::Outbound, tools::Tools};
+use super::{inbound::Inbound, outbound::Outbound, resources::LaneResources};
 use crate::{
     link::Stream,
     memory::cuda::Device,
@@ -41,9 +41,9 @@ impl Lane {
     }
 
     /// Moves at most one slice each way. True if there may be more to do right away.
-    pub fn step(&mut self, tools: &mut Tools) -> io::Result<bool> {
+    pub fn step(&mut self, resources: &mut LaneResources) -> io::Result<bool> {
         if self.writable && self.has_work {
-            match unless_blocked(self.outbound.step(&mut self.stream, tools))? {
+            match unless_blocked(self.outbound.step(&mut self.stream, resources))? {
                 Some(sent) => self.has_work = sent,
                 None => {
                     self.writable = false;
@@ -52,10 +52,10 @@ impl Lane {
             }
         }
         if self.readable {
-            let received = self.inbound.step(&mut self.stream, tools);
+            let received = self.inbound.step(&mut self.stream, resources);
             self.readable = unless_blocked(received)?.is_some();
             if !self.readable {
-                self.inbound.flush(&tools.driver);
+                self.inbound.flush(&resources.driver);
             }
         }
         Ok(self.readable || (self.writable && self.has_work))

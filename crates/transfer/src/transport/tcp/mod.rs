@@ -7,7 +7,7 @@ mod inbound;
 mod lane;
 mod outbound;
 mod pipes;
-mod tools;
+mod resources;
 mod upload;
 
 use std::{
@@ -16,7 +16,7 @@ use std::{
 };
 
 use lane::Lane;
-use tools::Tools;
+use resources::LaneResources;
 
 use super::{Driver, Lanes};
 use crate::{
@@ -30,27 +30,32 @@ pub(super) struct TcpLanes {
     lanes: BTreeMap<(LinkId, LaneId), Lane>,
     /// The lanes that may be able to make progress.
     active: BTreeSet<(LinkId, LaneId)>,
-    tools: Tools,
+    resources: LaneResources,
 }
 
 impl TcpLanes {
     pub fn new(driver: Driver, class: Class) -> Self {
-        Self { class, lanes: BTreeMap::new(), active: BTreeSet::new(), tools: Tools::new(driver) }
+        Self {
+            class,
+            lanes: BTreeMap::new(),
+            active: BTreeSet::new(),
+            resources: LaneResources::new(driver),
+        }
     }
 
     /// After an error the stream's framing is lost, so nothing more may be made of it.
     fn fail(&mut self, link: LinkId, id: LaneId, error: io::Error) {
         if let Some(lane) = self.lanes.remove(&(link, id)) {
-            let unfinished = lane.into_unfinished(&self.tools.driver);
-            self.tools.driver.0.lane_failed(link, id, unfinished, error);
+            let unfinished = lane.into_unfinished(&self.resources.driver);
+            self.resources.driver.0.lane_failed(link, id, unfinished, error);
         }
     }
 }
 
 impl Lanes for TcpLanes {
     fn add(&mut self, link: LinkId, lane: LaneId, stream: Stream) {
-        self.tools.pipes.warm();
-        let device = self.tools.driver.0.identity().device();
+        self.resources.pipes.warm();
+        let device = self.resources.driver.0.identity().device();
         self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream, device));
         self.active.insert((link, lane));
     }
@@ -79,9 +84,9 @@ impl Lanes for TcpLanes {
     }
 
     fn take_turns(&mut self) {
-        let (Self { lanes, active, tools, .. }, mut failed) = (&mut *self, Vec::new());
+        let (Self { lanes, active, resources, .. }, mut failed) = (&mut *self, Vec::new());
         active.retain(|key| {
-            let more = lanes.get_mut(key).map_or(Ok(false), |lane| lane.step(tools));
+            let more = lanes.get_mut(key).map_or(Ok(false), |lane| lane.step(resources));
             more.map_err(|error| failed.push((*key, error))).unwrap_or(false)
         });
         failed.into_iter().for_each(|((link, id), error)| self.fail(link, id, error));

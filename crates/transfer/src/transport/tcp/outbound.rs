@@ -14,7 +14,7 @@ use super::{
     coder::{self, most_coded_bytes},
     download::Download,
     pipes::Pipe,
-    tools::Tools,
+    resources::LaneResources,
 };
 use crate::{
     link::{BATCH_BYTES, Stream},
@@ -63,10 +63,10 @@ impl Outbound {
 
     /// Sends to the end of a slice, or fails with `WouldBlock` and goes on from there next time.
     /// False when no slice waits.
-    pub fn step(&mut self, stream: &mut Stream, tools: &mut Tools) -> io::Result<bool> {
+    pub fn step(&mut self, stream: &mut Stream, resources: &mut LaneResources) -> io::Result<bool> {
         if self.sending.is_none() {
             stream.flush()?;
-            self.sending = self.begin(stream.is_plain(), tools)?;
+            self.sending = self.begin(stream.is_plain(), resources)?;
         }
         let Some(sending) = &mut self.sending else { return Ok(false) };
         while sending.header_sent < SliceHeader::BYTES {
@@ -86,18 +86,18 @@ impl Outbound {
                     let rest = sending.staged_end - sending.left..sending.staged_end;
                     sending.left -= stream.write(&download.buffer()?[rest])?;
                 }
-                (None, None) => sending.advance(stream, &mut self.cursor, tools)?,
+                (None, None) => sending.advance(stream, &mut self.cursor, resources)?,
             }
         }
         if let Some(Sending { pipe, coded, .. }) = self.sending.take() {
-            tools.pipes.spare.extend(pipe);
-            coded.into_iter().for_each(|buffer| tools.coder.give_back(buffer));
+            resources.pipes.spare.extend(pipe);
+            coded.into_iter().for_each(|buffer| resources.coder.give_back(buffer));
         }
         Ok(true)
     }
 
-    fn begin(&mut self, plain: bool, tools: &mut Tools) -> io::Result<Option<Sending>> {
-        let (link, lane, class, driver) = (self.link, self.lane, self.class, &tools.driver);
+    fn begin(&mut self, plain: bool, resources: &mut LaneResources) -> io::Result<Option<Sending>> {
+        let (link, lane, class, driver) = (self.link, self.lane, self.class, &resources.driver);
         let take = || {
             let taken = driver.step(|machine, now| machine.next_slice_on(link, lane, class, now));
             taken.map(|(header, slice, entry)| (header, slice, PageGuard::new(driver, entry)))
@@ -111,7 +111,7 @@ impl Outbound {
             if let Some(block) = BlockSlice::of(&slice, driver) {
                 return Ok(Some(Sending::coded(header, &slice, block?.encode(driver)?, driver)));
             }
-            let room = tools.coder.borrow(most_coded_bytes(&slice))?;
+            let room = resources.coder.borrow(most_coded_bytes(&slice))?;
             let coded = coder::encode(&slice, coding, &mut download.buffer()?[place], room);
             return Ok(Some(Sending::coded(header, &slice, coded, driver)));
         }
@@ -119,7 +119,7 @@ impl Outbound {
         if let Some(coding) = &slice.work.coding {
             let coded = match BlockSlice::of(&slice, driver) {
                 Some(block) => block?.encode(driver)?,
-                None => tools.coder.encode(guard, &slice, coding)?,
+                None => resources.coder.encode(guard, &slice, coding)?,
             };
             return Ok(Some(Sending::coded(header, &slice, coded, driver)));
         }
@@ -127,7 +127,7 @@ impl Outbound {
         let lend = plain && bytes >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
         // Summed before it is sent, so that a page which changes meanwhile is caught.
         guard.finish(&slice);
-        let pipe = lend.then(|| tools.pipes.take()).flatten();
+        let pipe = lend.then(|| resources.pipes.take()).flatten();
         Ok(Some(Sending { pipe, ..Sending::new(header, &slice, bytes) }))
     }
 }
@@ -158,7 +158,7 @@ impl Sending {
         &mut self,
         stream: &mut Stream,
         cursor: &mut Cursor,
-        tools: &mut Tools,
+        resources: &mut LaneResources,
     ) -> io::Result<()> {
         if let Some(pipe) = self.pipe.as_ref().filter(|_| self.piped > 0) {
             let sent = splice(
@@ -172,7 +172,7 @@ impl Sending {
             (self.piped, self.left) = (self.piped - sent, self.left - sent);
             return Ok(());
         }
-        let taken = tools.driver.enter(self.job).map(|guard| {
+        let taken = resources.driver.enter(self.job).map(|guard| {
             let (pools, from) = (guard.pools(), cursor.rest());
             match &self.pipe {
                 Some(pipe) => scatter::lend(pipe.input.as_fd(), pools, from),
@@ -191,17 +191,17 @@ impl Sending {
                 self.pipe = None;
                 // A shortage passes, whereas a sandbox's refusal does not.
                 if error.kind() != io::ErrorKind::OutOfMemory {
-                    tools.pipes.usable = false;
-                    let log = &tools.driver.0.identity().log;
+                    resources.pipes.usable = false;
+                    let log = &resources.driver.0.identity().log;
                     log!(log, WARN, %error, "vmsplice is not available; sending with a copy");
                 }
             }
             Some(Err(error)) => return Err(error),
             // The offer is gone and its pages may hold something else: pad the promised length.
             None => {
-                let room = self.left.min(tools.buffer.len());
-                tools.buffer[..room].fill(0);
-                self.left -= stream.write(&tools.buffer[..room])?;
+                let room = self.left.min(resources.buffer.len());
+                resources.buffer[..room].fill(0);
+                self.left -= stream.write(&resources.buffer[..room])?;
             }
         }
         Ok(())

@@ -20,7 +20,7 @@ pub(super) struct Upload {
     arrived: Vec<Arrived>,
     /// Where in it the slice that is on its way goes. Between slices this is empty.
     reserved: Range<usize>,
-    landing: Option<Landing>,
+    timeline: Option<PendingCopy>,
 }
 
 struct Arrived {
@@ -30,7 +30,7 @@ struct Arrived {
     digest: Option<Digest>,
 }
 
-struct Landing {
+struct PendingCopy {
     /// Dropped first, which ends the copy before the guards let go of its pages.
     staging: Staging,
     slices: Vec<(Arrived, PageGuard)>,
@@ -38,7 +38,7 @@ struct Landing {
 
 impl Upload {
     pub fn new(device: Arc<Device>) -> Self {
-        Self { device, filling: None, arrived: Vec::new(), reserved: 0..0, landing: None }
+        Self { device, filling: None, arrived: Vec::new(), reserved: 0..0, timeline: None }
     }
 
     /// Makes room for the next slice.
@@ -89,14 +89,14 @@ impl Upload {
             let _ = staging.wait();
             fail(std::mem::take(&mut slices), error, driver);
         }
-        let started = Landing { staging, slices };
+        let started = PendingCopy { staging, slices };
         self.finish(driver);
-        self.landing = Some(started);
+        self.timeline = Some(started);
     }
 
     /// Waits for the last launch, reports its slices, and returns its buffer.
     fn finish(&mut self, driver: &Driver) -> Option<Staging> {
-        let Landing { mut staging, slices } = self.landing.take()?;
+        let PendingCopy { mut staging, slices } = self.timeline.take()?;
         match staging.wait() {
             Ok(_) => slices.into_iter().for_each(|(it, guard)| match it.digest {
                 Some(digest) => guard.finish_with(&it.slice, digest),

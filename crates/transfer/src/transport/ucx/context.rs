@@ -2,8 +2,10 @@
 
 use std::{ffi::CStr, io, ptr::null_mut, sync::Arc};
 
-use super::ffi::{self, Handle, Ucp};
-use super::keys::PoolKey;
+use super::{
+    ffi::{self, Handle, Ucp},
+    keys::PoolKey,
+};
 use crate::{Pool, memory::cuda::Device};
 
 /// Our settings, each unless the environment has its own under `UCX_`.
@@ -72,11 +74,13 @@ impl Context {
 
     /// Without it UCX would register a GPU's pool all the same, and then read it as host memory.
     pub(super) fn check_cuda_support(&self) -> io::Result<()> {
-        let mut facts = ffi::ContextFacts { mask: ffi::CONTEXT_MEMORY_TYPES, ..Default::default() };
+        let mut attributes =
+            ffi::ContextAttributes { mask: ffi::CONTEXT_MEMORY_TYPES, ..Default::default() };
         // SAFETY: it writes only the field that the mask names.
-        let status = unsafe { (self.ucp.ucp_context_query)(self.handle as Handle, &mut facts) };
+        let status =
+            unsafe { (self.ucp.ucp_context_query)(self.handle as Handle, &mut attributes) };
         self.ucp.check("list its kinds of memory", status)?;
-        if facts.memory_types & 1 << ffi::CUDA_MEMORY == 0 {
+        if attributes.memory_types & 1 << ffi::CUDA_MEMORY == 0 {
             return Err(io::Error::other(
                 "this UCX cannot move GPU memory; install one that was built with CUDA, and if \
                  UCX_TLS is set, add cuda to it",

@@ -76,7 +76,7 @@ impl Endpoint {
 
     fn has_only_tcp_lanes(&self) -> bool {
         let mut lanes = [[null(); 2]; 64];
-        let mut facts = ffi::EndpointFacts {
+        let mut attributes = ffi::EndpointAttributes {
             mask: ffi::ENDPOINT_LANES,
             unset: [0; 36],
             lanes: lanes.as_mut_ptr(),
@@ -85,8 +85,8 @@ impl Endpoint {
         };
         // SAFETY: the lock is held and the endpoint open. UCX names as many lanes as it then counts.
         self.worker.locked(|ucp, _| unsafe {
-            (ucp.ucp_ep_query)(self.handle.load(Relaxed) as Handle, &mut facts) == 0
-                && lanes[..facts.lane_count as usize]
+            (ucp.ucp_ep_query)(self.handle.load(Relaxed) as Handle, &mut attributes) == 0
+                && lanes[..attributes.lane_count as usize]
                     .iter()
                     .all(|lane| CStr::from_ptr(lane[0]) == c"tcp")
         })
@@ -115,14 +115,14 @@ impl Endpoint {
                 None => std::thread::sleep(Duration::from_micros(100) + began.elapsed() / 4),
             }
         };
-        self.worker.call();
+        self.worker.wake();
         result
     }
 
     /// Starts copying all of `from`, in the peer's pools, to `to`, in ours.
     pub fn read(self: &Arc<Self>, from: &mut Cursor, to: &mut Cursor) -> Reads {
         let (mut reads, context) = (Reads::new(self), &self.worker.context);
-        // Answers to questions are locked when they are copied.
+        // Responses to gathered reads are locked when they are copied.
         reads.lock =
             (!self.gathers).then(|| RangeLock::for_engine(&context.pools, to.rest(), Mode::Write));
         while self.gathers && !from.rest().is_empty() {
@@ -175,7 +175,7 @@ impl Endpoint {
                 (ucp.ucp_request_free)(closing);
             }
         });
-        self.worker.call();
+        self.worker.wake();
     }
 }
 
@@ -199,7 +199,7 @@ impl fmt::Debug for Endpoint {
 pub(crate) struct Reads {
     endpoint: Arc<Endpoint>,
     requests: VecDeque<usize>,
-    questions: Vec<u64>,
+    read_ids: Vec<u64>,
     result: io::Result<()>,
     lock: Option<RangeLock>,
 }
@@ -209,7 +209,7 @@ impl Reads {
         Self {
             endpoint: endpoint.clone(),
             requests: VecDeque::new(),
-            questions: Vec::new(),
+            read_ids: Vec::new(),
             result: Ok(()),
             lock: None,
         }
@@ -240,7 +240,7 @@ impl Reads {
         let asked = worker
             .locked(|_, _| unsafe { worker.gatherer.ask(self.endpoint.open_handle()?, from, to) });
         match asked {
-            Ok(id) => self.questions.push(id),
+            Ok(id) => self.read_ids.push(id),
             Err(error) => self.result = Err(error),
         }
     }
@@ -249,10 +249,10 @@ impl Reads {
     pub fn poll(&mut self) -> Option<io::Result<()>> {
         self.endpoint.worker.locked(|ucp, _| {
             let gatherer = &self.endpoint.worker.gatherer;
-            self.questions.retain(|&id| gatherer.is_awaited(id));
-            if !self.questions.is_empty() {
+            self.read_ids.retain(|&id| gatherer.is_awaited(id));
+            if !self.read_ids.is_empty() {
                 self.result = Err(self.endpoint.open_handle().err()?);
-                self.questions.drain(..).for_each(|id| gatherer.forget(id));
+                self.read_ids.drain(..).for_each(|id| gatherer.forget(id));
             }
             while let Some(&request) = self.requests.front() {
                 // SAFETY: the lock is held, and a request is forgotten when it is freed.

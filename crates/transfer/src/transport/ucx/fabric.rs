@@ -2,9 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::context::Context;
-use super::keys::Keys;
-use super::{endpoint::Endpoint, ffi::Ucp, worker::Worker};
+use super::{context::Context, endpoint::Endpoint, ffi::Ucp, keys::Keys, worker::Worker};
 use crate::Pool;
 
 /// The version of the UCX that would be used.

@@ -40,7 +40,7 @@ pub const CONTEXT_FIELDS: u64 = 1 | 1 << 5;
 
 #[repr(C)]
 #[derive(Default)]
-pub struct ContextFacts {
+pub struct ContextAttributes {
     pub mask: u64,
     /// The request's size and the thread mode.
     pub unset: [usize; 2],
@@ -120,7 +120,7 @@ pub const HAS_REPLY_ENDPOINT: u64 = 1;
 pub const BY_RENDEZVOUS: u64 = 1 << 17;
 
 #[repr(C)]
-pub struct EndpointFacts {
+pub struct EndpointAttributes {
     pub mask: u64,
     /// The name, and two socket addresses.
     pub unset: [u64; 36],
@@ -155,7 +155,7 @@ calls! {
     ucp_config_modify(Handle, *const c_char, *const c_char) -> Status;
     ucp_config_release(Handle);
     ucp_init_version(c_uint, c_uint, *const ContextParams, Handle, *mut Handle) -> Status;
-    ucp_context_query(Handle, *mut ContextFacts) -> Status;
+    ucp_context_query(Handle, *mut ContextAttributes) -> Status;
     ucp_cleanup(Handle);
     ucp_mem_map(Handle, *const MapParams, *mut Handle) -> Status;
     ucp_mem_unmap(Handle, Handle) -> Status;
@@ -171,7 +171,7 @@ calls! {
     ucp_worker_signal(Handle) -> Status;
     ucp_worker_set_am_recv_handler(Handle, *const HandlerParams) -> Status;
     ucp_ep_create(Handle, *const EndpointParams, *mut Handle) -> Status;
-    ucp_ep_query(Handle, *mut EndpointFacts) -> Status;
+    ucp_ep_query(Handle, *mut EndpointAttributes) -> Status;
     ucp_ep_close_nbx(Handle, *const RequestParams) -> Handle;
     ucp_ep_rkey_unpack(Handle, *const u8, *mut Handle) -> Status;
     ucp_rkey_destroy(Handle);

@@ -1,7 +1,7 @@
 //! Reads of many pieces at once, for lanes that have no reads of their own.
 //!
-//! There UCX turns each read into a question and an answer, which is two system calls a page. Here
-//! one question lists many pieces, and the peer's worker answers with them all.
+//! There UCX turns each read into a request and a response, which is two system calls a page. Here
+//! one request lists many pieces, and the peer's worker answers with them all.
 
 use std::{collections::HashMap, io, slice, sync::Arc};
 
@@ -15,23 +15,23 @@ use crate::{layout::Segment, memory::scatter, sync::Mutex};
 pub(super) const MAX_BYTES: usize = 256 << 10;
 pub(super) const MAX_PIECES: usize = 1024;
 pub(super) const HANDLERS: [(u32, ffi::Handler); 2] =
-    [(QUESTION, on_question), (ANSWER, on_answer)];
+    [(READ_REQUEST, on_read_request), (READ_RESPONSE, on_read_response)];
 /// Its header is a `u64` id, and its body three more for each piece: pool, offset and length.
-const QUESTION: u32 = 0;
-/// Its header is the question's id, and its body the pieces' bytes.
-const ANSWER: u32 = 1;
+const READ_REQUEST: u32 = 0;
+/// Its header is the request's id, and its body the pieces' bytes.
+const READ_RESPONSE: u32 = 1;
 const ID_BYTES: usize = 8;
 
-/// One worker's questions and answers. Every method needs that worker's lock.
+/// One worker's requests and responses. Every method needs that worker's lock.
 pub(super) struct Gatherer {
     context: Arc<Context>,
-    books: Mutex<Books>,
+    outstanding: Mutex<Outstanding>,
 }
 
 #[derive(Default)]
-struct Books {
+struct Outstanding {
     next_id: u64,
-    /// Where the answer to each open question goes, if anywhere.
+    /// Where the response to each open request goes, if anywhere.
     awaited: HashMap<u64, Option<Vec<Segment>>>,
     /// Requests under way, each with the message that UCX reads until it ends.
     sending: Vec<(usize, Vec<u8>)>,
@@ -41,7 +41,7 @@ struct Books {
 
 impl Gatherer {
     pub fn new(context: Arc<Context>) -> Self {
-        Self { context, books: Mutex::default() }
+        Self { context, outstanding: Mutex::default() }
     }
 
     /// Asks for `from`, to be written to `to` unless the returned id is forgotten first.
@@ -55,29 +55,30 @@ impl Gatherer {
         to: Option<Vec<Segment>>,
     ) -> io::Result<u64> {
         let id = {
-            let mut books = self.books.lock();
-            books.next_id += 1;
-            books.next_id
+            let mut outstanding = self.outstanding.lock();
+            outstanding.next_id += 1;
+            outstanding.next_id
         };
         let pieces = from.iter().flat_map(|it| [it.pool.into(), it.offset as u64, it.len as u64]);
         let message: Vec<u8> = [id].into_iter().chain(pieces).flat_map(u64::to_le_bytes).collect();
         // SAFETY: the caller's promise.
-        unsafe { self.send(endpoint, QUESTION, message) }?;
-        self.books.lock().awaited.insert(id, to);
+        unsafe { self.send(endpoint, READ_REQUEST, message) }?;
+        self.outstanding.lock().awaited.insert(id, to);
         Ok(id)
     }
 
     pub fn is_awaited(&self, id: u64) -> bool {
-        self.books.lock().awaited.contains_key(&id)
+        self.outstanding.lock().awaited.contains_key(&id)
     }
 
     pub fn forget(&self, id: u64) {
-        self.books.lock().awaited.remove(&id);
+        self.outstanding.lock().awaited.remove(&id);
     }
 
     /// Frees the sends that have ended.
-    pub fn tidy(&self) {
-        let (ucp, Books { sending, spare, .. }) = (self.context.ucp, &mut *self.books.lock());
+    pub fn free_finished_sends(&self) {
+        let (ucp, Outstanding { sending, spare, .. }) =
+            (self.context.ucp, &mut *self.outstanding.lock());
         // SAFETY: the lock is held, and a request is forgotten when it is freed.
         let ended = |&mut (request, _): &mut (usize, _)| unsafe {
             let ended = (ucp.ucp_request_check_status)(request as Handle) != ffi::IN_PROGRESS;
@@ -88,7 +89,7 @@ impl Gatherer {
 
     /// Gives up all sends. Only destroying the worker may follow.
     pub fn abandon(&self) {
-        for &(request, _) in &self.books.lock().sending {
+        for &(request, _) in &self.outstanding.lock().sending {
             // SAFETY: the lock is held. The messages stay until the gatherer is dropped.
             unsafe { (self.context.ucp.ucp_request_free)(request as Handle) };
         }
@@ -100,7 +101,7 @@ impl Gatherer {
     /// The endpoint must be open.
     unsafe fn send(&self, endpoint: Handle, kind: u32, message: Vec<u8>) -> io::Result<()> {
         let (ucp, (id, body)) = (self.context.ucp, message.split_at(ID_BYTES));
-        let flags = ffi::SEND_EAGERLY | if kind == QUESTION { ffi::SEND_FOR_REPLY } else { 0 };
+        let flags = ffi::SEND_EAGERLY | if kind == READ_REQUEST { ffi::SEND_FOR_REPLY } else { 0 };
         let params = RequestParams { mask: ffi::REQUEST_FLAGS, flags, ..RequestParams::default() };
         // SAFETY: the caller's promise; the message is kept until the send ends.
         let sent = unsafe {
@@ -115,23 +116,23 @@ impl Gatherer {
             )
         };
         match ucp.started("send", sent)? {
-            Some(request) => self.books.lock().sending.push((request as usize, message)),
-            None => keep_larger(&mut self.books.lock().spare, message),
+            Some(request) => self.outstanding.lock().sending.push((request as usize, message)),
+            None => keep_larger(&mut self.outstanding.lock().spare, message),
         }
         Ok(())
     }
 
     /// The id, then the pieces' bytes. `None` unless all lie in the pools.
-    fn answer_to(&self, id: [u8; ID_BYTES], question: &[u8]) -> Option<Vec<u8>> {
+    fn answer_to(&self, id: [u8; ID_BYTES], pieces_asked: &[u8]) -> Option<Vec<u8>> {
         let (pools, mut room) = (&self.context.pools, MAX_BYTES);
-        let pieces = question.as_chunks().0.as_chunks().0.iter().map(|piece: &[_; 3]| {
+        let pieces = pieces_asked.as_chunks().0.as_chunks().0.iter().map(|piece: &[_; 3]| {
             let [pool, offset, len] = piece.map(|word| u64::from_le_bytes(word) as usize);
             room = room.checked_sub(len)?;
             pools.get(pool)?.checked(offset, len).ok()?;
             Some(Segment { pool: pool as u32, offset, len })
         });
         let pieces: Vec<_> = pieces.collect::<Option<_>>()?;
-        let mut answer = std::mem::take(&mut self.books.lock().spare);
+        let mut answer = std::mem::take(&mut self.outstanding.lock().spare);
         answer.resize(ID_BYTES + MAX_BYTES - room, 0);
         answer[..ID_BYTES].copy_from_slice(&id);
         scatter::gather(pools, &pieces, &mut answer[ID_BYTES..]).ok()?;
@@ -162,8 +163,8 @@ unsafe fn open<'a>(
     })
 }
 
-/// A question that cannot be answered is dropped, and its request ends at its deadline.
-unsafe extern "C" fn on_question(
+/// A request that cannot be answered is dropped, and its pull ends at its deadline.
+unsafe extern "C" fn on_read_request(
     gatherer: Handle,
     header: *const u8,
     header_len: usize,
@@ -175,17 +176,17 @@ unsafe extern "C" fn on_question(
     // The reply endpoint is open during this call.
     unsafe {
         let gatherer = &*gatherer.cast::<Gatherer>();
-        if let Some((id, question)) = open((header, header_len), (body, len), received)
-            && let Some(answer) = gatherer.answer_to(id, question)
+        if let Some((id, pieces_asked)) = open((header, header_len), (body, len), received)
+            && let Some(answer) = gatherer.answer_to(id, pieces_asked)
             && received.flags & ffi::HAS_REPLY_ENDPOINT != 0
         {
-            let _ = gatherer.send(received.reply_endpoint, ANSWER, answer);
+            let _ = gatherer.send(received.reply_endpoint, READ_RESPONSE, answer);
         }
     }
     0
 }
 
-unsafe extern "C" fn on_answer(
+unsafe extern "C" fn on_read_response(
     gatherer: Handle,
     header: *const u8,
     header_len: usize,
@@ -193,18 +194,18 @@ unsafe extern "C" fn on_answer(
     len: usize,
     received: &Received,
 ) -> Status {
-    // SAFETY: as in `on_question`.
+    // SAFETY: as in `on_read_request`.
     let (gatherer, message) = unsafe {
         (&*gatherer.cast::<Gatherer>(), open((header, header_len), (body, len), received))
     };
     if let Some((id, bytes)) = message {
-        let (id, mut books) = (u64::from_le_bytes(id), gatherer.books.lock());
+        let (id, mut outstanding) = (u64::from_le_bytes(id), gatherer.outstanding.lock());
         let lands = |to: &[Segment]| {
             Segment::total(to) == bytes.len()
                 && scatter::scatter(&gatherer.context.pools, to, bytes).is_ok()
         };
-        if books.awaited.get(&id).is_some_and(|to| to.as_deref().is_none_or(lands)) {
-            books.awaited.remove(&id);
+        if outstanding.awaited.get(&id).is_some_and(|to| to.as_deref().is_none_or(lands)) {
+            outstanding.awaited.remove(&id);
         }
     }
     0

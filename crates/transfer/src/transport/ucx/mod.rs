@@ -17,7 +17,7 @@ pub(crate) use fabric::version;
 pub(super) use keys::Keys;
 use progress::{Progress, UcxReader};
 
-use super::{Obstacle, OneSided, Reader};
+use super::{OneSided, Reader, Unavailable};
 use crate::{
     Error, Ucx,
     link::{Identity, Path, RemoteEngine},
@@ -67,12 +67,16 @@ impl OneSided for UcxTransport {
         borsh::to_vec(&self.fabric_for(path).ok()?.keys).ok()
     }
 
-    fn attach(&self, advert: Option<&[u8]>, peer: &RemoteEngine<'_>) -> Result<Reader, Obstacle> {
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
         let (fabric, mut advert) = match (self.fabric_for(peer.path), advert) {
             (Ok(fabric), Some(advert)) => (fabric, advert),
             (Ok(_), None) => Err(io::Error::other("the peer does not use UCX"))?,
             (Err(why), Some(_)) => Err(io::Error::other(format!("only the peer has UCX: {why}")))?,
-            (Err(why), None) => return Err(Obstacle::Unsuited(why)),
+            (Err(why), None) => return Err(Unavailable::Unsuited(why)),
         };
         let keys = Keys::deserialize(&mut advert)?;
         peer.layout.check_fits(&keys.pool_sizes()).map_err(io::Error::other)?;

@@ -61,7 +61,7 @@ impl QueuedReader for UcxReader {
     fn wake(&self) {
         for (thread, woken) in &self.threads {
             woken.store(true, SeqCst);
-            thread.worker.call();
+            thread.worker.wake();
         }
     }
 }
@@ -100,14 +100,14 @@ impl Progress {
 
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
-        self.worker.call();
+        self.worker.wake();
     }
 
     pub fn run(&self) {
         let (mut sources, mut pending) = (self.sources.lock(), Vec::new());
         let (mut last_busy, mut next_check, spinner) = (0, 0, Spinner::default());
         while !(self.stopping.load(SeqCst) && pending.is_empty()) {
-            let (called, moved) = (self.worker.was_called(), self.worker.progress());
+            let (called, moved) = (self.worker.was_woken(), self.worker.progress());
             let ended = finish_ended(&mut pending);
             if called || ended {
                 sources.append(&mut self.arrivals.lock());

@@ -88,7 +88,7 @@ impl Worker {
     /// True if anything moved.
     pub fn progress(&self) -> bool {
         self.locked(|ucp, worker| {
-            self.gatherer.tidy();
+            self.gatherer.free_finished_sends();
             // SAFETY: the lock is held.
             unsafe { (ucp.ucp_worker_progress)(worker) > 0 }
         })
@@ -110,13 +110,13 @@ impl Worker {
     }
 
     /// Wakes the worker's thread.
-    pub fn call(&self) {
+    pub fn wake(&self) {
         self.called.store(true, SeqCst);
         // SAFETY: this is the one call that UCX allows from any thread at any time.
         unsafe { (self.context.ucp.ucp_worker_signal)(self.handle as Handle) };
     }
 
-    pub fn was_called(&self) -> bool {
+    pub fn was_woken(&self) -> bool {
         self.called.swap(false, SeqCst)
     }
 }

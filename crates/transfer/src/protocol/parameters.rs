@@ -9,7 +9,7 @@ use crate::{
 };
 
 #[derive(Debug)]
-pub(crate) struct LinkTerms {
+pub(crate) struct LinkParameters {
     pub outbound: Arc<Route>,
     pub inbound: Arc<Route>,
     pub peer_lease: Time,

@@ -6,14 +6,14 @@ use crate::transport::Driver;
 /// Padding and discarded payload pass through a buffer of this size.
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) struct Tools {
+pub(super) struct LaneResources {
     pub driver: Driver,
     pub buffer: Vec<u8>,
     pub pipes: Pipes,
     pub coder: Coder,
 }
 
-impl Tools {
+impl LaneResources {
     pub fn new(driver: Driver) -> Self {
         let pipes = Pipes::new(driver.0.identity().config.zero_copy);
         Self { driver, buffer: vec![0; BUFFER_BYTES], pipes, coder: Coder::default() }
