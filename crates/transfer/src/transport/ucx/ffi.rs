@@ -1,7 +1,8 @@
 //! The few calls of UCX's `ucp.h` that we use, looked up at run time.
 //!
 //! UCX reads only the fields that a struct's mask names, so each is declared up to the last that
-//! we set, and stays valid as later versions append more.
+//! we set, and stays valid as later versions append more. `header_check` compares all of this with
+//! UCX's headers.
 
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
@@ -20,7 +21,7 @@ pub type Handle = *mut c_void;
 pub type Status = i8;
 pub const IN_PROGRESS: Status = 1;
 pub const BUSY: Status = -15;
-const LAST_STATUS: isize = -100;
+pub(super) const LAST_STATUS: isize = -100;
 
 /// Reads, waking up, and messages.
 pub const FEATURES: u64 = 1 << 1 | 1 << 4 | 1 << 6;
@@ -136,6 +137,11 @@ macro_rules! calls {
         pub struct Ucp {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $answer)?,)*
         }
+
+        /// Each call's name, and the sizes of its result and of its arguments.
+        #[cfg(test)]
+        pub const SIGNATURES: &[(&str, &[usize])] =
+            &[$((stringify!($name), &[size_of::<($($answer,)?)>() $(, size_of::<$argument>())*]),)*];
 
         impl Ucp {
             /// # Safety

@@ -5,6 +5,8 @@ mod endpoint;
 mod fabric;
 mod ffi;
 mod gather;
+#[cfg(test)]
+mod header_check;
 mod keys;
 mod progress;
 mod worker;
