@@ -7,6 +7,7 @@ mod failure;
 mod output;
 mod progress;
 mod second_process;
+mod share;
 
 use std::ffi::OsString;
 

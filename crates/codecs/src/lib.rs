@@ -12,6 +12,7 @@ mod codec;
 mod error;
 mod guide;
 mod piece;
+mod splitmix;
 mod storage;
 
 pub use calibrated::{Codebook, CodebookError};
@@ -19,3 +20,4 @@ pub use codec::{Codec, Coding, Content, UnknownCodec};
 pub use error::Damaged;
 pub use guide::{Guide, HeadDemand};
 pub use piece::Piece;
+pub use splitmix::splitmix64;

@@ -25,7 +25,7 @@ pub struct PlanResult {
     pub bytes: u64,
     /// The payload that the link carries, in gigabytes (1e9) a second.
     pub link_gb_per_s: f64,
-    /// What a request costs besides.
+    /// The time that a request takes besides that of its bytes.
     pub link_fixed_s: f64,
     /// The rate that `link_for_rate_gbit` is for.
     pub requests_per_s: f64,
@@ -70,11 +70,11 @@ pub struct CodecPlan {
     pub transfer_s: f64,
     /// Whether a prefill on the decode worker would end sooner.
     pub recompute_is_quicker: bool,
-    /// The link below which it would; null if it would on any link.
+    /// The link speed below which that prefill ends sooner; null if it does on any link.
     pub recompute_below_gbit: Option<f64>,
-    /// The link above which raw is quicker; null for raw.
+    /// The link speed above which raw is quicker; null for raw.
     pub pays_below_gbit: Option<f64>,
-    /// The link that the request rate fills.
+    /// The link speed that this request rate needs, in Gbit/s.
     pub link_for_rate_gbit: f64,
 }
 

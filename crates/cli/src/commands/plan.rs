@@ -10,6 +10,7 @@ use kvferry_results::plan::Workers;
 use kvferry_transfer::Codebook;
 
 use crate::failure::Failure;
+use crate::share::parse_share;
 use crate::{destinations, output};
 
 const AFTER_HELP: &str = "\
@@ -146,8 +147,7 @@ fn seconds(text: &str) -> Result<f64, &'static str> {
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-    let share = number.trim().parse().ok().map(|number: f64| number / whole);
+    let share = parse_share(text);
     share.filter(|it| (0.0..1.0).contains(it)).ok_or("expected a share below 1, such as 0.3 or 30%")
 }
 

@@ -10,6 +10,7 @@ use super::calibrate::nats;
 use super::profile::{PrecisionFlag, input_files, text_source, with_progress};
 use super::text::TextFlags;
 use crate::failure::Failure;
+use crate::share::parse_share;
 use crate::{destinations, output};
 
 const MOST_VARIANTS: usize = 1000;
@@ -90,8 +91,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
-    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
-    let share = number.trim().parse().ok().map(|number: f64| number / whole);
+    let share = parse_share(text);
     share
         .filter(|&it| it > 0.0 && it <= 1.0)
         .ok_or("expected a share above 0 and up to 1, such as 0.1 or 10%")

@@ -105,12 +105,8 @@ impl<'a> Synthetic<'a> {
     }
 }
 
-/// SplitMix64, which unlike a library's generator is the same in every build.
 fn mix(seed: u64) -> u64 {
-    let bits = seed.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
+    crate::splitmix64(seed.wrapping_add(0x9e37_79b9_7f4a_7c15))
 }
 
 /// Nearly normal, with a deviation of 1: the sum of four uniform numbers.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use kvferry_codecs::splitmix64;
 use kvferry_transfer::Ticket;
 
 use super::Placement;
@@ -44,13 +45,13 @@ impl Rotation {
     pub fn new(pages: impl Iterator<Item = Range<u32>>, placement: Placement, side: Side) -> Self {
         // Links that share a pool start apart, so that none reads what another has just warmed.
         let (salt, start) = match side {
-            Side::Sender(Stream::Timed(link)) => (1, scramble(link.into()) as usize),
+            Side::Sender(Stream::Timed(link)) => (1, splitmix64(link.into()) as usize),
             Side::Sender(Stream::Beside) => (1, 0),
             Side::Receiver => (2, 0),
         };
         let mut order: Ids = pages.map(Iterator::collect).collect();
         for order in order.iter_mut().filter(|_| placement == Placement::Fragmented) {
-            order.sort_unstable_by_key(|&page| scramble(salt << 32 | u64::from(page)));
+            order.sort_unstable_by_key(|&page| splitmix64(salt << 32 | u64::from(page)));
         }
         Self {
             next: order.iter().map(|it| start % it.len().max(1)).collect(),
@@ -81,13 +82,6 @@ impl Rotation {
         };
         groups.map(take).collect()
     }
-}
-
-/// SplitMix64's finaliser. A library's shuffle may differ between the builds on two hosts.
-fn scramble(mut bits: u64) -> u64 {
-    bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
 }
 
 #[cfg(test)]

@@ -72,7 +72,7 @@ fn recomputing(plan: &PlanResult) -> Finding {
 fn codecs(plan: &PlanResult) -> Table {
     let gbit =
         |link: Option<f64>, otherwise: &str| link.map_or(otherwise.into(), |it| significant(it, 3));
-    let rate = format!("link for\n{} requests/s", plan.requests_per_s);
+    let rate = format!("link needed for\n{} requests/s", plan.requests_per_s);
     let header =
         ["codec", "size", "time", "recomputing is\nquicker below", "beats raw\nbelow", &rate];
     let rows = plan.codecs.iter().map(|codec| {

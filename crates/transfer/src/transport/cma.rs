@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
-    link::{Identity, Path, RemoteEngine},
+    link::{Identity, RemoteEngine},
     memory::foreign::ProcessPools,
     protocol::OfferDirectory,
 };
@@ -13,33 +13,25 @@ pub(super) const NEEDS: &str = "one host, one PID namespace, same_host on, pools
     and permission to trace the peer (CAP_SYS_PTRACE, or one user and kernel.yama.ptrace_scope=0)";
 
 pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
-    Ok(Box::new(ProcessMemory(us.clone())))
+    Ok(Box::new(same_host::SameHost { us: us.clone(), attach }))
 }
 
-struct ProcessMemory(Arc<Identity>);
-
-impl OneSided for ProcessMemory {
-    fn advertise(&self, path: Path) -> Option<Vec<u8>> {
-        same_host::advertise(&self.0, path)
+fn attach(
+    us: &Identity,
+    advert: Option<&[u8]>,
+    peer: &RemoteEngine<'_>,
+) -> Result<Reader, Unavailable> {
+    let (locations, additions) = same_host::parse(us, advert, peer)?;
+    if us.device().is_some() || locations.pools.iter().any(|pool| pool.gpu.is_some()) {
+        return Err(Unavailable::Unsuited("one side's pools are on a GPU"));
     }
-
-    fn attach(
-        &self,
-        advert: Option<&[u8]>,
-        peer: &RemoteEngine<'_>,
-    ) -> Result<Reader, Unavailable> {
-        let (locations, additions) = same_host::parse(&self.0, advert, peer)?;
-        if self.0.device().is_some() || locations.pools.iter().any(|pool| pool.gpu.is_some()) {
-            return Err(Unavailable::Unsuited("one side's pools are on a GPU"));
-        }
-        additions.check_pid_namespace()?;
-        let offers = additions.directory(locations.pid, peer);
-        let extents = locations.pools.iter().map(|pool| (pool.address, pool.len));
-        let pools = ProcessPools::new(locations.pid, extents);
-        let process = Process { pools, offers, id: peer.id, id_address: locations.id_address };
-        process.check_identity()?;
-        Ok(Reader::Inline(Arc::new(process)))
-    }
+    additions.check_pid_namespace()?;
+    let offers = additions.directory(locations.pid, peer);
+    let extents = locations.pools.iter().map(|pool| (pool.address, pool.len));
+    let pools = ProcessPools::new(locations.pid, extents);
+    let process = Process { pools, offers, id: peer.id, id_address: locations.id_address };
+    process.check_identity()?;
+    Ok(Reader::Inline(Arc::new(process)))
 }
 
 struct Process {

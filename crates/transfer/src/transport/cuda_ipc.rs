@@ -8,7 +8,7 @@ use std::{
 
 use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
-    link::{Identity, Path, RemoteEngine},
+    link::{Identity, RemoteEngine},
     memory::foreign::MappedPools,
     os::fork::PerProcess,
     sync::Mutex,
@@ -26,42 +26,32 @@ pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
         neighbours.retain(|_, engine| engine.strong_count() > 0);
         neighbours.insert(us.id, Arc::downgrade(us));
     }
-    Ok(Box::new(CudaIpc(us.clone())))
+    Ok(Box::new(same_host::SameHost { us: us.clone(), attach }))
 }
 
-struct CudaIpc(Arc<Identity>);
-
-impl OneSided for CudaIpc {
-    fn advertise(&self, path: Path) -> Option<Vec<u8>> {
-        same_host::advertise(&self.0, path)
+fn attach(
+    us: &Identity,
+    advert: Option<&[u8]>,
+    peer: &RemoteEngine<'_>,
+) -> Result<Reader, Unavailable> {
+    let (locations, _) = same_host::parse(us, advert, peer)?;
+    let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
+    let gpu = |engine: &Identity| engine.device().map(|device| device.id);
+    if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(us)) {
+        let pools = MappedPools::on_our_gpu(neighbour.pools.clone());
+        return Ok(Reader::Inline(Arc::new(Opened(pools))));
     }
-
-    fn attach(
-        &self,
-        advert: Option<&[u8]>,
-        peer: &RemoteEngine<'_>,
-    ) -> Result<Reader, Unavailable> {
-        let (locations, _) = same_host::parse(&self.0, advert, peer)?;
-        let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
-        let gpu = |engine: &Identity| engine.device().map(|device| device.id);
-        if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(&self.0)) {
-            let pools = MappedPools::on_our_gpu(neighbour.pools.clone());
-            return Ok(Reader::Inline(Arc::new(Opened(pools))));
-        }
-        let mut handles = Vec::new();
-        for pool in &locations.pools {
-            let handle = pool.gpu.as_ref();
-            let handle =
-                handle.ok_or(Unavailable::Unsuited("the peer's pools are not on a GPU"))?;
-            let handle =
-                handle.as_ref().map_err(|why| io::Error::other(why.escape_debug().to_string()))?;
-            handles.push((handle, pool.len));
-        }
-        let device = self.0.device();
-        let device =
-            device.ok_or_else(|| io::Error::other("only the peer's pools are on a GPU"))?;
-        Ok(Reader::Inline(Arc::new(Opened(MappedPools::on_gpu(device, &handles)?))))
+    let mut handles = Vec::new();
+    for pool in &locations.pools {
+        let handle = pool.gpu.as_ref();
+        let handle = handle.ok_or(Unavailable::Unsuited("the peer's pools are not on a GPU"))?;
+        let handle =
+            handle.as_ref().map_err(|why| io::Error::other(why.escape_debug().to_string()))?;
+        handles.push((handle, pool.len));
     }
+    let device = us.device();
+    let device = device.ok_or_else(|| io::Error::other("only the peer's pools are on a GPU"))?;
+    Ok(Reader::Inline(Arc::new(Opened(MappedPools::on_gpu(device, &handles)?))))
 }
 
 struct Opened(MappedPools);

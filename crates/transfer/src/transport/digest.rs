@@ -4,6 +4,8 @@
 //! on how they were sliced or in which order they arrived. Under a codec the pools may rightly
 //! differ, so it sums the coded slices.
 
+use kvferry_codecs::splitmix64;
+
 use crate::{
     Pool,
     memory::hash,
@@ -43,15 +45,8 @@ pub(super) fn coded_digest(Slice { work, pieces }: &Slice, coded: &[u8]) -> Dige
 
 /// Without the piece's number, two pieces that swapped places would leave the sum alone.
 fn term(kind: Hash, piece: u64, value: u64) -> u64 {
-    mix(match kind {
+    splitmix64(match kind {
         Hash::Crc32c => piece << 32 | value,
-        Hash::Xxh3 => mix(piece) ^ value,
+        Hash::Xxh3 => splitmix64(piece) ^ value,
     })
-}
-
-/// SplitMix64's finaliser.
-fn mix(mut value: u64) -> u64 {
-    value = (value ^ (value >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    value = (value ^ (value >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ (value >> 31)
 }

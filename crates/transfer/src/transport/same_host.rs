@@ -4,7 +4,7 @@ use std::{io, os::unix::fs::MetadataExt, sync::Arc};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use super::Unavailable;
+use super::{OneSided, Reader, Unavailable};
 use crate::{
     Ucx,
     link::{Identity, Path, RemoteEngine},
@@ -15,6 +15,28 @@ use crate::{
     },
     protocol::OfferDirectory,
 };
+
+type Attach = fn(&Identity, Option<&[u8]>, &RemoteEngine<'_>) -> Result<Reader, Unavailable>;
+
+/// A transport within one host. They all advertise alike, and differ in how they read.
+pub(super) struct SameHost {
+    pub us: Arc<Identity>,
+    pub attach: Attach,
+}
+
+impl OneSided for SameHost {
+    fn advertise(&self, path: Path) -> Option<Vec<u8>> {
+        advertise(&self.us, path)
+    }
+
+    fn attach(
+        &self,
+        advert: Option<&[u8]>,
+        peer: &RemoteEngine<'_>,
+    ) -> Result<Reader, Unavailable> {
+        (self.attach)(&self.us, advert, peer)
+    }
+}
 
 /// How a process on the same host can reach an engine's pools.
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
@@ -43,7 +65,7 @@ fn check_allowed(us: &Identity, path: Path) -> Result<(), Unavailable> {
     }))
 }
 
-pub(super) fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
+fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
     check_allowed(us, path).ok()?;
     let pools = us.pools.iter().map(|pool| PoolLocation {
         address: pool.as_ptr() as u64,

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
-    link::{Identity, Path, RemoteEngine},
+    link::{Identity, RemoteEngine},
     memory::foreign::MappedPools,
     protocol::OfferDirectory,
 };
@@ -13,32 +13,21 @@ pub(super) const NEEDS: &str = "one host, one PID namespace and one user (pods: 
     shareProcessNamespace within one), same_host on, and shared pools at the sender";
 
 pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
-    Ok(Box::new(SharedMemory(us.clone())))
+    Ok(Box::new(same_host::SameHost { us: us.clone(), attach }))
 }
 
-struct SharedMemory(Arc<Identity>);
-
-impl OneSided for SharedMemory {
-    fn advertise(&self, path: Path) -> Option<Vec<u8>> {
-        same_host::advertise(&self.0, path)
-    }
-
-    fn attach(
-        &self,
-        advert: Option<&[u8]>,
-        peer: &RemoteEngine<'_>,
-    ) -> Result<Reader, Unavailable> {
-        let (locations, additions) = same_host::parse(&self.0, advert, peer)?;
-        let files = locations.pools.iter().map(|pool| Some((pool.file?, pool.len)));
-        let files: Option<Vec<_>> = files.collect();
-        let files = files.ok_or(Unavailable::Unsuited("the peer's pools are not shared"))?;
-        additions.check_pid_namespace()?;
-        let pools = MappedPools::on_host(locations.pid, &files)?;
-        Ok(Reader::Inline(Arc::new(Mapped {
-            pools,
-            offers: additions.directory(locations.pid, peer),
-        })))
-    }
+fn attach(
+    us: &Identity,
+    advert: Option<&[u8]>,
+    peer: &RemoteEngine<'_>,
+) -> Result<Reader, Unavailable> {
+    let (locations, additions) = same_host::parse(us, advert, peer)?;
+    let files = locations.pools.iter().map(|pool| Some((pool.file?, pool.len)));
+    let files: Option<Vec<_>> = files.collect();
+    let files = files.ok_or(Unavailable::Unsuited("the peer's pools are not shared"))?;
+    additions.check_pid_namespace()?;
+    let pools = MappedPools::on_host(locations.pid, &files)?;
+    Ok(Reader::Inline(Arc::new(Mapped { pools, offers: additions.directory(locations.pid, peer) })))
 }
 
 struct Mapped {
