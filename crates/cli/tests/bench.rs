@@ -334,7 +334,7 @@ fn an_engine_and_a_listener_tell_each_other_apart() {
     let engine = Engine::new(Config::default(), layout, [pool]).unwrap();
     let place = Place::new();
     let flags = format!("{SMALL} --tokens 16 --connect {}", engine.local_addr());
-    place.refuses(&flags, 1, "is no `kvferry bench --listen`");
+    place.refuses(&flags, 1, "is not a `kvferry bench --listen`");
 
     // A client of the first release opens as an engine does.
     let (_listener, connect) = place.listen("");
