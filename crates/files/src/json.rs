@@ -6,7 +6,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::AnyValue;
+
 /// The text of one or more JSON values. `NaN` and `Infinity` read as those words in a string.
+/// Read a value of unknown kind as [`AnyValue`], not as [`Value`].
 #[derive(Clone, Copy)]
 pub struct Json<'a>(pub &'a str);
 
@@ -26,7 +29,7 @@ impl<'a> Json<'a> {
 
     /// As [`Json::whole`], for small files, and a count may be written as `512.0`.
     pub fn whole_with_loose_counts<T: DeserializeOwned>(self) -> Result<T, String> {
-        let mut value: Value = self.whole()?;
+        let AnyValue(mut value) = self.whole()?;
         drop_decimal_points(&mut value);
         serde_path_to_error::deserialize(value).map_err(|error| {
             // The text knows the line, unless a decimal point stops it sooner.

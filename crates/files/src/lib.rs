@@ -2,12 +2,14 @@
 //!
 //! This crate is internal to kvferry and promises no stable interface.
 
+mod any_value;
 mod json;
 mod signals;
 mod table;
 mod text;
 mod write;
 
+pub use any_value::{AnyObject, AnyValue};
 pub use json::{Json, is_missing_value};
 pub use signals::finish_writes_before_exit;
 pub use table::csv_rows;

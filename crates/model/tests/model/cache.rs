@@ -153,7 +153,8 @@ fn what_is_not_known_is_refused_by_name() {
 
 #[test]
 fn numbers_that_only_python_writes_are_passed_over_but_are_no_size() {
-    let with = |field| format!(r#"{{"model_type": "llama", "{field}": Infinity, "x": [NaN]}}"#);
+    let others = r#""x": [NaN], "model_max_length": 1000000000000000019884624838656"#;
+    let with = |field| format!(r#"{{"model_type": "llama", "{field}": Infinity, {others}}}"#);
     assert_eq!(read(with("time_step_limit"), CacheDtype::Auto).unwrap().bytes(1), 512 << 10);
     assert_refused(read(with("head_dim"), CacheDtype::Auto), &["head_dim"]);
 }

@@ -53,6 +53,10 @@ impl Visitor<'_> for Number {
         Ok(Some(value as f64))
     }
 
+    fn visit_u128<E>(self, value: u128) -> Result<Self::Value, E> {
+        Ok(Some(value as f64))
+    }
+
     fn visit_unit<E>(self) -> Result<Self::Value, E> {
         Ok(None)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use kvferry_files::is_missing_value;
+use kvferry_files::{AnyObject, AnyValue, is_missing_value};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -22,11 +22,11 @@ pub(super) struct StoredFile {
     cache_shape: Option<CacheShape>,
     // Older files may use this name for a value of any kind.
     #[serde(default)]
-    load: Value,
+    load: AnyValue,
     #[serde(default)]
-    notes: Value,
+    notes: AnyValue,
     rows: Vec<CheckedRow>,
-    summary: Option<Vec<Map<String, Value>>>,
+    summary: Option<Vec<AnyObject>>,
 }
 
 /// A row whose figures are possible. Checking while parsing gives a refusal its line.
@@ -52,7 +52,7 @@ struct StoredRow {
     #[serde(default, deserialize_with = "optional")]
     send_t_start_unix: Option<f64>,
     #[serde(default)]
-    req_ids: Value,
+    req_ids: AnyValue,
     transport: Option<String>,
     layout: Option<String>,
     #[serde(default, deserialize_with = "optional")]
@@ -74,13 +74,13 @@ struct StoredRow {
     transfer_share: Option<f64>,
     // Older files may use these names for values of any kind.
     #[serde(default)]
-    peer: Value,
+    peer: AnyValue,
     #[serde(default)]
-    hidden_s: Value,
+    hidden_s: AnyValue,
     #[serde(default)]
-    exposed_s: Value,
+    exposed_s: AnyValue,
     #[serde(default)]
-    error: Value,
+    error: AnyValue,
 }
 
 impl TryFrom<StoredRow> for CheckedRow {
@@ -123,10 +123,10 @@ impl TryFrom<StoredRow> for CheckedRow {
             prefill_s: row.prefill_s,
             ttft_s: row.ttft_s,
             transfer_share: row.transfer_share,
-            peer: label(row.peer.as_str().map(Into::into)),
-            hidden_s: row.hidden_s.as_f64(),
-            exposed_s: row.exposed_s.as_f64(),
-            error: label(row.error.as_str().map(Into::into)),
+            peer: label(row.peer.0.as_str().map(Into::into)),
+            hidden_s: row.hidden_s.0.as_f64(),
+            exposed_s: row.exposed_s.0.as_f64(),
+            error: label(row.error.0.as_str().map(Into::into)),
         }))
     }
 }
@@ -136,7 +136,7 @@ fn label(text: Option<String>) -> Option<String> {
 }
 
 /// A list of texts, from a list or from a single value.
-fn texts(value: Value) -> Vec<String> {
+fn texts(AnyValue(value): AnyValue) -> Vec<String> {
     let text = |item| if let Value::String(text) = item { text } else { item.to_string() };
     match value {
         Value::Null => Vec::new(),
@@ -163,7 +163,7 @@ pub(super) fn from_file(
         machine: file.machine,
         model: file.model,
         cache_shape: file.cache_shape,
-        load: serde_json::from_value(file.load).ok(),
+        load: serde_json::from_value(file.load.0).ok(),
         notes: texts(file.notes),
         ..result
     })
@@ -198,7 +198,7 @@ pub(super) fn from_rows(
     Ok(TransferResult::new(rows))
 }
 
-fn summary_mismatches(stored: &[Map<String, Value>], computed: &[SizeSummary]) -> Vec<String> {
+fn summary_mismatches(stored: &[AnyObject], computed: &[SizeSummary]) -> Vec<String> {
     let labelled = computed
         .iter()
         .any(|entry| entry.transport.is_some() || entry.layout.is_some() || entry.codec.is_some());
@@ -212,7 +212,7 @@ fn summary_mismatches(stored: &[Map<String, Value>], computed: &[SizeSummary]) -
         .filter_map(|entry| json!(entry).as_object().map(|map| (identity(map), map.clone())))
         .collect();
     let mut mismatches = Vec::new();
-    for (index, entry) in stored.iter().enumerate() {
+    for (index, AnyObject(entry)) in stored.iter().enumerate() {
         let Some(expected) = unmatched.remove(&identity(entry)) else {
             mismatches.push(format!("`summary[{index}]` describes a size that has no rows"));
             continue;

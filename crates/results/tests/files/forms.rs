@@ -61,6 +61,27 @@ fn a_row_with_pythons_nan_is_left_out_and_named() {
 }
 
 #[test]
+fn integers_beyond_64_bits_are_read_as_floats() {
+    let with = |sample, number: &str| {
+        let text = edited(sample, |file| {
+            file["run_id"] = json!("?");
+            if sample == TRANSFER {
+                file["notes"] = json!(["?"]);
+                file["summary"] = json!([{"run_id": "?"}]);
+                file["rows"][0]["req_ids"] = json!(["?"]);
+                file["rows"][0]["clock_offset_s"] = json!("?");
+            }
+        });
+        open(text.replace("\"?\"", number))
+    };
+    for sample in [TRANSFER, PROFILE] {
+        for integer in [1 << 64, u128::MAX] {
+            assert_eq!(with(sample, &integer.to_string()), with(sample, &format!("{integer}.0")));
+        }
+    }
+}
+
+#[test]
 fn a_profile_with_nan_opens_and_names_the_gap() {
     let text = edited(PROFILE, |file| file["by_layer"]["2"]["f90"]["mean"] = json!("?"));
     let document = open(text.replace("\"?\"", "NaN"));
