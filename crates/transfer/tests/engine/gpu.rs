@@ -157,12 +157,13 @@ fn stand_in_that_pauses_for_several_leases_loses_no_link_and_no_offer() {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn stand_in_fails_a_test_when_a_wait_is_missing() {
-    for (waits, test, complaint) in [
-        ("kernels", "gpu_and_host_pools", "wrong or stray bytes"),
-        ("events", "gpu_layers_leave", "a layer left before it was written"),
+    for (waits, test, complaints) in [
+        // If the test reads the pages on the late kernel's own stream, only the checksum can tell.
+        ("kernels", "gpu_and_host_pools", &["wrong or stray bytes", "ChecksumMismatch"][..]),
+        ("events", "gpu_layers_leave", &["a layer left before it was written"]),
     ] {
         let (passed, printed) = run_tests(&["--ignored", test], &[("STAND_IN_SKIP", waits)]);
-        assert!(!passed && printed.contains(complaint), "{printed}");
+        assert!(!passed && complaints.iter().any(|it| printed.contains(it)), "{printed}");
     }
 }
 
