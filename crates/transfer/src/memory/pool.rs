@@ -162,10 +162,14 @@ impl Pool {
     pub(crate) fn checked(&self, offset: usize, len: usize) -> Result<*mut u8> {
         let size = self.size();
         require!(
-            offset <= size && len <= size - offset,
+            self.holds(offset, len),
             "{len} bytes at offset {offset} do not fit in a pool of {size}"
         );
         Ok(self.as_ptr().wrapping_add(offset))
+    }
+
+    fn holds(&self, offset: usize, len: usize) -> bool {
+        self.size().checked_sub(offset).is_some_and(|room| len <= room)
     }
 
     pub(crate) fn device(&self) -> Option<&Arc<Device>> {
@@ -188,9 +192,11 @@ impl fmt::Debug for Pool {
 }
 
 /// Where a segment starts. Every access to a pool passes this bounds check.
+#[inline]
 pub(crate) fn locate(pools: &[Pool], segment: &Segment) -> *mut u8 {
-    let start = pools[segment.pool as usize].checked(segment.offset, segment.len);
-    start.expect("layouts are checked against their pools")
+    let pool = &pools[segment.pool as usize];
+    assert!(pool.holds(segment.offset, segment.len), "layouts are checked against their pools");
+    pool.as_ptr().wrapping_add(segment.offset)
 }
 
 impl RangeLock {
