@@ -2,7 +2,10 @@
 
 use std::fs;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fixture::{Folder, succeed};
 use crate::refusals::assert_refused;
@@ -103,19 +106,27 @@ fn a_signal_during_a_write_leaves_a_whole_file_and_no_draft() {
     let folder = Folder::new();
     folder.write("log.json", traffic(20_000));
     let command = folder.command("report log.json --csv out/figures.csv");
-    for (setup, signal, ends_with) in [(":", 15, Some(15)), ("trap '' HUP", 1, None)] {
-        let _ = fs::remove_dir_all(folder.path("out"));
+    // The whole path, since the child also holds our stderr, which may be a file in another `out`.
+    let out = folder.path("").canonicalize().unwrap().join("out");
+    let is_in_out = |link: &Path| fs::read_link(link).is_ok_and(|it| it.starts_with(&out));
+    // Twice, since the descriptor can be reused for another file between the two looks.
+    let is_draft = |link: &Path| {
+        is_in_out(link)
+            && fs::metadata(link).is_ok_and(|it| it.is_file() && it.len() > 0)
+            && is_in_out(link)
+    };
+    for (setup, signal, ends_with) in
+        [(":", Signal::TERM, Some(Signal::TERM)), ("trap '' HUP", Signal::HUP, None)]
+    {
+        let _ = fs::remove_dir_all(&out);
         let mut child = after(setup, &command).stdout(Stdio::null()).spawn().unwrap();
-        let is_draft = |entry: fs::DirEntry| {
-            fs::read_link(entry.path()).is_ok_and(|it| it.parent().unwrap().ends_with("out"))
-                && fs::metadata(entry.path()).is_ok_and(|it| it.len() > 0)
-        };
-        while !fs::read_dir(format!("/proc/{}/fd", child.id())).unwrap().flatten().any(is_draft) {
+        let descriptors = format!("/proc/{}/fd", child.id());
+        while !fs::read_dir(&descriptors).unwrap().flatten().any(|it| is_draft(&it.path())) {
             assert!(child.try_wait().unwrap().is_none(), "it ended before its draft was seen");
         }
-        succeed(Command::new("sh").args(["-c", &format!("kill -{signal} {}", child.id())]));
-        assert_eq!(child.wait().unwrap().signal(), ends_with);
-        assert_eq!(fs::read_dir(folder.path("out")).unwrap().count(), 1);
+        kill_process(Pid::from_child(&child), signal).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), ends_with.map(Signal::as_raw));
+        assert_eq!(fs::read_dir(&out).unwrap().count(), 1);
         assert!(folder.read("out/figures.csv").ends_with('\n'));
     }
 }
