@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypeAlias, final, overload
 from ._transforms import TorchTransforms
 
 __all__ = [
+    "PROTOCOL_VERSION",
     "VERSION",
     "Claim",
     "Codebook",
@@ -29,6 +30,7 @@ __all__ = [
     "main",
 ]
 
+PROTOCOL_VERSION: int
 VERSION: str
 
 _Path: TypeAlias = str | PathLike[str]
@@ -99,15 +101,7 @@ class Region:
 class Layout:
     """All regions of one engine's cache. Peers must agree on `model` and `dtype`."""
 
-    def __new__(
-        cls,
-        model: str,
-        dtype: str,
-        regions: Sequence[Region],
-        *,
-        version_1_names: tuple[str, str] | None = None,
-    ) -> Layout:
-        """`version_1_names` is the model and dtype to agree on with peers of protocol version 1."""
+    def __new__(cls, model: str, dtype: str, regions: Sequence[Region]) -> Layout: ...
     @staticmethod
     def paged(
         model: str,

@@ -21,8 +21,6 @@ PATIENCE = 60
 
 
 class Node:
-    """It uses only names that the first release has, so that it runs on that one too."""
-
     def start(self, pages: int = 4, shared: bool = False, **config: Any) -> str:
         layout = kvferry.Layout.paged(
             "m", "bf16", layers=2, kv_heads=4, head_bytes=256, pages=pages

@@ -4,14 +4,12 @@ import json
 import os
 import shutil
 import subprocess
-import time
 
 import kvferry
 import pytest
 from node import assert_moves, eventually
 
 UCX = pytest.mark.skipif("KVFERRY_UCX_LIB" not in os.environ, reason="needs UCX")
-RELEASE = os.environ.get("KVFERRY_RELEASE")
 OPEN = {"listen": "0.0.0.0:7000", "secret": "s"}
 NICS = ["10.77.0.1:7000", "10.77.1.1:7000"]
 
@@ -124,19 +122,6 @@ def test_a_black_hole_is_noticed_by_both_sides(remote, hosts, config, nics):
     with pytest.raises(kvferry.PeerLost, match="no answer for 2s"):
         dialler.landed(1)
     assert listener.released() == "peer_lost"
-
-
-@pytest.mark.skipif(not RELEASE, reason="KVFERRY_RELEASE is not set: see .ci/release")
-def test_a_black_hole_before_the_last_release_is_noticed_too(remote, hosts):
-    old = remote(hosts.inside(0), env=os.environ | {"PYTHONPATH": f"{RELEASE}/python"})
-    new = remote(hosts.inside(1))
-    old.start(**OPEN)
-    new.start(secret="s", peer_timeout=3)
-    new.connect(NICS[0])
-    time.sleep(4)
-    assert new.connected()
-    hosts.fail(0, "black hole")
-    eventually(lambda: not new.connected(), within=20)
 
 
 def test_pods_that_share_a_pid_namespace_get_shm_and_can_still_use_a_codec(remote, hosts):

@@ -328,18 +328,13 @@ fn a_listener_serves_one_client_after_another_whatever_they_do() {
 }
 
 #[test]
-fn an_engine_and_a_listener_tell_each_other_apart() {
+fn an_engine_is_not_taken_for_a_listener() {
     let layout = PagedCache::new(1, 1, 32, 1).layout("any", "bf16").unwrap();
     let pool = Pool::private(layout.pool_bytes(0)).unwrap();
     let engine = Engine::new(Config::default(), layout, [pool]).unwrap();
     let place = Place::new();
     let flags = format!("{SMALL} --tokens 16 --connect {}", engine.local_addr());
     place.refuses(&flags, 1, "is not a `kvferry bench --listen`");
-
-    // A client of the first release opens as an engine does.
-    let (_listener, connect) = place.listen("");
-    let refusal = engine.connect(connect.strip_prefix("--connect ").unwrap()).unwrap_err();
-    assert!(refusal.to_string().contains("run the same release on both hosts"), "{refusal}");
 }
 
 #[test]

@@ -183,16 +183,6 @@ impl Content {
     pub fn has_key_columns(self) -> bool {
         self.split().0 == Self::KeyColumns
     }
-
-    /// What protocol version 1 calls it.
-    #[doc(hidden)]
-    pub fn in_version_1(self) -> Self {
-        match self.split() {
-            (Self::KeyColumns, Element::Bf16) => Self::Packed,
-            (_, Element::Bf16) => self,
-            _ => Self::Unknown,
-        }
-    }
 }
 
 /// What the sender of one request does to its pieces.

@@ -92,18 +92,9 @@ pub(crate) struct Layout {
 #[pymethods]
 impl Layout {
     #[new]
-    #[pyo3(signature = (model, dtype, regions, *, version_1_names = None))]
-    fn new(
-        model: &str,
-        dtype: &str,
-        regions: Vec<Bound<'_, Region>>,
-        version_1_names: Option<(String, String)>,
-    ) -> PyResult<Self> {
+    fn new(model: &str, dtype: &str, regions: Vec<Bound<'_, Region>>) -> PyResult<Self> {
         let regions = regions.iter().map(|region| region.get().0.clone());
-        let mut inner = engine::Layout::new(model, dtype, regions).map_err(raise)?;
-        if let Some((model, dtype)) = version_1_names {
-            inner = inner.known_to_version_1_as(model, dtype);
-        }
+        let inner = engine::Layout::new(model, dtype, regions).map_err(raise)?;
         Ok(Self { inner, shape: None })
     }
 

@@ -1,5 +1,6 @@
 //! The native half of the Python package. `python/kvferry/_native.pyi` documents it.
 
+mod awaiting;
 mod blocking;
 mod calibrate;
 mod codebook;
@@ -36,9 +37,11 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const PROTOCOL_VERSION: u32 = kvferry_transfer::PROTOCOL_VERSION;
+
     #[pyfunction]
     fn main(py: Python<'_>, launcher: [OsString; 2], args: Vec<OsString>) -> u8 {
         py.detach(|| kvferry::run_hosted(launcher, args))
     }
 }
-mod awaiting;

@@ -64,6 +64,7 @@ pub use kvferry_codecs::{
     Codebook, CodebookError, Codec, Content, Guide, HeadDemand, UnknownCodec,
 };
 pub use layout::{Layout, PageOrder, PagedCache, Pages, Region};
+pub use link::PROTOCOL_VERSION;
 pub use memory::{CudaStream, Pool};
 pub use protocol::Release;
 pub use ticket::Ticket;

@@ -45,10 +45,10 @@ class LoadingLedger:
     def _voucher(self, params: dict[str, Any]) -> Voucher | None:
         try:
             voucher = Voucher.from_params(params, self._settings)
-            if paging := voucher.paging:
-                early = [self._groups.get(index) for index in paging.early_groups]
-                if max(self._groups, default=0) >= len(paging.block_tokens) or not all(early):
-                    raise ValueError("they are from a server with other cache groups")
+            paging = voucher.paging
+            early = [self._groups.get(index) for index in paging.early_groups]
+            if max(self._groups, default=0) >= len(paging.block_tokens) or not all(early):
+                raise ValueError("they are from a server with other cache groups")
         except ValueError as error:
             self._logger.warning("Ignoring kv_transfer_params, and computing the prompt: %r", error)
             return None
@@ -68,7 +68,7 @@ class LoadingLedger:
             whole = Part(0, single.tokens, tuple(self._groups), early=False)
             self._loads[request.id] = _Load(voucher, [whole] if fits else [])
             orders.claims[request.id] = voucher.workers, single.ticket
-        elif voucher.family and voucher.paging and request.tokens:
+        elif request.tokens:
             if single and request.member.sample and not voucher.sampled:
                 return  # The router asked prefill for one sample only.
             parts = voucher.paging.parts(request.tokens, self._groups)
@@ -84,8 +84,7 @@ class LoadingLedger:
         if voucher.single:
             orders.claims[request_id] = voucher.workers, voucher.single.ticket
             orders.drops.append(request_id)
-        if voucher.family:
-            orders.refusals.append((voucher.workers, refusal_ticket(voucher.family)))
+        orders.refusals.append((voucher.workers, refusal_ticket(voucher.family)))
 
     def loadable_tokens(self, request_id: str) -> int | None:
         """`None` until prefill has begun, so that no page is taken while it queues the request."""

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from .._native import PROTOCOL_VERSION
 from .settings import Settings
-from .streams import PART_TOKENS, Paging, family_key
+from .streams import Paging, family_key
 from .workers import Workers, hex_128, whole, workers_from_json, workers_to_json
 
-VERSION = 1
 _COUNTS = range(1, 1 << 31)
 _MOST_GROUPS = 1024
 
@@ -29,16 +29,15 @@ class Voucher:
     workers: Workers
     # Absent when the caches are streamed.
     single: SingleOffer | None
-    # The key from which the streams' tickets follow. The first release gives neither of these.
-    family: str | None = None
-    paging: Paging | None = None
+    # The key from which the streams' tickets follow.
+    family: str
+    paging: Paging
     # Whether the prefill server computed several samples. Each then has a stream.
     sampled: bool = False
 
     def to_params(self, engine_id: str, request_id: str) -> dict[str, Any]:
-        assert self.paging
         server = {
-            "version": VERSION,
+            "version": PROTOCOL_VERSION,
             "workers": workers_to_json(self.workers),
             "block_tokens": list(self.paging.block_tokens),
             "early_groups": list(self.paging.early_groups),
@@ -66,18 +65,21 @@ class Voucher:
     def from_params(cls, params: dict[str, Any], settings: Settings) -> "Voucher":
         """They come in an HTTP body, so nothing about them is assumed. Raises `ValueError`."""
         own = params["kvferry"] if "kvferry" in params else _from_identity(params, settings)
-        if not isinstance(own, dict) or own.get("version") != VERSION:
-            raise ValueError("they are not from a prefill server with this version of kvferry")
+        if not isinstance(own, dict):
+            raise ValueError("they are not from a prefill server with kvferry")
+        if (version := whole(own.get("version"), _COUNTS)) != PROTOCOL_VERSION:
+            raise ValueError(
+                f"the servers differ in protocol version: {PROTOCOL_VERSION} here, {version} "
+                "there; run one release of kvferry on both"
+            )
         workers, single = workers_from_json(own.get("workers"), settings), None
-        if "ticket" in own or "family" not in own:
+        if "ticket" in own:
             tokens = whole(params.get("remote_num_tokens"), _COUNTS)
             single = SingleOffer(hex_128(own.get("ticket")), tokens, hex_128(own.get("digest")))
-        if "family" not in own:
-            return cls(workers, single)
         sizes = _numbers(own.get("block_tokens"), _COUNTS)
         early = _numbers(own.get("early_groups"), range(len(sizes)))
-        paging = Paging(sizes, early, whole(own.get("part_tokens", PART_TOKENS), _COUNTS))
-        return cls(workers, single, hex_128(own["family"]), paging, own.get("sampled") is True)
+        paging = Paging(sizes, early, whole(own.get("part_tokens"), _COUNTS))
+        return cls(workers, single, hex_128(own.get("family")), paging, own.get("sampled") is True)
 
 
 def _from_identity(params: dict[str, Any], settings: Settings) -> Any:

@@ -35,7 +35,7 @@ def place_in_family(request_id: str) -> tuple[str, Member, bool]:
 
 
 def prompt_digest(request: Any, tokens: int) -> str:
-    """Covers all that vLLM's own block hashes do. For plain text it is that of the first release."""
+    """Covers all that vLLM's own block hashes do."""
     digest = hashlib.sha256(array.array("q", request.prompt_token_ids[:tokens]))
     digest.update((request.lora_request.lora_name if request.lora_request else "").encode())
     media = [(it.identifier, it.mm_position.offset) for it in request.mm_features]

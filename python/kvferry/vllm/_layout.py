@@ -43,8 +43,6 @@ class CacheMap:
         self._formats: set[str] = set()
         self._paging: dict[int, _Paging] = {}
         self._cut_by_token: list[tuple[int, Any]] = []
-        # What the first release does not compare.
-        self._encodings: set[str] = set()
         self._attention_layers: dict[str, int] = {}
         for group in kv_cache_config.transfer_group_ids:
             for name, spec in _internals.specs_of(kv_cache_config.kv_cache_groups[group]).items():
@@ -56,13 +54,8 @@ class CacheMap:
                     raise TypeError(f"kvferry cannot move the {type(spec).__name__} of {name}")
         self._caches_in_layer = Counter(self._attention_layers.values())
 
-    def layout(self, model: str, model_in_first_release: str) -> Layout:
-        formats = "; ".join(sorted(self._formats))
-        dtype, older = (
-            "; ".join([formats, *sorted(self._encodings)]),
-            (model_in_first_release, formats),
-        )
-        return Layout(model, dtype, self._regions, version_1_names=older)
+    def layout(self, model: str) -> Layout:
+        return Layout(model, "; ".join(sorted(self._formats)), self._regions)
 
     def final_layer_after(self, name: str) -> int | None:
         """The last layer that is wholly written once this cache is."""
@@ -129,10 +122,10 @@ class CacheMap:
         self._formats.add(dtype if by_token else dtype + packing)
         if cache.element_size() == 1:
             # Every 8-bit format is stored as bytes.
-            self._encodings.add("fp8_e4m3" if self._cache_dtype == "fp8" else self._cache_dtype)
+            self._formats.add("fp8_e4m3" if self._cache_dtype == "fp8" else self._cache_dtype)
         if spec.kv_quant_mode.is_nvfp4:
             # Its axis of heads holds all keys and then all values, so it cannot be split by head.
-            self._encodings.add(f"NVFP4 at tensor-parallel degree {self._degree}")
+            self._formats.add(f"NVFP4 at tensor-parallel degree {self._degree}")
         self._attention_layers[name] = self._layer_of(name)
         self._paging[group] = _Paging(pages // self._blocks, tokens, by_token)
         if by_token:

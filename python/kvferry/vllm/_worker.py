@@ -36,7 +36,7 @@ class Worker:
         model = vllm_config.model_config
         weights = fingerprint(model.model, model.revision)
         settings.check_weights(weights, logger)
-        layout = self._map.layout(*_model_names(model.model, weights, settings))
+        layout = self._map.layout(_model_name(model.model, weights, settings))
         layout.check_codec(codec)
         # Each microbatch passes through every layer, so one pass does not make a layer final.
         self._by_layer = not parallel.use_ubatching
@@ -121,9 +121,7 @@ class Worker:
         self._engine.close()
 
 
-def _model_names(model: str, weights: str | None, settings: Settings) -> tuple[str, str]:
-    """What a peer's model must be called, and what the first release calls this one."""
-    if settings.model_id:
-        return settings.model_id, settings.model_id
+def _model_name(model: str, weights: str | None, settings: Settings) -> str:
+    """What a peer's model must be called."""
     name = os.path.basename(model.rstrip("/"))
-    return f"the weights {weights}" if weights else name, name
+    return settings.model_id or (f"the weights {weights}" if weights else name)

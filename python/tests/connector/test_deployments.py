@@ -1,6 +1,5 @@
 """Other models and ways to run servers: each against the decode server on its own."""
 
-import os
 import signal
 import threading
 import uuid
@@ -10,7 +9,6 @@ from urllib.parse import quote
 
 import pytest
 from servers import (
-    ENVIRONMENT,
     RECORDING,
     assert_every_byte_arrived,
     assert_no_page_is_held,
@@ -22,7 +20,6 @@ from servers import (
     vllm,
 )
 
-RELEASE = os.environ.get("KVFERRY_RELEASE")
 FLAGS = "--dtype float32 --max-model-len 1024"
 STREAMING = {"kv_connector_extra_config": {"stream": True}}
 
@@ -37,22 +34,6 @@ def assert_hands_over(prefill, decode, lengths, seed=0):
         assert decode.prompt_tokens("external_kv_transfer") - before >= length - 1
         assert_same_output(split, decode.complete(tokens, cache_salt=uuid.uuid4().hex))
     assert_no_page_is_held(prefill, decode)
-
-
-@pytest.mark.skipif(not RELEASE, reason="KVFERRY_RELEASE is not set: see .ci/release")
-def test_the_last_release_in_either_role(saved, tmp_path):
-    model, path = saved("llama"), f"{RELEASE}/python:{ENVIRONMENT['PYTHONPATH']}"
-    old = vllm(model, tmp_path / "old.log", FLAGS, {}, PYTHONPATH=path)
-    with running(old, vllm(model, tmp_path / "new.log", FLAGS, {})) as (old, new):
-        tokens = prompt(50, seed=0)
-        params = old.offer(tokens)
-        assert "family" not in params["kvferry"]
-        # It has one offer for all samples, which only the first may take.
-        assert (
-            len(new.complete(tokens, n=3, temperature=1, kv_transfer_params=params)["choices"]) == 3
-        )
-        assert_hands_over(old, new, [7, 300])
-        assert_hands_over(new, old, [7, 300], seed=1)
 
 
 def test_a_sliding_window_between_pipeline_stages_and_one_server(saved, tmp_path):

@@ -33,7 +33,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "auto|bf16|fp8", default_value = "auto")]
     cache_dtype: CacheDtype,
     /// Tokens in the prompt; or a mix of lengths with their shares, as in 512:0.7,8192:0.3
-    #[arg(long, visible_alias = "ctx", value_name = "N")]
+    #[arg(long, value_name = "N")]
     tokens: Option<Lengths>,
     /// Or take the mix from a request log or from timings, in JSON, JSON Lines or CSV
     #[arg(long, value_name = "FILE")]

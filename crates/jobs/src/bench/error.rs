@@ -33,11 +33,6 @@ pub enum Error {
         "{0} is busy with another client, or is not a `kvferry bench --listen`; try again later"
     )]
     Busy(String),
-    /// The listener's messages are not this release's.
-    #[error(
-        "{0} is not a `kvferry bench --listen` of this release; run the same one on both hosts"
-    )]
-    OtherRelease(String),
     /// The connection failed before the first request.
     #[error("the set-up with the other side broke off: {0}")]
     SetUp(#[source] io::Error),

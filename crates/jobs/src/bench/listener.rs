@@ -14,7 +14,7 @@ use kvferry_transfer::{
 use super::access::TIMEOUT;
 use super::cache::Cache;
 use super::error::{Error, Result};
-use super::order::{self, MESSAGE_TIME, Order, PURPOSE, Reply};
+use super::order::{self, MESSAGE_TIME, Order, Reply};
 use super::rotation::{Rotation, Side, Stream};
 use super::sizes::usable_bytes;
 use super::{Access, Transport, calibrated};
@@ -56,12 +56,11 @@ impl Listener {
         max_pool_bytes: u64,
         codebook: Option<Codebook>,
     ) -> Result<Self> {
-        let port =
-            Port::open(access.config(Some(address)), PURPOSE).map_err(|error| match error {
-                // The address is the only setting of a port that is the caller's.
-                kvferry_transfer::Error::Invalid(_) if access.secret.is_none() => Error::Unguarded,
-                other => other.into(),
-            })?;
+        let port = Port::open(access.config(Some(address))).map_err(|error| match error {
+            // The address is the only setting of a port that is the caller's.
+            kvferry_transfer::Error::Invalid(_) if access.secret.is_none() => Error::Unguarded,
+            other => other.into(),
+        })?;
         Ok(Self { port, access, max_pool_bytes, codebook })
     }
 

@@ -14,8 +14,6 @@ use super::limits::MAX_TOKENS;
 use super::sizes::{MAX_ROTATION_PAGES, Sizes, shortage};
 use super::{Access, Placement, Shape, Sweep, Transport};
 
-/// Covers the messages, the pools' content and the order of pages. Peers must agree on it.
-pub(super) const PURPOSE: &str = "version 2 of bench (run the same release on both hosts)";
 /// How long a message may take.
 pub(super) const MESSAGE_TIME: Duration = Duration::from_secs(10);
 /// How long a listener may take to start, or to see that its last client has gone.
@@ -83,10 +81,9 @@ impl Order {
 pub(super) fn dial(access: &Access, address: &str) -> Result<Call> {
     let (began, mut pause) = (Instant::now(), Duration::from_millis(2));
     loop {
-        let passing = match Call::dial(&access.config(None), address, PURPOSE) {
+        let passing = match Call::dial(&access.config(None), address) {
             Ok(Some(call)) => return Ok(call),
             Ok(None) => Error::Busy(address.into()),
-            Err(EngineError::Mismatch { .. }) => return Err(Error::OtherRelease(address.into())),
             Err(error) if found_port_closed(&error) => error.into(),
             Err(error) => return Err(error.into()),
         };

@@ -30,21 +30,19 @@ pub struct Port {
 
 struct Shared {
     config: Config,
-    purpose: String,
     borrower: Mutex<Weak<EngineRuntime>>,
     /// It has no room, so it takes a call only while the owner waits for one.
     calls: mpsc::SyncSender<Call>,
 }
 
 impl Port {
-    /// Listens as an engine with these settings would. Callers must name the same `purpose`.
-    pub fn open(config: Config, purpose: &str) -> Result<Self> {
+    /// Listens as an engine with these settings would.
+    pub fn open(config: Config) -> Result<Self> {
         config.validate()?;
         let listener = Listener::open(&config)?;
         let address = listener.address().map_err(Error::system("read the listening address"))?;
         let (ring, calls) = mpsc::sync_channel(0);
-        let (purpose, borrower) = (purpose.into(), Mutex::default());
-        let shared = Arc::new(Shared { config, purpose, borrower, calls: ring });
+        let shared = Arc::new(Shared { config, borrower: Mutex::default(), calls: ring });
         let port = Arc::downgrade(&shared);
         thread::Builder::new()
             .name("kvferry-port".into())
@@ -63,7 +61,7 @@ impl Port {
         *self.shared.borrower.lock() = Weak::new();
         loop {
             let mut call = self.calls.recv().expect("this handle holds the other end");
-            if call.reply(Some(&self.shared.purpose)).is_ok() {
+            if call.reply(true).is_ok() {
                 return call;
             }
         }
@@ -104,11 +102,9 @@ impl Shared {
         }
         let Ok(peer) = socket.peer_addr() else { return }; // It has left already.
         let answered =
-            Call::answer(&self.config, socket, &self.purpose).and_then(|call| {
-                match self.calls.try_send(call) {
-                    Err(TrySendError::Full(mut call)) => call.reply(None),
-                    _ => Ok(()),
-                }
+            Call::answer(&self.config, socket).and_then(|call| match self.calls.try_send(call) {
+                Err(TrySendError::Full(mut call)) => call.reply(false),
+                _ => Ok(()),
             });
         if let Err(error) = answered {
             tracing::warn!(%peer, %error, "refused a connection");

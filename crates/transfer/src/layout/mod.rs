@@ -35,7 +35,6 @@ pub struct Layout {
     /// Sorted by layer and name, which is the order in which they travel.
     pub(crate) regions: Vec<Geometry>,
     groups: BTreeMap<u32, Group>,
-    version_1_names: Option<(String, String)>,
 }
 
 /// What the regions that share a page list have in common.
@@ -85,28 +84,7 @@ impl Layout {
                 region.group
             );
         }
-        Ok(Self { model, dtype, regions, groups, version_1_names: None })
-    }
-
-    /// Sets the model and dtype to agree on with peers of protocol version 1. A program can thus make
-    /// its names stricter, and still work with its own older release during an upgrade.
-    pub fn known_to_version_1_as(
-        mut self,
-        model: impl Into<String>,
-        dtype: impl Into<String>,
-    ) -> Self {
-        self.version_1_names = Some((model.into(), dtype.into()));
-        self
-    }
-
-    /// This layout as a peer of protocol version 1 knows it.
-    pub(crate) fn for_version_1(&self) -> Self {
-        let mut older = self.clone();
-        if let Some(names) = older.version_1_names.take() {
-            (older.model, older.dtype) = names;
-        }
-        older.regions.iter_mut().for_each(|region| region.content = region.content.in_version_1());
-        older
+        Ok(Self { model, dtype, regions, groups })
     }
 
     /// The bytes that the pool with this index must have.

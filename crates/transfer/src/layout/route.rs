@@ -73,9 +73,7 @@ fn check_compatible(ours: &Layout, theirs: &Layout) -> Result<()> {
             if let Some((field, here, there)) = fields.into_iter().find(|f| f.1 != f.2) {
                 return Err(Error::mismatch(&format!("{field} of {a}"), here, there));
             }
-            // A program may describe the same cells in the vaguer terms of version 1.
-            let agrees = |a: &Geometry, b: &Geometry| a.content.in_version_1() == b.content;
-            if a.content != b.content && !agrees(a, b) && !agrees(b, a) {
+            if a.content != b.content {
                 let [here, there] = [a, b].map(|region| format!("{:?}", region.content));
                 return Err(Error::mismatch(&format!("the content of {a}"), here, there));
             }

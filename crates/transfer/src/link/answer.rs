@@ -64,14 +64,14 @@ pub(crate) fn answer<N: Negotiator>(
 ) -> io::Result<Answer<N::Reader>> {
     let mut connection =
         Timed::new(Stream::new(socket, None, &us.config)?, us.config.connect_timeout);
-    let version = greet(&mut connection, Role::Acceptor, us.config.secret.as_deref())?;
+    greet(&mut connection, Role::Acceptor, us.config.secret.as_deref())?;
     match connection.receive()? {
         Opening::Control { token, lanes, hello } => {
             let (sender, arrivals) = mpsc::channel();
             others.awaiting_lanes.lock().insert(token, sender);
             let (control, role) = (connection, Role::Acceptor);
             let handshake =
-                Handshake { us, transports, others, control, role, version, token, failover: true };
+                Handshake { us, transports, others, control, role, token, failover: true };
             let link = accept_link(handshake, hello, lanes as usize, &arrivals);
             others.awaiting_lanes.lock().remove(&token);
             link.map(Answer::Link)
@@ -89,7 +89,7 @@ pub(crate) fn answer<N: Negotiator>(
         Opening::Resume { token, attempt, received } => {
             Ok(Answer::Resume(Resuming { connection, token, attempt, received }))
         }
-        Opening::Call => connection.send(&None::<String>).map(|()| Answer::Call),
+        Opening::Call => connection.send(&false).map(|()| Answer::Call),
     }
 }
 

@@ -5,12 +5,12 @@ use std::{io, net::SocketAddr, time::Duration};
 use super::{
     Socket, Stream,
     dial::{connect_error, is_unreachable},
-    frames::{Hello, Opening, Tail},
+    frames::Opening,
     greeting::{Role, greet},
     socket,
     timed::Timed,
 };
-use crate::{Config, Error, Result};
+use crate::{Config, Result};
 
 /// Messages of up to 4 MiB, both ways.
 pub struct Call {
@@ -21,48 +21,36 @@ pub struct Call {
 impl Call {
     /// Calls the first of these addresses, separated by commas, that can be reached. `None` if the
     /// port is busy, or is an engine's.
-    pub fn dial(config: &Config, addresses: &str, purpose: &str) -> Result<Option<Self>> {
+    pub fn dial(config: &Config, addresses: &str) -> Result<Option<Self>> {
         let mut addresses = addresses.split(',').map(str::trim).peekable();
         loop {
             let address = addresses.next().expect("the last address ends the loop");
-            match Self::dial_one(config, address, purpose) {
+            match Self::dial_one(config, address) {
                 Err(error) if addresses.peek().is_some() && is_unreachable(&error) => {}
                 settled => return settled.map_err(|it| connect_error("connection", address, it)),
             }
         }
     }
 
-    fn dial_one(config: &Config, address: &str, purpose: &str) -> io::Result<Option<Self>> {
+    fn dial_one(config: &Config, address: &str) -> io::Result<Option<Self>> {
         let socket = socket::connect(address, config.connect_timeout, config)?;
         let mut call = Self::greeted(config, socket, Some(address))?;
         call.connection.send(&Opening::Call)?;
-        let mismatch = |theirs: &str| io::Error::other(Error::mismatch("purpose", purpose, theirs));
-        match call.connection.receive::<Option<String>>() {
-            Ok(Some(theirs)) if theirs != purpose => Err(mismatch(&theirs)),
-            Ok(taken) => Ok(taken.map(|_| call)),
-            Err(error) if error.kind() == io::ErrorKind::TimedOut => Err(error),
-            // An engine that knows no calls hangs up.
-            Err(_) => Err(mismatch("that of an older release")),
-        }
+        Ok(call.connection.receive::<bool>()?.then_some(call))
     }
 
     /// An accepted connection, which waits for [`Self::reply`].
-    pub(crate) fn answer(config: &Config, socket: Socket, purpose: &str) -> io::Result<Self> {
+    pub(crate) fn answer(config: &Config, socket: Socket) -> io::Result<Self> {
         let mut call = Self::greeted(config, socket, None)?;
         match call.connection.receive()? {
-            Opening::Call => return Ok(call),
-            // All that an engine shows its user is a field that differs, so the purpose goes there.
-            Opening::Control { hello, .. } => {
-                call.connection.send(&Hello { dtype: purpose.into(), ..hello })?;
-            }
-            _ => {}
+            Opening::Call => Ok(call),
+            _ => Err(io::Error::other("it is an engine, and made no call")),
         }
-        Err(io::Error::other("it is an engine, perhaps of an older release, and made no call"))
     }
 
-    /// Takes the call for a purpose, or with none says that the port is busy.
-    pub(crate) fn reply(&mut self, purpose: Option<&str>) -> io::Result<()> {
-        self.connection.send(&purpose)
+    /// Takes the call, or says that the port is busy.
+    pub(crate) fn reply(&mut self, taken: bool) -> io::Result<()> {
+        self.connection.send(&taken)
     }
 
     fn greeted(config: &Config, socket: Socket, dialled: Option<&str>) -> io::Result<Self> {
@@ -82,12 +70,12 @@ impl Call {
     /// Sends one message within `timeout`.
     pub fn send(&mut self, message: Vec<u8>, timeout: Duration) -> io::Result<()> {
         self.connection.set_timeout(timeout);
-        self.connection.send(&Tail(message))
+        self.connection.send(&message)
     }
 
     /// Waits up to `timeout` for one message.
     pub fn receive(&mut self, timeout: Duration) -> io::Result<Vec<u8>> {
         self.connection.set_timeout(timeout);
-        self.connection.receive().map(|Tail(message)| message)
+        self.connection.receive()
     }
 }

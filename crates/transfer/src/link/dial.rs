@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use super::{
-    Control, Established, Handshakes, Identity, Negotiator, NewLane, Stream, Version,
+    Control, Established, Handshakes, Identity, Negotiator, NewLane, Stream,
     frames::{Hello, Opening},
     greeting::{Role, greet},
     handshake::{Handshake, Redial, warm},
@@ -32,17 +32,17 @@ pub(crate) fn dial<N: Negotiator>(
         (addresses.iter().map(|&it| it.into()).collect(), vec![false; addresses.len()]);
     let mut peer = Redial { addresses, unreachable, control_address: 0, token };
 
-    let (at, control, version) = peer.open_any(us, 0, "control connection")?;
+    let (at, control) = peer.open_any(us, 0, "control connection")?;
     let address = peer.addresses[at].clone();
     let on_control = |error| connect_error("control connection", &address, error);
     let (role, failover) = (Role::Dialler, peer.addresses.len() > 1);
-    let handshake = Handshake { us, transports, others, control, role, version, token, failover };
+    let handshake = Handshake { us, transports, others, control, role, token, failover };
     let mut link = begin_link(handshake, lanes).map_err(on_control)?;
     peer.control_address = at;
 
     for slot in 0..if link.needs_lanes { lanes } else { 0 } {
         let name = format!("data lane {slot}");
-        let (address, lane, _) = peer.open_any(us, peer.home_address(slot), &name)?;
+        let (address, lane) = peer.open_any(us, peer.home_address(slot), &name)?;
         let stream = join(lane, &Opening::Lane { token, index: slot as u32 });
         let stream = stream.and_then(|lane| warm(lane, Role::Dialler));
         let stream =
@@ -53,7 +53,7 @@ pub(crate) fn dial<N: Negotiator>(
     let (mut control, mut frame) =
         (Timed::new(link.control, us.config.connect_timeout), Vec::new());
     write_frame(&control.receive::<Message>().map_err(on_control)?, &mut frame);
-    let redial = link.terms.features.failover.then_some(peer);
+    let redial = link.terms.failover.then_some(peer);
     Ok(Established {
         control: control.stream,
         control_received: frame.len() as u64,
@@ -91,12 +91,7 @@ impl Redial {
     }
 
     /// Tries the addresses from `first` on. One that answers wrongly is an error, not a failed NIC.
-    fn open_any(
-        &mut self,
-        us: &Identity,
-        first: usize,
-        name: &str,
-    ) -> Result<(usize, Timed, Version)> {
+    fn open_any(&mut self, us: &Identity, first: usize, name: &str) -> Result<(usize, Timed)> {
         let count = self.addresses.len();
         let mut untried: Vec<_> = (first..first + count).rev().map(|at| at % count).collect();
         untried.retain(|&at| !self.unreachable[at]);
@@ -105,9 +100,9 @@ impl Redial {
             let time =
                 if untried.is_empty() { us.config.connect_timeout } else { self.attempt_time(us) };
             match self.open(us, at, time) {
-                Ok((mut connection, version)) => {
+                Ok(mut connection) => {
                     connection.set_timeout(us.config.connect_timeout);
-                    return Ok((at, connection, version));
+                    return Ok((at, connection));
                 }
                 Err(error) if !untried.is_empty() && is_unreachable(&error) => {
                     let address = self.addresses[at].clone();
@@ -119,12 +114,12 @@ impl Redial {
         }
     }
 
-    fn open(&self, us: &Identity, at: usize, timeout: Duration) -> io::Result<(Timed, Version)> {
+    fn open(&self, us: &Identity, at: usize, timeout: Duration) -> io::Result<Timed> {
         let address = &self.addresses[at];
         let socket = socket::connect(address, timeout, &us.config)?;
         let mut connection = Timed::new(Stream::new(socket, Some(address), &us.config)?, timeout);
-        let version = greet(&mut connection, Role::Dialler, us.config.secret.as_deref())?;
-        Ok((connection, version))
+        greet(&mut connection, Role::Dialler, us.config.secret.as_deref())?;
+        Ok(connection)
     }
 
     /// Opens a further lane at one address. `number` is called only once that has answered.
@@ -135,7 +130,7 @@ impl Redial {
         slot: usize,
         number: impl FnOnce() -> LaneId,
     ) -> io::Result<(LaneId, NewLane)> {
-        let (connection, _) = self.open(us, address, self.attempt_time(us))?;
+        let connection = self.open(us, address, self.attempt_time(us))?;
         let lane = number();
         let joined =
             join(connection, &Opening::Rejoin { token: self.token, lane, slot: slot as u32 })?;
@@ -150,7 +145,7 @@ impl Redial {
         control: &Control,
         attempt: u32,
     ) -> io::Result<()> {
-        let (mut connection, _) = self.open(us, address, self.attempt_time(us))?;
+        let mut connection = self.open(us, address, self.attempt_time(us))?;
         let gone = || Cause::WrongEngine.io_error("");
         let received = control.suspend(attempt).ok_or_else(gone)?;
         connection.send(&Opening::Resume { token: self.token, attempt, received })?;

@@ -9,19 +9,8 @@ use super::timed::Timed;
 use crate::{Cause, Error, os::host};
 
 const MAGIC: [u8; 8] = *b"kvferry\0";
-/// The oldest version that we speak. Version 1 refuses any other number in this place.
-const OLDEST_VERSION: u32 = 1;
-/// So newer engines end their nonce with this mark and their newest version, which version 1 takes
-/// for random bytes. The proof covers the nonces, so nobody on the path can force an older version.
-const VERSION_MARK: [u8; 4] = *b"kvfv";
-const MARK_AT: usize = 11;
-
-/// The newest protocol version that both sides speak.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Version {
-    One = 1,
-    Two = 2,
-}
+/// The version of the wire protocol. Engines that differ in it refuse each other.
+pub const PROTOCOL_VERSION: u32 = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
@@ -30,15 +19,9 @@ pub(super) enum Role {
 }
 
 /// A refusal travels as an [`Error`] inside the I/O error.
-pub(super) fn greet(
-    connection: &mut Timed,
-    role: Role,
-    secret: Option<&[u8]>,
-) -> io::Result<Version> {
-    let mut nonce = host::random().to_le_bytes();
-    nonce[MARK_AT..15].copy_from_slice(&VERSION_MARK);
-    nonce[15] = Version::Two as u8;
-    connection.send_bytes(&[&MAGIC[..], &OLDEST_VERSION.to_le_bytes(), &nonce].concat())?;
+pub(super) fn greet(connection: &mut Timed, role: Role, secret: Option<&[u8]>) -> io::Result<()> {
+    let nonce = host::random().to_le_bytes();
+    connection.send_bytes(&[&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes(), &nonce].concat())?;
     // The first byte alone gives TLS away, and an alert is shorter than the magic.
     if connection.receive_bytes::<1>()? != MAGIC[..1]
         || connection.receive_bytes::<7>()? != MAGIC[1..]
@@ -46,8 +29,12 @@ pub(super) fn greet(
         return Err(Cause::NotAnEngine.io_error(", or only one side uses TLS"));
     }
     let version = u32::from_le_bytes(connection.receive_bytes()?);
-    if version != OLDEST_VERSION {
-        return Err(io::Error::other(Error::mismatch("protocol version", OLDEST_VERSION, version)));
+    if version != PROTOCOL_VERSION {
+        return Err(io::Error::other(Error::mismatch(
+            "protocol version",
+            PROTOCOL_VERSION,
+            version,
+        )));
     }
     let theirs: [u8; 16] = connection.receive_bytes()?;
     let nonces = if role == Role::Dialler { [nonce, theirs] } else { [theirs, nonce] };
@@ -69,7 +56,5 @@ pub(super) fn greet(
         connection.send_bytes(&reply)?;
         genuine
     };
-    let newer = theirs[MARK_AT..15] == VERSION_MARK && theirs[15] >= Version::Two as u8;
-    let version = if newer { Version::Two } else { Version::One };
-    if genuine { Ok(version) } else { Err(io::Error::other(Error::Unauthorized)) }
+    if genuine { Ok(()) } else { Err(io::Error::other(Error::Unauthorized)) }
 }

@@ -1,4 +1,4 @@
-//! What both sides of a handshake do: compare layouts, agree on features and choose transports.
+//! What both sides of a handshake do: compare layouts, agree on terms and choose transports.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -9,18 +9,18 @@ use std::{
 };
 
 use super::{
-    Identity, Negotiator, Path, RemoteEngine, Stream, Version,
-    frames::{Hello, Tail, Verdict, common_capabilities, encode_capabilities, violation},
+    Advert, Identity, Negotiator, Path, RemoteEngine, Stream,
+    frames::{Hello, Verdict, violation},
     greeting::Role,
     socket,
     timed::Timed,
 };
 use crate::{
-    Cause, Layout, Ucx,
+    Cause, Error, Layout, Ucx,
     config::{MAX_DURATION, MIN_LEASE},
     layout::Route,
     os::{self, clock},
-    protocol::{Features, LinkParameters},
+    protocol::LinkParameters,
     sync::{Mutex, Watch},
 };
 
@@ -81,59 +81,28 @@ pub(super) struct Handshake<'a, N> {
     pub others: &'a Handshakes,
     pub control: Timed,
     pub role: Role,
-    pub version: Version,
     pub token: u128,
-    /// Whether this side could fail over. A dialler can only if it knows several addresses.
+    /// See [`Hello::failover`].
     pub failover: bool,
 }
 
 impl<'a, N: Negotiator> Handshake<'a, N> {
-    fn features(&self) -> Features {
-        let (failover, codebook) = (self.failover, self.codebook_id().is_some());
-        Features { layer_checks: true, pings: true, failover, xxh3: true, codebook }
-    }
-
     fn codebook_id(&self) -> Option<&str> {
         self.us.config.codebook.as_ref().map(|codebook| codebook.id())
     }
 
-    fn layout(&self) -> Arc<Layout> {
-        if self.version == Version::One {
-            return Arc::new(self.us.layout.for_version_1());
-        }
-        self.us.layout.clone()
-    }
-
-    fn is_loopback(&self) -> bool {
-        socket::stays_on_host(&self.control.stream.socket)
-    }
-
-    /// The path as a version 1 peer is told of it. If it knew that we share its clock, it would call
-    /// a quick pull a success without asking us, which is wrong when a lease has run out meanwhile.
-    fn path_for_version_1(&self) -> Path {
-        Path { same_host: false, loopback: self.is_loopback() }
-    }
-
     pub fn hello(&self) -> Hello {
-        let (Identity { id, config, clock_identity, .. }, layout) = (self.us, self.layout());
-        let (clock_identity, rest) = match self.version {
-            Version::One => {
-                let adverts = self.transports.advertise(Version::One, self.path_for_version_1());
-                (String::new(), Tail(adverts.bytes))
-            }
-            Version::Two => {
-                (clock_identity.clone(), encode_capabilities(self.features(), self.codebook_id()))
-            }
-        };
+        let Identity { id, config, layout, clock_identity, .. } = self.us;
         Hello {
             id: *id,
             model: layout.model.clone(),
             dtype: layout.dtype.clone(),
             regions: layout.regions.clone(),
             lease: clock::nanos(config.lease),
-            clock_identity,
+            clock_identity: clock_identity.clone(),
             clock_origin: clock::origin(),
-            rest,
+            failover: self.failover,
+            codebook: self.codebook_id().map(Into::into),
         }
     }
 
@@ -141,7 +110,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
     /// them keeps order: take this before the step that lets the dialler begin.
     pub fn lock_attaching(&self, peer: u128) -> io::Result<Option<AttachGuard<'a>>> {
         let lower = self.us.id < peer || (self.us.id == peer && self.role == Role::Dialler);
-        if !(self.transports.attaches_in_turn() && (lower || self.version == Version::One)) {
+        if !(self.transports.attaches_in_turn() && lower) {
             return Ok(None);
         }
         let timeout = self.us.config.connect_timeout;
@@ -156,25 +125,26 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         theirs: Hello,
         turn: Option<AttachGuard<'_>>,
     ) -> io::Result<Established<N::Reader>> {
-        let (us, own_layout) = (self.us, self.layout());
+        let (us, own_layout) = (self.us, &self.us.layout);
         let layout = Layout::from_geometry(theirs.model, theirs.dtype, theirs.regions);
         let layout = layout.map_err(|error| violation(format!("an invalid layout: {error}")))?;
-        let layout = if layout == *own_layout { own_layout.clone() } else { Arc::new(layout) };
-        let (outbound, inbound) = Route::between(&own_layout, &layout).map_err(io::Error::other)?;
+        let layout = if layout == **own_layout { own_layout.clone() } else { Arc::new(layout) };
+        let (outbound, inbound) = Route::between(own_layout, &layout).map_err(io::Error::other)?;
         if !(MIN_LEASE..=MAX_DURATION).contains(&Duration::from_nanos(theirs.lease)) {
             return Err(violation("a lease that is out of range"));
         }
-        let features = match self.version {
-            Version::One => Features::default(),
-            Version::Two => common_capabilities(self.features(), self.codebook_id(), &theirs.rest)?,
-        };
+        let codebooks = self.codebook_id().zip(theirs.codebook.as_deref());
+        if let Some((ours, theirs)) = codebooks.filter(|ids| ids.0 != ids.1) {
+            return Err(io::Error::other(Error::mismatch("codebook", ours, theirs)));
+        }
+        let shares_codebook = codebooks.is_some();
 
         let kernels = [&us.clock_identity, &theirs.clock_identity].map(|it| it.lines().next());
         let same_host = kernels[0].is_some() && kernels[0] == kernels[1];
         let same_clock = same_host && us.clock_identity == theirs.clock_identity;
-        let path = Path { same_host, loopback: self.is_loopback() };
+        let path = Path { same_host, loopback: socket::stays_on_host(&self.control.stream.socket) };
         self.control.restart_clock();
-        let (adverts, open_pools) = self.exchange_adverts(theirs.rest, path)?;
+        let (adverts, open_pools) = self.exchange_adverts(path)?;
         let peer = RemoteEngine { id: theirs.id, layout: &layout, path, link_token: self.token };
         let (reader, [ours, heard]) = self.attach(&adverts, &peer)?;
         drop(turn);
@@ -187,7 +157,8 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
             outbound: Arc::new(outbound),
             inbound: Arc::new(inbound),
             peer_lease: theirs.lease,
-            features,
+            failover: self.failover && theirs.failover,
+            shares_codebook,
             reads: None,
             directory: None,
             peer_reads: heard.reads,
@@ -202,41 +173,35 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
             control: self.control.stream,
             control_received: 0,
             lanes: Vec::new(),
-            needs_lanes: [ours, heard].iter().any(|it| !it.reads || it.rest.0.first() == Some(&1)),
+            needs_lanes: [ours, heard].iter().any(|it| !it.reads || it.wants_lanes),
             token: self.token,
             redial: None,
         })
     }
 
-    /// The peer's adverts, and whether ours opened our pools. Since version 2 they follow the hellos,
-    /// so that only a peer on this host learns addresses within this process.
-    fn exchange_adverts(&mut self, in_hello: Tail, path: Path) -> io::Result<(Vec<u8>, bool)> {
-        if self.version == Version::One {
-            let ours = self.transports.advertise(Version::One, self.path_for_version_1());
-            return Ok((in_hello.0, ours.open_pools));
-        }
-        let ours = self.transports.advertise(self.version, path);
+    /// The peer's adverts, and whether ours opened our pools. They follow the hellos, so that only
+    /// a peer on this host learns addresses within this process.
+    fn exchange_adverts(&mut self, path: Path) -> io::Result<(Vec<Advert>, bool)> {
+        let ours = self.transports.advertise(path);
         let heard = (self.role == Role::Dialler).then(|| self.control.receive()).transpose()?;
-        self.control.send(&Tail(ours.bytes))?;
-        let Tail(theirs) = heard.map_or_else(|| self.control.receive(), Ok)?;
-        Ok((theirs, ours.open_pools))
+        self.control.send(&ours)?;
+        Ok((heard.map_or_else(|| self.control.receive(), Ok)?, !ours.is_empty()))
     }
 
     /// Our reader, our verdict and the peer's.
     fn attach(
         &mut self,
-        adverts: &[u8],
+        adverts: &[Advert],
         peer: &RemoteEngine<'_>,
     ) -> io::Result<(Option<N::Reader>, [Verdict; 2])> {
         self.control.restart_clock();
         let heard = (self.role == Role::Acceptor).then(|| self.control.receive()).transpose()?;
-        let reader = self.transports.attach(self.version, adverts, peer)?;
+        let reader = self.transports.attach(adverts, peer)?;
         // Between network namespaces a program cannot tell that it will get a one-sided transport,
         // and may ask for a codec, which needs lanes.
-        let for_codecs =
+        let wants_lanes =
             peer.path.same_host && !peer.path.loopback && self.us.config.ucx != Ucx::Always;
-        let rest = Vec::from_iter((self.version != Version::One).then_some(for_codecs.into()));
-        let ours = Verdict { reads: reader.is_some(), rest: Tail(rest) };
+        let ours = Verdict { reads: reader.is_some(), wants_lanes };
         self.control.restart_clock();
         self.control.send(&ours)?;
         Ok((reader, [ours, heard.map_or_else(|| self.control.receive(), Ok)?]))

@@ -2,7 +2,8 @@
 
 use std::io;
 
-use super::Version;
+use borsh::{BorshDeserialize, BorshSerialize};
+
 use crate::Layout;
 
 /// Where the other end of a control connection is.
@@ -27,13 +28,12 @@ pub(crate) struct RemoteEngine<'a> {
 pub(crate) trait Negotiator {
     type Reader;
 
-    fn advertise(&self, version: Version, path: Path) -> Adverts;
+    fn advertise(&self, path: Path) -> Vec<Advert>;
 
     /// A way to read the peer's pools directly, if its adverts show one that works.
     fn attach(
         &self,
-        version: Version,
-        adverts: &[u8],
+        adverts: &[Advert],
         peer: &RemoteEngine<'_>,
     ) -> io::Result<Option<Self::Reader>>;
 
@@ -41,9 +41,10 @@ pub(crate) trait Negotiator {
     fn attaches_in_turn(&self) -> bool;
 }
 
-/// The transports' part of the handshake.
-pub(crate) struct Adverts {
+/// What one transport tells a peer, so that it can read our pools. A peer that was built without
+/// that transport skips it.
+#[derive(BorshSerialize, BorshDeserialize)]
+pub(crate) struct Advert {
+    pub name: String,
     pub bytes: Vec<u8>,
-    /// Whether any of them lets the peer read our pools.
-    pub open_pools: bool,
 }

@@ -2,32 +2,23 @@
 
 use std::{hash::Hasher, io, ops::Range};
 
-use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use twox_hash::XxHash3_64;
 
 use super::{Pool, copy, scatter::view};
-use crate::{layout::Segment, protocol::Hash};
+use crate::layout::Segment;
 
 /// Its value does not depend on how the bytes are split.
-pub(crate) fn of_bytes(hash: Hash, parts: &[&[u8]]) -> u64 {
-    match (hash, parts) {
-        (Hash::Xxh3, [whole]) => XxHash3_64::oneshot(whole),
-        (Hash::Xxh3, _) => {
-            let mut state = XxHash3_64::new();
-            parts.iter().for_each(|part| state.write(part));
-            state.finish()
-        }
-        (Hash::Crc32c, _) => {
-            let mut state = crc_fast::Digest::new(Crc32Iscsi);
-            parts.iter().for_each(|part| state.update(part));
-            state.finalize()
-        }
+pub(crate) fn of_bytes(parts: &[&[u8]]) -> u64 {
+    if let [whole] = parts {
+        return XxHash3_64::oneshot(whole);
     }
+    let mut state = XxHash3_64::new();
+    parts.iter().for_each(|part| state.write(part));
+    state.finish()
 }
 
 /// The hash of each piece. The pieces' segments follow each other, and `ends` says where each stops.
 pub(crate) fn of_pieces(
-    hash: Hash,
     pools: &[Pool],
     segments: &[Segment],
     ends: &[usize],
@@ -36,7 +27,7 @@ pub(crate) fn of_pieces(
     view(pools, segments, |parts| {
         let of_piece = |piece: Range<usize>| {
             parts.get(piece.end).into_iter().for_each(|next| copy::prefetch_heads(next));
-            of_bytes(hash, &parts[piece])
+            of_bytes(&parts[piece])
         };
         pieces.map(of_piece).collect()
     })
@@ -48,17 +39,10 @@ mod tests {
 
     #[test]
     fn a_hash_has_its_published_value_however_the_bytes_are_split() {
-        assert_eq!(of_bytes(Hash::Crc32c, &[b"1234", b"56789"]), 0xe306_9283);
-        assert_eq!(of_bytes(Hash::Xxh3, &[]), 0x2d06_8005_38d3_94c2);
+        assert_eq!(of_bytes(&[]), 0x2d06_8005_38d3_94c2);
         let bytes = Vec::from_iter((0..5000u32).map(|at| ((at * at) >> 3) as u8));
-        for (hash, size) in [Hash::Crc32c, Hash::Xxh3]
-            .into_iter()
-            .flat_map(|it| [1, 63, 256, 1025].map(|n| (it, n)))
-        {
-            assert_eq!(
-                of_bytes(hash, &Vec::from_iter(bytes.chunks(size))),
-                of_bytes(hash, &[&bytes])
-            );
+        for size in [1, 63, 256, 1025] {
+            assert_eq!(of_bytes(&Vec::from_iter(bytes.chunks(size))), of_bytes(&[&bytes]));
         }
     }
 }

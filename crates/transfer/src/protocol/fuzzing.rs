@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Class, Digest, Features, LaneId, Limits, LinkId, LinkParameters, Machine, Message, PullOrder,
-    Queue, ReadBy, Slice, SliceHeader, read_frame,
+    Class, Digest, LaneId, Limits, LinkId, LinkParameters, Machine, Message, PullOrder, Queue,
+    ReadBy, Slice, SliceHeader, read_frame,
 };
 use crate::{
     Layout, PagedCache, Pages, Ticket,
@@ -29,7 +29,6 @@ pub fn feed(input: &[u8]) {
         max_requests: 8,
         slice_bytes: 4096,
         pools_on_gpu: false,
-        unused_ticket: Ticket(1),
     });
     let pages = Arc::new(PageMap::new(&ours, [Pages::new([7, 0, 3])]).expect("valid pages"));
     machine.offer(Ticket(0), pages.clone(), 1, None, 0).expect("a first offer");
@@ -41,13 +40,8 @@ pub fn feed(input: &[u8]) {
             peer_lease: 1 << 30,
             reads: we_read.then_some(ReadBy::Workers),
             directory: None,
-            features: Features {
-                layer_checks: true,
-                pings: true,
-                failover: true,
-                xxh3: true,
-                codebook: true,
-            },
+            failover: true,
+            shares_codebook: true,
             peer_reads: we_read,
             one_way: Some(1),
         };
@@ -164,7 +158,7 @@ mod tests {
     }
 
     #[test]
-    fn the_encoding_is_that_of_protocol_version_1() {
+    fn the_encoding_is_the_documented_one() {
         let mut bytes = Vec::new();
         write_frame(&Message::Ready { id: RequestId(0x0102), layers: 3 }, &mut bytes);
         assert_eq!(bytes, [13, 0, 0, 0, 6, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0]);

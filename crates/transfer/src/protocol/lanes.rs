@@ -33,7 +33,7 @@ impl Machine {
         self.lane_mut(link, lane).filter(|lane| !lane.closed_by_peer)?;
         let slice = self.next_slice(Queue::Wire(link, class), now)?;
         let job @ JobId { id, .. } = slice.work.job;
-        let (entry, failover) = (self.enter(job)?, self.links[&link].terms.features.failover);
+        let (entry, failover) = (self.enter(job)?, self.links[&link].terms.failover);
         let counts = self.lane_mut(link, lane)?;
         let number = counts.sent;
         counts.sent += 1;
@@ -99,7 +99,7 @@ impl Machine {
         slices: u64,
     ) -> Result<(), Violation> {
         let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
-        if !state.terms.features.failover || state.lanes.closed.range_count() > MAX_CLOSED_RANGES {
+        if !state.terms.failover || state.lanes.closed.range_count() > MAX_CLOSED_RANGES {
             return Err(Violation("the loss of a lane that it cannot have lost"));
         }
         let mut woken = Vec::new();

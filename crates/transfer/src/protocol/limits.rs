@@ -1,6 +1,6 @@
 //! The bounds within which the state machine works.
 
-use crate::{Ticket, os::clock::Time};
+use crate::os::clock::Time;
 
 /// Requests up to this size take the express lane, unless that many already wait for it.
 pub(super) const EXPRESS_BYTES: u64 = 4 << 20;
@@ -13,6 +13,4 @@ pub(crate) struct Limits {
     pub slice_bytes: u64,
     /// Each visit to the pools costs a kernel launch, so slices are cut coarser.
     pub pools_on_gpu: bool,
-    /// A ticket under which no peer makes an offer.
-    pub unused_ticket: Ticket,
 }

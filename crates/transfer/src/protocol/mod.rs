@@ -34,7 +34,7 @@ pub(crate) use message::{
     Message, PullRequest, Refusal, SliceHeader, frame_length, read_frame, write_frame,
 };
 pub use offers::Release;
-pub(crate) use parameters::{Features, Generation, Hash, LinkParameters, OfferDirectory, ReadBy};
+pub(crate) use parameters::{Generation, LinkParameters, OfferDirectory, ReadBy};
 pub(crate) use request::{PullOrder, PullTimeline};
 pub(crate) use slice::{Class, Queue, SLICE_BYTES, Slice, Work};
 
@@ -74,9 +74,8 @@ impl Machine {
 
     /// Link ids are never used twice.
     pub fn open_link(&mut self, link: LinkId, terms: LinkParameters, now: Time) {
-        let (claims, lanes, just_ended, probes) = Default::default();
-        let state =
-            Link { terms, last_heard: now, next_heartbeat: 0, claims, lanes, just_ended, probes };
+        let (claims, lanes, just_ended) = Default::default();
+        let state = Link { terms, last_heard: now, next_heartbeat: 0, claims, lanes, just_ended };
         self.links.insert(link, state);
     }
 
@@ -116,7 +115,7 @@ impl Machine {
             Message::Grant { id, pages, layers } => self.on_grant(link, id, pages, layers)?,
             Message::Ready { id, layers } => self.on_ready(link, id, layers),
             Message::Confirm { id, digest } => self.on_confirm(link, id, digest, now)?,
-            Message::Refuse { id, why } => self.on_refuse(link, id, why)?,
+            Message::Refuse { id, why } => self.on_refuse(link, id, why),
             Message::Check { id, layers } => self.on_check(link, id, layers)?,
             Message::Checked { id, digest } => self.on_checked(link, id, digest)?,
             Message::LaneLost { lane, slices } => self.on_lane_lost(link, lane, slices)?,

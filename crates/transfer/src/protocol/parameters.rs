@@ -13,7 +13,10 @@ pub(crate) struct LinkParameters {
     pub outbound: Arc<Route>,
     pub inbound: Arc<Route>,
     pub peer_lease: Time,
-    pub features: Features,
+    /// The link outlives the loss of single connections.
+    pub failover: bool,
+    /// Both peers hold the same codebook.
+    pub shares_codebook: bool,
     /// Who reads the peer's pools directly, if we can.
     pub reads: Option<ReadBy>,
     /// The peer's offers, if we can see them without asking.
@@ -22,36 +25,6 @@ pub(crate) struct LinkParameters {
     pub peer_reads: bool,
     /// Half a round trip; `None` when both peers read the same clock. It only dates receipts.
     pub one_way: Option<Time>,
-}
-
-/// The optional parts of the protocol that both peers have. Version 1 has none.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Features {
-    /// `Check` and `Checked`.
-    pub layer_checks: bool,
-    /// `Ping` and `Pong`.
-    pub pings: bool,
-    /// The link outlives the loss of single connections.
-    pub failover: bool,
-    /// Checksums use [`Hash::Xxh3`].
-    pub xxh3: bool,
-    /// Both hold the same codebook.
-    pub codebook: bool,
-}
-
-/// What a checksum is made with.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Hash {
-    Crc32c,
-    /// As fast as the CRC where that has AVX-512, and it needs only AVX2.
-    Xxh3,
-}
-
-impl Features {
-    /// The hash of a request with this `checksum` flag.
-    pub(super) fn hash(self, checksum: bool) -> Option<Hash> {
-        checksum.then_some(if self.xxh3 { Hash::Xxh3 } else { Hash::Crc32c })
-    }
 }
 
 /// Whose threads carry out a link's one-sided reads.

@@ -37,16 +37,12 @@ impl Machine {
         let due = now + state.terms.peer_lease / HEARTBEATS_PER_LEASE;
         state.next_heartbeat = due;
         self.wake_at(due);
-        let id = self.new_request_id();
+        let id = self.next_request;
+        self.next_request.0 += 1;
         self.requests
             .insert(id, Request { link, ticket, pull: None, failure: None, threads_inside: 0 });
         self.send(link, Message::Claim { id, ticket: ticket.0, readers, wait });
         Ok(id)
-    }
-
-    pub(super) fn new_request_id(&mut self) -> RequestId {
-        let next = RequestId(self.next_request.0 + 1);
-        std::mem::replace(&mut self.next_request, next)
     }
 
     /// Starts the transfer of a claim. Does nothing if the claim has already ended.
@@ -69,7 +65,7 @@ impl Machine {
                 plan: Arc::new(plan),
                 pages,
                 remote_pages: None,
-                checksum: terms.features.hash(checksum),
+                checksum,
                 coding: coding.clone(),
                 codec_state: OnceLock::new(),
             }),
@@ -167,19 +163,10 @@ impl Machine {
         }
     }
 
-    pub(super) fn on_refuse(
-        &mut self,
-        link: LinkId,
-        id: RequestId,
-        why: Refusal,
-    ) -> std::result::Result<(), Violation> {
+    pub(super) fn on_refuse(&mut self, link: LinkId, id: RequestId, why: Refusal) {
         if self.requests.get(&id).is_some_and(|request| request.link == link) {
             self.fail(id, why.into());
-        } else if let Some(id) = self.links.get_mut(&link).and_then(|it| it.probes.remove(&id)) {
-            // A probe is sent only without a checksum, where the digest is 0.
-            return self.on_checked(link, id, 0);
         }
-        Ok(())
     }
 
     /// A second pull of a ticket must fare as if the sender had heard of the first one's end.

@@ -136,7 +136,7 @@ impl Machine {
         let codable =
             coding.as_ref().is_none_or(|it| !one_sided && ours.codec_conflict(it).is_none());
         let needs_codebook = matches!(coding, Some(Coding::Calibrated { .. }));
-        if !codable || (needs_codebook && !state.terms.features.codebook) {
+        if !codable || (needs_codebook && !state.terms.shares_codebook) {
             self.refuse(link, id, Refusal::Uncodable, Release::Cancelled);
             return Ok(());
         }
@@ -198,7 +198,6 @@ impl Machine {
                 if one_sided { Queue::Local(class) } else { Queue::Wire(link, class) }
             });
             let job = JobId { link, id, sending: true };
-            let checksum = self.links[&link].terms.features.hash(checksum);
             let (remote_pages, codec_state) = (None, OnceLock::new());
             let work = Work { job, plan, pages, remote_pages, checksum, coding, codec_state };
             if let Some(pull) = self.pull_mut(link, id) {

@@ -8,7 +8,7 @@ use std::{
 
 use kvferry_codecs::Coding;
 
-use super::{EXPRESS_BYTES, Hash, JobId, Limits, LinkId};
+use super::{EXPRESS_BYTES, JobId, Limits, LinkId};
 use crate::layout::{PageMap, Plan, Segment, Side};
 
 /// A slice takes about 100 µs at memory speed, so nothing waits long behind one.
@@ -40,7 +40,7 @@ pub(crate) struct Work {
     pub pages: Arc<PageMap>,
     /// The sender's pages, in a one-sided read.
     pub remote_pages: Option<PageMap>,
-    pub checksum: Option<Hash>,
+    pub checksum: bool,
     pub coding: Option<Coding>,
     /// Whatever the transport's codec remembers from slice to slice.
     pub codec_state: OnceLock<Box<dyn Any + Send + Sync>>,
@@ -115,11 +115,11 @@ impl Slicer {
         // Finer slices let threads share a small read, and keep the work of a codec or a checksum
         // in the cache.
         let fine = coding.is_some()
-            || checksum.is_some()
+            || *checksum
             || (remote_pages.is_some() && plan.bytes <= EXPRESS_BYTES);
         match (pools_on_gpu, self.queue) {
             // These never cross a lane. Those with a checksum must fit a pinned buffer.
-            (true, Queue::Local(_)) if checksum.is_some() => 4 * slice_bytes,
+            (true, Queue::Local(_)) if *checksum => 4 * slice_bytes,
             (true, Queue::Local(_)) => 16 * slice_bytes,
             (false, _) if fine => slice_bytes / 4,
             _ => slice_bytes,

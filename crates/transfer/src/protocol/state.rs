@@ -62,8 +62,6 @@ pub(super) struct Link {
     pub(super) lanes: Lanes,
     /// The tickets of our last claims to end, which the peer's directory may not reflect yet.
     pub(super) just_ended: VecDeque<Ticket>,
-    /// Claims that only serve as a round trip, each with the request that it is for.
-    pub(super) probes: BTreeMap<RequestId, RequestId>,
 }
 
 /// One engine's offers, claims and links. The maps are ordered, so a seeded run repeats.

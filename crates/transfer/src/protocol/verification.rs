@@ -67,21 +67,10 @@ impl Machine {
 
     /// One question at a time.
     fn ask_sender(&mut self, link: LinkId, id: RequestId, layers: u32) {
-        let can_check = self.links[&link].terms.features.layer_checks;
-        let pull = self.pull_on(link, id).filter(|pull| pull.layers.asked.is_none());
-        // Without `Check`, a checksum comes only with the end.
-        let Some(pull) = pull.filter(|pull| can_check || pull.work.checksum.is_none()) else {
-            return;
-        };
-        pull.layers.asked = Some(layers);
-        if can_check {
-            return self.send(link, Message::Check { id, layers });
+        if let Some(pull) = self.pull_on(link, id).filter(|pull| pull.layers.asked.is_none()) {
+            pull.layers.asked = Some(layers);
+            self.send(link, Message::Check { id, layers });
         }
-        // A sender refuses a claim before it releases the pages, and its frames keep their order.
-        // So the answer to any later question, here a claim that must be refused, shows that ours still stood.
-        let (probe, ticket) = (self.new_request_id(), self.limits.unused_ticket.0);
-        self.links.entry(link).and_modify(|state| _ = state.probes.insert(probe, id));
-        self.send(link, Message::Claim { id: probe, ticket, readers: 1, wait: false });
     }
 
     pub(super) fn on_checked(

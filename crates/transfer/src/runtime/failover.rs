@@ -156,7 +156,7 @@ impl EngineRuntime {
 /// The accepting side.
 impl EngineRuntime {
     fn link_with_failover(&self, token: u128) -> Option<Arc<Link>> {
-        let accepted = |link: &Arc<Link>| link.features.failover && link.failover.is_none();
+        let accepted = |link: &Arc<Link>| link.has_failover && link.failover.is_none();
         self.links().into_iter().find(|link| link.info.token == token && accepted(link))
     }
 

@@ -6,14 +6,15 @@ use super::peer::PeerInfo;
 use crate::{
     link::{Control, Redial, Socket},
     os::clock::{self, Time},
-    protocol::{Features, LaneId},
+    protocol::LaneId,
     sync::Mutex,
 };
 
 /// An open link's resources.
 pub(super) struct Link {
     pub info: Arc<PeerInfo>,
-    pub features: Features,
+    /// Whether it outlives the loss of single connections.
+    pub has_failover: bool,
     pub control: Arc<Control>,
     /// The lanes in use. Each one's worker owns its stream.
     pub lanes: Mutex<BTreeMap<LaneId, LaneSocket>>,

@@ -44,9 +44,8 @@ impl EngineRuntime {
         if let Some(Reader::Inline(reader)) = &reader {
             terms.directory = reader.directory();
         }
-        let features = terms.features;
-        let control =
-            Arc::new(Control::new(link.control, link.control_received, features.failover));
+        let has_failover = terms.failover;
+        let control = Arc::new(Control::new(link.control, link.control_received, has_failover));
         if accepted {
             control.queue(&Message::Heartbeat);
         }
@@ -63,7 +62,7 @@ impl EngineRuntime {
                 address,
                 transport,
                 has_lanes: !lanes.is_empty(),
-                shares_codebook: features.codebook,
+                shares_codebook: terms.shares_codebook,
                 caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
                     && self.identity.device().is_none(),
                 clock_origin: link.peer_clock_origin,
@@ -73,7 +72,7 @@ impl EngineRuntime {
             });
             let link = Arc::new(Link {
                 info: info.clone(),
-                features,
+                has_failover,
                 control,
                 lanes: Mutex::default(),
                 liveness: Mutex::default(),
@@ -179,7 +178,7 @@ impl Runtime for EngineRuntime {
     fn lane_failed(&self, id: LinkId, lane: LaneId, unfinished: Option<Slice>, cause: io::Error) {
         let Some(link) = self.link(id) else { return };
         let error = Error::PeerLost(cause.to_string());
-        if link.features.failover
+        if link.has_failover
             && !matches!(error.root_cause(), Cause::ProtocolViolation | Cause::Other)
         {
             self.abandon_lane(&link, lane, error);

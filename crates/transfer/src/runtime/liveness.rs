@@ -1,6 +1,6 @@
 //! Noticing peers and paths that have gone silent.
 //!
-//! A peer that knows pings is asked whenever it has been quiet, which also finds a frozen process or
+//! A peer is pinged whenever it has been quiet, which also finds a frozen process or
 //! a proxy that has stopped forwarding. For every connection the kernel's own probes are read too.
 
 use std::{os::fd::AsFd, sync::Arc, time::Duration};
@@ -39,7 +39,7 @@ impl Watchdog {
         let due = |(at, tick): (Time, Duration)| at + clock::nanos(tick);
         if self.last.is_none_or(|last| due(last) <= now) {
             let links = runtime.links();
-            let failover = links.iter().any(|link| link.features.failover);
+            let failover = links.iter().any(|link| link.has_failover);
             let tick = runtime.identity.config.peer_timeout / 10;
             let tick = tick.min(if failover { FAILOVER_TICK } else { LONGEST_TICK });
             let passed = |(at, meant)| Duration::from_nanos(now - at).min(2 * meant);
@@ -73,23 +73,21 @@ impl EngineRuntime {
         let (limit, mut liveness) = (timeout - tick, link.liveness.lock());
         let silence = || Cause::Silent.peer_lost(format_args!(" for {timeout:?}"));
 
-        if link.features.pings {
-            let received = link.control.received();
-            let heard = std::mem::replace(&mut liveness.received, received) != received;
-            liveness.silent = if heard { Duration::ZERO } else { liveness.silent + passed };
-            liveness.since_ping += passed;
-            if liveness.silent >= limit {
-                return Err(silence());
-            }
-            let probing = link.failover.is_some() && liveness.since_ping >= FAILOVER_PING;
-            if probing || liveness.silent.min(liveness.since_ping) >= timeout / 5 {
-                liveness.since_ping = Duration::ZERO;
-                link.control.ping().map_err(|error| Error::PeerLost(error.to_string()))?;
-            }
+        let received = link.control.received();
+        let heard = std::mem::replace(&mut liveness.received, received) != received;
+        liveness.silent = if heard { Duration::ZERO } else { liveness.silent + passed };
+        liveness.since_ping += passed;
+        if liveness.silent >= limit {
+            return Err(silence());
+        }
+        let probing = link.failover.is_some() && liveness.since_ping >= FAILOVER_PING;
+        if probing || liveness.silent.min(liveness.since_ping) >= timeout / 5 {
+            liveness.since_ping = Duration::ZERO;
+            link.control.ping().map_err(|error| Error::PeerLost(error.to_string()))?;
         }
 
         let lanes = link.lanes.lock().clone();
-        if !link.features.failover {
+        if !link.has_failover {
             let mut sockets =
                 lanes.into_values().map(|lane| lane.socket).chain([link.control.socket()]);
             let dead = |socket: Socket| {

@@ -20,7 +20,6 @@ use crate::{
     os::{
         clock::{self, Time},
         fork::Process,
-        host,
         spin::Spinner,
     },
     protocol::{Limits, LinkId, Machine, Output, PullTimeline, Queue, RequestId, SLICE_BYTES},
@@ -81,7 +80,6 @@ impl EngineRuntime {
             max_requests: identity.config.max_requests,
             slice_bytes: SLICE_BYTES,
             pools_on_gpu: identity.device().is_some(),
-            unused_ticket: Ticket(host::random()),
         };
         let state = State {
             machine: Machine::new(limits),

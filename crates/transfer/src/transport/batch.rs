@@ -32,7 +32,7 @@ impl Batch {
 
     /// Whether the bytes will be hashed once they have landed, and so had better stay in the cache.
     pub fn is_hashed(&self) -> bool {
-        self.slice.work.checksum.is_some()
+        self.slice.work.checksum
     }
 
     /// False once the request has failed, and only waits for this batch to let go of its pages.

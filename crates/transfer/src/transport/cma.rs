@@ -21,12 +21,12 @@ fn attach(
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<Reader, Unavailable> {
-    let (locations, additions) = same_host::parse(us, advert, peer)?;
+    let locations = same_host::parse(us, advert, peer)?;
     if us.device().is_some() || locations.pools.iter().any(|pool| pool.gpu.is_some()) {
         return Err(Unavailable::Unsuited("one side's pools are on a GPU"));
     }
-    additions.check_pid_namespace()?;
-    let offers = additions.directory(locations.pid, peer);
+    locations.check_pid_namespace()?;
+    let offers = locations.directory(peer);
     let extents = locations.pools.iter().map(|pool| (pool.address, pool.len));
     let pools = ProcessPools::new(locations.pid, extents);
     let process = Process { pools, offers, id: peer.id, id_address: locations.id_address };

@@ -34,7 +34,7 @@ fn attach(
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<Reader, Unavailable> {
-    let (locations, _) = same_host::parse(us, advert, peer)?;
+    let locations = same_host::parse(us, advert, peer)?;
     let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
     let gpu = |engine: &Identity| engine.device().map(|device| device.id);
     if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(us)) {

@@ -10,13 +10,15 @@ use crate::{
     Pool,
     memory::hash,
     os::host,
-    protocol::{Digest, Hash, Slice},
+    protocol::{Digest, Slice},
 };
 
 /// The slice's share of the digest.
 pub(super) fn digest(pools: &[Pool], Slice { work, pieces }: &Slice) -> Digest {
     let mut digest = Digest::default();
-    let Some(kind) = work.checksum else { return digest };
+    if !work.checksum {
+        return digest;
+    }
     let (mut segments, mut ends, mut own) = (Vec::new(), Vec::new(), Vec::new());
     for piece in pieces.clone() {
         work.segments(piece..piece + 1, &mut own);
@@ -24,29 +26,23 @@ pub(super) fn digest(pools: &[Pool], Slice { work, pieces }: &Slice) -> Digest {
         ends.push(segments.len());
     }
     // A page that cannot be read must match nothing.
-    let hashes = hash::of_pieces(kind, pools, &segments, &ends)
-        .unwrap_or_else(|_| vec![host::random() as u64]);
+    let hashes =
+        hash::of_pieces(pools, &segments, &ends).unwrap_or_else(|_| vec![host::random() as u64]);
     for (piece, value) in pieces.clone().zip(hashes) {
-        digest.add(work.plan.layer_of(piece), term(kind, piece, value));
+        digest.add(work.plan.layer_of(piece), term(piece, value));
     }
     digest
 }
 
 pub(super) fn coded_digest(Slice { work, pieces }: &Slice, coded: &[u8]) -> Digest {
     let mut digest = Digest::default();
-    if let Some(kind) = work.checksum {
-        digest.add(
-            work.plan.layer_of(pieces.start),
-            term(kind, pieces.start, hash::of_bytes(kind, &[coded])),
-        );
+    if work.checksum {
+        digest.add(work.plan.layer_of(pieces.start), term(pieces.start, hash::of_bytes(&[coded])));
     }
     digest
 }
 
 /// Without the piece's number, two pieces that swapped places would leave the sum alone.
-fn term(kind: Hash, piece: u64, value: u64) -> u64 {
-    splitmix64(match kind {
-        Hash::Crc32c => piece << 32 | value,
-        Hash::Xxh3 => splitmix64(piece) ^ value,
-    })
+fn term(piece: u64, value: u64) -> u64 {
+    splitmix64(splitmix64(piece) ^ value)
 }

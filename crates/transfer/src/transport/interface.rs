@@ -2,8 +2,6 @@
 
 use std::{io, sync::Arc};
 
-use borsh::{BorshDeserialize, BorshSerialize};
-
 use super::batch::{Batch, Feed};
 use crate::{
     link::{Path, RemoteEngine, Stream},
@@ -105,11 +103,4 @@ pub(crate) trait Lanes: Send {
     fn take_turns(&mut self);
 
     fn has_work(&self) -> bool;
-}
-
-/// What one transport tells a peer, which skips names that it does not know.
-#[derive(BorshSerialize, BorshDeserialize)]
-pub(super) struct Advert {
-    pub name: String,
-    pub bytes: Vec<u8>,
 }

@@ -17,7 +17,6 @@ mod tcp;
 mod testing;
 #[allow(unsafe_code)]
 pub(crate) mod ucx;
-mod version1;
 
 use std::{fmt, sync::Arc};
 

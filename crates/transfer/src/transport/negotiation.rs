@@ -2,14 +2,10 @@
 
 use std::{collections::HashSet, io, sync::Arc};
 
-use borsh::BorshDeserialize;
-
-use super::{
-    Listing, ONE_SIDED, OneSided, Reader, Transport, Unavailable, interface::Advert, version1,
-};
+use super::{Listing, ONE_SIDED, OneSided, Reader, Transport, Unavailable};
 use crate::{
     Result,
-    link::{Adverts, Identity, Negotiator, Path, RemoteEngine, Version},
+    link::{Advert, Identity, Negotiator, Path, RemoteEngine},
     log::log,
     sync::Mutex,
 };
@@ -70,28 +66,14 @@ impl Transports {
 impl Negotiator for Transports {
     type Reader = Attached;
 
-    fn advertise(&self, version: Version, path: Path) -> Adverts {
+    fn advertise(&self, path: Path) -> Vec<Advert> {
         let adverts = self.iter().filter_map(|(name, transport)| {
             Some(Advert { name: name.into(), bytes: transport.advertise(path)? })
         });
-        let adverts: Vec<_> = adverts.collect();
-        let bytes = match version {
-            Version::One => version1::encode(&adverts),
-            Version::Two => borsh::to_vec(&adverts).expect("writing to a vector cannot fail"),
-        };
-        Adverts { bytes, open_pools: !adverts.is_empty() }
+        adverts.collect()
     }
 
-    fn attach(
-        &self,
-        version: Version,
-        mut adverts: &[u8],
-        peer: &RemoteEngine<'_>,
-    ) -> io::Result<Option<Attached>> {
-        let adverts = match version {
-            Version::One => version1::decode(adverts)?,
-            Version::Two => Vec::deserialize(&mut adverts)?,
-        };
+    fn attach(&self, adverts: &[Advert], peer: &RemoteEngine<'_>) -> io::Result<Option<Attached>> {
         let (mut attached, mut obstacles) = (None, Vec::new());
         for (listing, candidate) in &self.opened {
             let advert = adverts.iter().find(|advert| advert.name == listing.name);

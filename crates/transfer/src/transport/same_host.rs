@@ -45,6 +45,8 @@ pub(super) struct PoolLocations {
     /// Where the engine's id lies, which proves that `pid` means the same process to the reader.
     pub id_address: u64,
     pub pools: Vec<PoolLocation>,
+    pid_namespace: Option<u64>,
+    offers: Option<SharedFile>,
 }
 
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
@@ -76,9 +78,9 @@ fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
             .map(|it| it.export(pool.as_ptr() as usize).map_err(|why| why.to_string())),
     });
     let (pid, id_address) = (std::process::id() as i32, std::ptr::from_ref(&us.id) as u64);
-    let locations = PoolLocations { pid, id_address, pools: pools.collect() };
+    let (pools, pid_namespace) = (pools.collect(), pid_namespace());
     let offers = us.offer_table.as_ref().and_then(OfferTable::file);
-    borsh::to_vec(&(locations, Version2Fields { pid_namespace: pid_namespace(), offers })).ok()
+    borsh::to_vec(&PoolLocations { pid, id_address, pools, pid_namespace, offers }).ok()
 }
 
 /// The peer's advert, if both sides allow its use and it suits the peer's layout.
@@ -86,24 +88,16 @@ pub(super) fn parse(
     us: &Identity,
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
-) -> Result<(PoolLocations, Version2Fields), Unavailable> {
+) -> Result<PoolLocations, Unavailable> {
     check_allowed(us, peer.path)?;
-    let mut advert = advert.ok_or(Unavailable::Unsuited("the peer does not offer it"))?;
-    let locations = PoolLocations::deserialize(&mut advert)?;
+    let advert = advert.ok_or(Unavailable::Unsuited("the peer does not offer it"))?;
+    let locations = PoolLocations::try_from_slice(advert)?;
     let sizes: Vec<_> = locations.pools.iter().map(|pool| pool.len).collect();
     peer.layout.check_fits(&sizes).map_err(io::Error::other)?;
-    let additions = (!advert.is_empty()).then(|| Version2Fields::deserialize(&mut advert));
-    Ok((locations, additions.transpose()?.unwrap_or_default()))
+    Ok(locations)
 }
 
-/// What follows the locations since protocol version 2.
-#[derive(Debug, Default, BorshSerialize, BorshDeserialize)]
-pub(super) struct Version2Fields {
-    pid_namespace: Option<u64>,
-    offers: Option<SharedFile>,
-}
-
-impl Version2Fields {
+impl PoolLocations {
     /// In another namespace the peer's process id names some other process, or none.
     pub fn check_pid_namespace(&self) -> io::Result<()> {
         match (self.pid_namespace, pid_namespace()) {
@@ -115,8 +109,8 @@ impl Version2Fields {
     }
 
     /// Without the peer's table, pulls merely take a little longer.
-    pub fn directory(&self, pid: i32, peer: &RemoteEngine<'_>) -> Option<Arc<dyn OfferDirectory>> {
-        Some(Arc::new(MappedOfferTable::open(pid, self.offers?, peer.link_token).ok()?))
+    pub fn directory(&self, peer: &RemoteEngine<'_>) -> Option<Arc<dyn OfferDirectory>> {
+        Some(Arc::new(MappedOfferTable::open(self.pid, self.offers?, peer.link_token).ok()?))
     }
 }
 

@@ -21,13 +21,13 @@ fn attach(
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<Reader, Unavailable> {
-    let (locations, additions) = same_host::parse(us, advert, peer)?;
+    let locations = same_host::parse(us, advert, peer)?;
     let files = locations.pools.iter().map(|pool| Some((pool.file?, pool.len)));
     let files: Option<Vec<_>> = files.collect();
     let files = files.ok_or(Unavailable::Unsuited("the peer's pools are not shared"))?;
-    additions.check_pid_namespace()?;
+    locations.check_pid_namespace()?;
     let pools = MappedPools::on_host(locations.pid, &files)?;
-    Ok(Reader::Inline(Arc::new(Mapped { pools, offers: additions.directory(locations.pid, peer) })))
+    Ok(Reader::Inline(Arc::new(Mapped { pools, offers: locations.directory(peer) })))
 }
 
 struct Mapped {

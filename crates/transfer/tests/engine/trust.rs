@@ -84,7 +84,10 @@ fn another_protocol_version_is_refused_by_name() {
         socket
     });
     let error = with_secret(None).engine.connect(&address).unwrap_err();
-    assert_eq!(error.to_string(), "the peers differ in protocol version: 1 here, 99 there");
+    assert_eq!(
+        error.to_string(),
+        format!("the peers differ in protocol version: {PROTOCOL_VERSION} here, 99 there")
+    );
     future.join().unwrap();
 }
 

@@ -1,5 +1,5 @@
 //! Seeded schedules of three engines: drops, stalls of any length, reordering, cancels, restarts,
-//! the shortest leases, lost NICs and both protocol versions.
+//! the shortest leases and lost NICs.
 //!
 //! The engines are real [`Machine`](super::Machine)s; sockets, threads and the clock are simulated.
 //! A failure prints its seed, and `KVFERRY_SEED` replays that one schedule. `KVFERRY_SCHEDULES`
@@ -52,8 +52,7 @@ fn faulty_schedules_have_no_wrong_byte_hang_or_leak() {
         "offer Expired",
         "offer PeerLost",
         "offer Withdrawn",
-        "layers verified in version 1",
-        "layers verified in version 2",
+        "layers verified",
         "generation current",
         "generation stale",
         "lane lost in mid-slice",

@@ -59,7 +59,6 @@ impl Node {
             Scenario { short_leases: true, .. } if rng.random() => rng.random_range(TICK..2 * TICK),
             _ => 20 * TICK,
         };
-        let unused_ticket = Ticket(u128::MAX);
         let mut cache = PagedCache::new(LAYERS, HEADS, 1, PAGES);
         cache.page_tokens = rng.random_range(1..=4);
         cache.order = if rng.random() { PageOrder::HeadsFirst } else { PageOrder::TokensFirst };
@@ -70,7 +69,6 @@ impl Node {
                 max_requests: 64,
                 slice_bytes: 2048,
                 pools_on_gpu: false,
-                unused_ticket,
             }),
             memory: vec![SCRIBBLE; layout.pool_bytes(0)],
             layout,

@@ -213,7 +213,7 @@ impl Direction {
                 addresses.map(|address| memory.get(address).copied().unwrap_or(0)).collect()
             }
         };
-        if slice.work.checksum.is_some() && std::mem::take(&mut self.noisy) {
+        if slice.work.checksum && std::mem::take(&mut self.noisy) {
             bytes[0] ^= 1;
         }
         let node = &mut nodes[self.to];
@@ -233,7 +233,7 @@ fn own_segments(slice: &Slice) -> Vec<Segment> {
 
 pub fn digest(node: &Node, slice: &Slice) -> Digest {
     let mut digest = Digest::default();
-    for piece in slice.pieces.clone().filter(|_| slice.work.checksum.is_some()) {
+    for piece in slice.pieces.clone().filter(|_| slice.work.checksum) {
         let mut hasher = DefaultHasher::new();
         let one = Slice { work: slice.work.clone(), pieces: piece..piece + 1 };
         (piece, node.read(&own_segments(&one))).hash(&mut hasher);

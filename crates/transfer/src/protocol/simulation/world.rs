@@ -14,8 +14,8 @@ use crate::{
     Error, Release, Ticket,
     layout::Route,
     protocol::{
-        Class, Features, LinkId, LinkParameters, Message, Output, PullOrder, Queue, ReadBy,
-        RequestId, Time, write_frame,
+        Class, LinkId, LinkParameters, Message, Output, PullOrder, Queue, ReadBy, RequestId, Time,
+        write_frame,
     },
 };
 
@@ -114,14 +114,6 @@ impl World {
         }
         let link = LinkId(self.locations.len() as u64 / 2);
         let (reads, one_host, failover): ([bool; 2], bool, bool) = self.rng.random();
-        let newer = self.rng.random_ratio(2, 3);
-        let features = Features {
-            codebook: false,
-            layer_checks: newer,
-            pings: newer,
-            failover: newer && failover,
-            xxh3: newer,
-        };
         for (side, (us, them)) in [(a, b), (b, a)].into_iter().enumerate() {
             let (outbound, inbound) =
                 Route::between(&self.nodes[us].layout, &self.nodes[them].layout).unwrap();
@@ -130,14 +122,15 @@ impl World {
                 outbound: Arc::new(outbound),
                 inbound: Arc::new(inbound),
                 peer_lease: self.nodes[them].lease,
-                features,
+                failover,
+                shares_codebook: false,
                 reads: reads[side].then_some(ReadBy::Workers),
-                directory: (newer && one_host && reads[side]).then(|| Arc::new(directory) as _),
+                directory: (one_host && reads[side]).then(|| Arc::new(directory) as _),
                 peer_reads: reads[1 - side],
                 one_way: (!one_host).then_some(TICK),
             };
             let mut direction = Direction::new(link, us, them, one_host);
-            (direction.zero_copy, direction.failover) = (self.rng.random(), features.failover);
+            (direction.zero_copy, direction.failover) = (self.rng.random(), failover);
             self.nodes[us].machine.open_link(link, terms, self.now);
             assert!(direction.lanes.iter().all(|it| self.nodes[us].machine.open_lane(link, it.id)));
             self.locations.push(direction);
@@ -330,11 +323,7 @@ impl World {
             }
             Output::Landed(id, layers) => {
                 node.check_layers(id, layers);
-                let link = node.machine.requests.get(&id).map(|request| request.link);
-                if let Some(link) = link.and_then(|link| node.machine.links.get(&link)) {
-                    let version = 1 + u8::from(link.terms.features.layer_checks);
-                    self.outcomes.push(format!("layers verified in version {version}"));
-                }
+                self.outcomes.push("layers verified".into());
             }
             Output::Ended(id, result) => {
                 node.on_ended(id, &result);

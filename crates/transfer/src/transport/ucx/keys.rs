@@ -4,7 +4,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 /// What a peer needs to read an engine's pools. It opens all of them.
 #[derive(Clone, BorshSerialize, BorshDeserialize)]
-pub(crate) struct Keys {
+pub(super) struct Keys {
     pub(super) workers: Vec<Vec<u8>>,
     pub(super) pools: Vec<PoolKey>,
 }

@@ -16,7 +16,7 @@ use std::{io, sync::Arc};
 use borsh::BorshDeserialize;
 use fabric::Fabric;
 pub(crate) use fabric::version;
-pub(super) use keys::Keys;
+use keys::Keys;
 use progress::{Progress, UcxReader};
 
 use super::{OneSided, Reader, Unavailable};
