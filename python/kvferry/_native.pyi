@@ -180,7 +180,6 @@ class Engine:
         lease: float | None = None,
         connect_timeout: float | None = None,
         peer_timeout: float | None = None,
-        zero_copy: bool = True,
         max_requests: int | None = None,
         congestion_control: str | None = None,
         codebook: Codebook | None = None,

@@ -137,7 +137,7 @@ def test_memory_that_cannot_be_a_pool_is_refused(buffer, cause):
 
 
 def test_every_setting_reaches_the_engine_and_both_sides_list_their_peers():
-    settings = {"zero_copy": False, "max_requests": 1, "congestion_control": "reno"}
+    settings = {"max_requests": 1, "congestion_control": "reno"}
     with Engine(layout(), [cache()], **settings) as a, Engine(layout(), [cache()]) as b:
         b.connect(a.address)
         assert [[peer.id for peer in engine.peers()] for engine in (a, b)] == [[b.id], [a.id]]

@@ -60,7 +60,7 @@ impl Engine {
     #[pyo3(signature = (
         layout, pools, *, listen = None, secret = None, allow_unauthenticated = false, tls = None,
         same_host = true, ucx = "auto", threads = None, connections = None, lease = None,
-        connect_timeout = None, peer_timeout = None, zero_copy = true, max_requests = None,
+        connect_timeout = None, peer_timeout = None, max_requests = None,
         congestion_control = None, codebook = None, transforms = None
     ))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
@@ -79,7 +79,6 @@ impl Engine {
         lease: Option<f64>,
         connect_timeout: Option<f64>,
         peer_timeout: Option<f64>,
-        zero_copy: bool,
         max_requests: Option<usize>,
         congestion_control: Option<String>,
         codebook: Option<&Codebook>,
@@ -103,7 +102,6 @@ impl Engine {
         config.lease = lease.map_or(Ok(config.lease), duration)?;
         config.connect_timeout = connect_timeout.map_or(Ok(config.connect_timeout), duration)?;
         config.peer_timeout = peer_timeout.map_or(Ok(config.peer_timeout), duration)?;
-        config.zero_copy = zero_copy;
         config.max_requests = max_requests.unwrap_or(config.max_requests);
         config.congestion_control = congestion_control;
         config.codebook = codebook.map(|it| it.0.clone());

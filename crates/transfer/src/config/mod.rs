@@ -51,11 +51,6 @@ pub struct Config {
     pub same_host: bool,
     /// When to use UCX, and so RDMA. By default [`Ucx::Auto`].
     pub ucx: Ucx,
-    /// Send over TCP straight from the pool's pages. On by default.
-    ///
-    /// The kernel then reads a page after the send returns, so a peer that stalls beyond its lease
-    /// can see what the page holds next (its request still fails). Turn it off to rule that out.
-    pub zero_copy: bool,
     /// Threads that move large requests: by default one for each CPU, up to four.
     pub threads: usize,
     /// Connections for large requests to each peer that this engine connects to.
@@ -90,7 +85,6 @@ impl Default for Config {
             tls: None,
             same_host: true,
             ucx: Ucx::Auto,
-            zero_copy: true,
             threads,
             connections: threads,
             congestion_control: None,

@@ -107,14 +107,6 @@ pub(crate) fn send(socket: BorrowedFd<'_>, pools: &[Pool], from: &[Segment]) -> 
     })
 }
 
-/// Puts references to the pools' pages into a pipe. The kernel keeps those pages alive.
-pub(crate) fn lend(pipe: BorrowedFd<'_>, pools: &[Pool], from: &[Segment]) -> io::Result<usize> {
-    // SAFETY: as in `receive`. Without `SPLICE_F_GIFT` the pages are only read.
-    vectored(pools, from, Mode::Read, |list, len| unsafe {
-        libc::vmsplice(pipe.as_raw_fd(), list, len, libc::SPLICE_F_NONBLOCK)
-    })
-}
-
 /// Copies the segments into `buffer`, which is as long as they are.
 pub(crate) fn gather(pools: &[Pool], from: &[Segment], mut buffer: &mut [u8]) -> io::Result<()> {
     view(pools, from, |parts| parts.iter().try_for_each(|part| buffer.write_all(part)))?

@@ -28,7 +28,7 @@ pub(crate) fn ask_for_short_turns() {
     }
 }
 
-/// `splice` has no `MSG_NOSIGNAL`, and the host program may not ignore SIGPIPE.
+/// `writev` has no `MSG_NOSIGNAL`, and the host program may not ignore SIGPIPE.
 pub(crate) fn block_sigpipe() {
     // SAFETY: the set is initialised by `sigemptyset` before use, and only this thread's mask changes.
     unsafe {

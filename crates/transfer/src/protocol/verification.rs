@@ -1,6 +1,6 @@
 //! How a receiver learns that what landed is right.
 //!
-//! One-sided reads and `vmsplice` both read pages after the sender last looked at them, so only
+//! A one-sided read may come after a release, and a sender pads a slice whose offer has ended. So only
 //! evidence from after the last byte landed counts, and no clock is evidence. It is either the sender's
 //! answer to a later question, or the offer's generation still standing in the sender's directory.
 

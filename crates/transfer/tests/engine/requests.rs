@@ -39,17 +39,6 @@ fn small_and_large_requests_land_exactly_with_and_without_a_checksum() {
 }
 
 #[test]
-fn sending_with_a_copy_lands_the_same_bytes() {
-    let mut copying = config(Transport::Tcp);
-    copying.zero_copy = false;
-    let sender = Rank::with(copying, Transport::Tcp, cache(64));
-    let receiver = Rank::new(Transport::Tcp, cache(64));
-    let (offer, to) = (sender.offer(1, &shuffled(64, 60, 1)), shuffled(64, 60, 2));
-    fetch(&receiver.connect(&sender), offer.ticket(), &to).unwrap();
-    receiver.assert_holds(1, &to);
-}
-
-#[test]
 fn the_accepting_side_can_pull_too_and_each_direction_picks_its_transport() {
     let (a, b) = (
         Rank::new(Transport::SharedMemory, cache(4)),

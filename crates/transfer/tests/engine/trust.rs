@@ -3,11 +3,13 @@
 use std::{
     io::{Read, Write},
     net::{TcpListener, TcpStream},
+    sync::atomic::Ordering::SeqCst,
+    time::Duration,
 };
 
 use kvferry_transfer::*;
 
-use crate::support::*;
+use crate::{relay::Relay, support::*};
 
 fn with_secret(secret: Option<&str>) -> Rank {
     let mut config = config(Transport::Tcp);
@@ -36,6 +38,53 @@ fn a_sender_that_keeps_its_memory_closed_is_read_over_tcp() {
     let sender = Rank::with(config(Transport::Tcp), Transport::SharedMemory, cache(4));
     let receiver = Rank::new(Transport::SharedMemory, cache(4));
     assert_eq!(receiver.connect(&sender).transport(), Transport::Tcp);
+}
+
+/// Withdraws an offer in the middle of a pull, and fills its pages with what no request holds.
+fn withdraw_and_reuse(sender: &Rank, offer: &Offer) {
+    offer.withdraw();
+    released(offer);
+    sender.pool.write(0, &vec![NEXT_REQUEST[0]; sender.pool.size()]).unwrap();
+}
+
+const NEXT_REQUEST: [u8; 64] = [0xEE; 64];
+
+fn holds_next_request(bytes: &[u8]) -> bool {
+    bytes.chunks(NEXT_REQUEST.len()).any(|chunk| chunk == NEXT_REQUEST)
+}
+
+#[test]
+fn what_released_pages_hold_next_is_not_sent_to_a_peer_that_stalled() {
+    let [sender, receiver] = [0; 2].map(|_| Rank::new(Transport::Tcp, cache(256)));
+    let relay = Relay::new(sender.address(), 4);
+    let (peer, ids) = (receiver.engine.connect(&relay.address).unwrap(), Vec::from_iter(0..256));
+    let offer = sender.offer(1, &ids);
+    let passed = || relay.taps[2..].iter().map(|tap| tap.bytes.load(SeqCst)).sum::<usize>();
+    let before = passed();
+    relay.hold_lanes(true);
+    let transfer = peer.pull(offer.ticket(), pull(&ids)).unwrap();
+    eventually("payload is on its way", || passed() > before);
+    withdraw_and_reuse(&sender, &offer);
+    relay.hold_lanes(false);
+    assert_eq!(ended(&transfer), Err(Error::Withdrawn));
+
+    // A later pull on the same lanes shows that all of the first has passed.
+    fetch(&peer, sender.offer(2, &ids).ticket(), &ids).unwrap();
+    assert!(!relay.taps.iter().any(|tap| holds_next_request(&tap.seen.lock().unwrap())));
+}
+
+#[test]
+fn a_pull_that_races_with_a_withdrawal_lands_nothing_from_after_it() {
+    let [sender, receiver] = [0; 2].map(|_| Rank::new(Transport::Tcp, cache(64)));
+    let (peer, ids) = (receiver.connect(&sender), Vec::from_iter(0..64));
+    for round in 0..100 {
+        let offer = sender.offer(1, &ids);
+        let transfer = peer.pull(offer.ticket(), pull(&ids)).unwrap();
+        std::thread::sleep(Duration::from_micros(15 * round));
+        withdraw_and_reuse(&sender, &offer);
+        let _ = ended(&transfer);
+        assert!(!holds_next_request(&receiver.snapshot()), "in round {round}");
+    }
 }
 
 #[test]
@@ -94,7 +143,6 @@ fn another_protocol_version_is_refused_by_name() {
 #[cfg(feature = "tls")]
 mod tls {
     use super::*;
-    use crate::relay::Relay;
 
     /// A self-signed certificate for 127.0.0.1, and its key.
     fn identity() -> (String, String) {

@@ -20,8 +20,8 @@ pub const ACTORS: usize = 1 + 3 * LANES.len();
 
 enum Payload {
     Copied(Vec<u8>),
-    /// Read from the sender's pool only on arrival, as with `vmsplice` or a one-sided read.
-    Lent(Vec<Segment>),
+    /// Read from the sender's pool only on arrival, as in a one-sided read.
+    InPool(Vec<Segment>),
 }
 
 /// A slice on its way into the pool.
@@ -67,10 +67,9 @@ pub struct Direction {
     pub link: LinkId,
     pub from: usize,
     pub to: usize,
-    pub zero_copy: bool,
     pub failover: bool,
     pub one_host: bool,
-    /// On one host, pages that a reader has mapped or been lent outlive their process unchanged.
+    /// On one host, pages that a reader has mapped outlive their process unchanged.
     remains: Option<Vec<u8>>,
     pub control: Vec<u8>,
     pub stalled_until: [Time; ACTORS],
@@ -148,11 +147,9 @@ impl Direction {
             lane.reading = node.machine.next_slice_on(self.link, lane.id, LANES[slot], now);
             return lane.reading.is_some();
         };
-        let segments = own_segments(&slice);
-        let bytes = node.read(&segments);
+        let bytes = node.read(&own_segments(&slice));
         let header = SliceHeader { bytes: bytes.len() as u64, ..header };
-        let payload = if self.zero_copy { Payload::Lent(segments) } else { Payload::Copied(bytes) };
-        lane.queue.push_back((header, payload));
+        lane.queue.push_back((header, Payload::Copied(bytes)));
         let digest = digest(node, &slice);
         node.machine.leave(entry);
         node.machine.finish_slice(&slice, digest, now);
@@ -189,7 +186,8 @@ impl Direction {
             slice.pieces.clone(),
             &mut from,
         );
-        self.arrivals[thread] = Some(Arrival { slice, payload: Payload::Lent(from), inside: None });
+        self.arrivals[thread] =
+            Some(Arrival { slice, payload: Payload::InPool(from), inside: None });
     }
 
     /// Enters the pages in one step, and writes and leaves in the next.
@@ -206,7 +204,7 @@ impl Direction {
         };
         let mut bytes = match payload {
             Payload::Copied(bytes) => bytes,
-            Payload::Lent(from) => {
+            Payload::InPool(from) => {
                 let memory = self.remains.as_ref().unwrap_or(&nodes[self.from].memory);
                 // A sender that restarted may have a smaller pool; then there is only garbage.
                 let addresses = from.iter().flat_map(|s| s.offset..s.offset + s.len);

@@ -130,7 +130,7 @@ impl World {
                 one_way: (!one_host).then_some(TICK),
             };
             let mut direction = Direction::new(link, us, them, one_host);
-            (direction.zero_copy, direction.failover) = (self.rng.random(), failover);
+            direction.failover = failover;
             self.nodes[us].machine.open_link(link, terms, self.now);
             assert!(direction.lanes.iter().all(|it| self.nodes[us].machine.open_lane(link, it.id)));
             self.locations.push(direction);

@@ -1,4 +1,4 @@
-//! The two-sided transport: the sender writes slices to data lanes, straight from its pages.
+//! The two-sided transport: the sender writes slices to data lanes.
 
 mod calibrated;
 mod coder;
@@ -6,7 +6,6 @@ mod download;
 mod inbound;
 mod lane;
 mod outbound;
-mod pipes;
 mod resources;
 mod upload;
 
@@ -54,7 +53,6 @@ impl TcpLanes {
 
 impl Lanes for TcpLanes {
     fn add(&mut self, link: LinkId, lane: LaneId, stream: Stream) {
-        self.resources.pipes.warm();
         let device = self.resources.driver.0.identity().device();
         self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream, device));
         self.active.insert((link, lane));

@@ -1,4 +1,7 @@
-//! Sending slices on a data lane, without a copy where the kernel allows it.
+//! Sending slices on a data lane.
+//!
+//! The socket gets a copy, made under a [`PageGuard`]. `vmsplice` would save that copy, but the
+//! kernel would then read the pages at a time of the peer's choosing, also after their release.
 
 use std::{
     io::{self, IoSlice, Write},
@@ -6,26 +9,20 @@ use std::{
     sync::Arc,
 };
 
-use rustix::pipe::{SpliceFlags, splice};
 use socket2::SockRef;
 
 use super::{
     calibrated::BlockSlice,
     coder::{self, most_coded_bytes},
     download::Download,
-    pipes::Pipe,
     resources::LaneResources,
 };
 use crate::{
     link::{BATCH_BYTES, Stream},
-    log::log,
     memory::{Cursor, cuda::Device, scatter},
     protocol::{Class, JobId, LaneId, LinkId, Slice, SliceHeader},
     transport::{Driver, PageGuard, digest::coded_digest},
 };
-
-/// Below this mean segment size, pinning pages costs more than copying them.
-const MIN_LENT_SEGMENT: usize = 4096;
 
 pub(super) struct Outbound {
     link: LinkId,
@@ -40,10 +37,8 @@ struct Sending {
     job: JobId,
     header: [u8; SliceHeader::BYTES],
     header_sent: usize,
-    /// Payload that the socket has yet to take; `piped` of it already waits in the pipe.
+    /// Payload that the socket has yet to take.
     left: usize,
-    piped: usize,
-    pipe: Option<Pipe>,
     /// The payload, if it went through a codec.
     coded: Option<Vec<u8>>,
     /// Where the payload ends in the pinned buffer, if it came from a GPU.
@@ -66,7 +61,7 @@ impl Outbound {
     pub fn step(&mut self, stream: &mut Stream, resources: &mut LaneResources) -> io::Result<bool> {
         if self.sending.is_none() {
             stream.flush()?;
-            self.sending = self.begin(stream.is_plain(), resources)?;
+            self.sending = self.begin(resources)?;
         }
         let Some(sending) = &mut self.sending else { return Ok(false) };
         while sending.header_sent < SliceHeader::BYTES {
@@ -89,14 +84,13 @@ impl Outbound {
                 (None, None) => sending.advance(stream, &mut self.cursor, resources)?,
             }
         }
-        if let Some(Sending { pipe, coded, .. }) = self.sending.take() {
-            resources.pipes.spare.extend(pipe);
-            coded.into_iter().for_each(|buffer| resources.coder.give_back(buffer));
+        if let Some(buffer) = self.sending.take().and_then(|sent| sent.coded) {
+            resources.coder.give_back(buffer);
         }
         Ok(true)
     }
 
-    fn begin(&mut self, plain: bool, resources: &mut LaneResources) -> io::Result<Option<Sending>> {
+    fn begin(&mut self, resources: &mut LaneResources) -> io::Result<Option<Sending>> {
         let (link, lane, class, driver) = (self.link, self.lane, self.class, &resources.driver);
         let take = || {
             let taken = driver.step(|machine, now| machine.next_slice_on(link, lane, class, now));
@@ -124,11 +118,9 @@ impl Outbound {
             return Ok(Some(Sending::coded(header, &slice, coded, driver)));
         }
         let bytes = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
-        let lend = plain && bytes >= self.cursor.rest().len() * MIN_LENT_SEGMENT;
         // Summed before it is sent, so that a page which changes meanwhile is caught.
         guard.finish(&slice);
-        let pipe = lend.then(|| resources.pipes.take()).flatten();
-        Ok(Some(Sending { pipe, ..Sending::new(header, &slice, bytes) }))
+        Ok(Some(Sending::new(header, &slice, bytes)))
     }
 }
 
@@ -139,8 +131,6 @@ impl Sending {
             header: SliceHeader { bytes: bytes as u64, ..header }.encode(),
             header_sent: 0,
             left: bytes,
-            piped: 0,
-            pipe: None,
             coded: None,
             staged_end: 0,
         }
@@ -160,50 +150,23 @@ impl Sending {
         cursor: &mut Cursor,
         resources: &mut LaneResources,
     ) -> io::Result<()> {
-        if let Some(pipe) = self.pipe.as_ref().filter(|_| self.piped > 0) {
-            let sent = splice(
-                &pipe.output,
-                None,
-                stream.socket.as_fd(),
-                None,
-                self.piped,
-                SpliceFlags::NONBLOCK,
-            )?;
-            (self.piped, self.left) = (self.piped - sent, self.left - sent);
-            return Ok(());
-        }
-        let taken = resources.driver.enter(self.job).map(|guard| {
-            let (pools, from) = (guard.pools(), cursor.rest());
-            match &self.pipe {
-                Some(pipe) => scatter::lend(pipe.input.as_fd(), pools, from),
-                None if stream.is_plain() => scatter::send(stream.socket.as_fd(), pools, from),
-                None => scatter::view(pools, scatter::covering(from, BATCH_BYTES), |parts| {
-                    stream.write_vectored(&Vec::from_iter(parts.iter().map(|it| IoSlice::new(it))))
-                })?,
-            }
-        });
-        match taken {
-            Some(Ok(bytes)) => {
-                cursor.advance(bytes);
-                if self.pipe.is_some() { self.piped = bytes } else { self.left -= bytes }
-            }
-            Some(Err(error)) if self.pipe.is_some() => {
-                self.pipe = None;
-                // A shortage passes, whereas a sandbox's refusal does not.
-                if error.kind() != io::ErrorKind::OutOfMemory {
-                    resources.pipes.usable = false;
-                    let log = &resources.driver.0.identity().log;
-                    log!(log, WARN, %error, "vmsplice is not available; sending with a copy");
-                }
-            }
-            Some(Err(error)) => return Err(error),
+        let Some(guard) = resources.driver.enter(self.job) else {
             // The offer is gone and its pages may hold something else: pad the promised length.
-            None => {
-                let room = self.left.min(resources.buffer.len());
-                resources.buffer[..room].fill(0);
-                self.left -= stream.write(&resources.buffer[..room])?;
-            }
-        }
+            let room = self.left.min(resources.buffer.len());
+            resources.buffer[..room].fill(0);
+            self.left -= stream.write(&resources.buffer[..room])?;
+            return Ok(());
+        };
+        let (pools, from) = (guard.pools(), cursor.rest());
+        let bytes = if stream.is_plain() {
+            scatter::send(stream.socket.as_fd(), pools, from)?
+        } else {
+            scatter::view(pools, scatter::covering(from, BATCH_BYTES), |parts| {
+                stream.write_vectored(&Vec::from_iter(parts.iter().map(|it| IoSlice::new(it))))
+            })??
+        };
+        cursor.advance(bytes);
+        self.left -= bytes;
         Ok(())
     }
 }

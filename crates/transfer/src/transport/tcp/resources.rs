@@ -1,6 +1,6 @@
 //! What the lanes of one worker share.
 
-use super::{coder::Coder, pipes::Pipes};
+use super::coder::Coder;
 use crate::transport::Driver;
 
 /// Padding and discarded payload pass through a buffer of this size.
@@ -9,13 +9,11 @@ const BUFFER_BYTES: usize = 64 << 10;
 pub(super) struct LaneResources {
     pub driver: Driver,
     pub buffer: Vec<u8>,
-    pub pipes: Pipes,
     pub coder: Coder,
 }
 
 impl LaneResources {
     pub fn new(driver: Driver) -> Self {
-        let pipes = Pipes::new(driver.0.identity().config.zero_copy);
-        Self { driver, buffer: vec![0; BUFFER_BYTES], pipes, coder: Coder::default() }
+        Self { driver, buffer: vec![0; BUFFER_BYTES], coder: Coder::default() }
     }
 }
