@@ -230,6 +230,11 @@ class Peer:
     @property
     def transport(self) -> str: ...
     @property
+    def encrypted(self) -> bool: ...
+    @property
+    def needs_checksum(self) -> bool:
+        """Whether pulls cross a network with nothing but TCP's 16-bit checksum."""
+    @property
     def connected(self) -> bool: ...
     def pull(
         self,

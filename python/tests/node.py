@@ -72,27 +72,6 @@ class Node:
         self.transfer.wait()
         return bool((self.memory == self._pattern(seed)).all())
 
-    def push_and_reuse(self, seconds: float) -> None:
-        """Pushes ones, and overwrites the pages whenever an offer lapses."""
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
-            self.memory[:] = 1
-            while time.monotonic() < end:
-                if self.engine.offer(self.pages, push_to=self.peer).wait() != "delivered":
-                    self.memory[:] = 2
-                    time.sleep(0.015)
-                    break
-
-    def pull_all_pushes(self) -> dict[str, int]:
-        counts = {"right": 0, "wrong": 0, "failed": 0}
-        while notice := self.engine.next_notice(1):
-            try:
-                notice.peer.pull(notice.ticket, self.pages).wait()
-                counts["right" if (self.memory[::512] == 1).all() else "wrong"] += 1
-            except kvferry.TransferError:
-                counts["failed"] += 1
-        return counts
-
     def make_warnings(self, count: int) -> None:
         for _ in range(count):
             try:

@@ -42,13 +42,13 @@ def test_pages_land_in_the_callers_own_tensor_and_array():
 def test_a_shared_pool_is_viewed_by_numpy_and_read_by_another_process():
     pool = Pool.shared(layout().pool_bytes())
     np.asarray(pool)[:] = 7
-    with Engine(layout(), [pool], secret="s") as sender:
+    with Engine(layout(), [pool], secret="s" * 16) as sender:
         offer = sender.offer(Pages([3]))
         script = f"""
 import numpy, kvferry
 layout = kvferry.Layout.paged("m", "bf16", layers=2, kv_heads=4, head_bytes=128, pages=8)
 pool = numpy.zeros(layout.pool_bytes(), "u1")
-engine = kvferry.Engine(layout, [pool], secret=b"s")
+engine = kvferry.Engine(layout, [pool], secret=b"s" * 16)
 peer = engine.connect("{sender.address}")
 peer.pull("{offer.ticket}", kvferry.Pages([0])).wait()
 print(peer.transport, pool.sum())"""
@@ -114,7 +114,7 @@ def test_failures_are_exceptions_that_name_the_cause():
         with pytest.raises(kvferry.Mismatch, match="model: other here, m there"):
             Engine(layout("other"), [cache()]).connect(sender.address)
         with pytest.raises(kvferry.Unauthorized):
-            Engine(layout(), [cache()], secret="wrong").connect(sender.address)
+            Engine(layout(), [cache()], secret="wrong" * 4).connect(sender.address)
     with pytest.raises(kvferry.TransferError, match="shut down"):
         sender.offer(Pages([0]))
 

@@ -10,7 +10,8 @@ import pytest
 from node import assert_moves, eventually
 
 UCX = pytest.mark.skipif("KVFERRY_UCX_LIB" not in os.environ, reason="needs UCX")
-OPEN = {"listen": "0.0.0.0:7000", "secret": "s"}
+SECRET = "0123456789abcdef"
+OPEN = {"listen": "0.0.0.0:7000", "secret": SECRET}
 NICS = ["10.77.0.1:7000", "10.77.1.1:7000"]
 
 
@@ -71,7 +72,7 @@ def hosts():
 def pair(remote, hosts, pages=4, **config):
     listener, dialler = remote(hosts.inside(0)), remote(hosts.inside(1))
     listener.start(pages, **OPEN, **config)
-    dialler.start(pages, secret="s", **config)
+    dialler.start(pages, secret=SECRET, **config)
     return listener, dialler
 
 
@@ -138,7 +139,7 @@ def test_other_pods_are_told_once_what_would_give_them_shm(remote, hosts, tmp_pa
     with open(tmp_path / "log", "w") as log:
         listener, dialler = remote(hosts.inside(0) + own_pids), remote(hosts.inside(1), stderr=log)
     listener.start(shared=True, **OPEN)
-    dialler.start(shared=True, secret="s")
+    dialler.start(shared=True, secret=SECRET)
     assert [dialler.connect(NICS[0]) for _ in range(3)] == ["tcp"] * 3
     assert_moves(listener, dialler)
     (line,) = (tmp_path / "log").read_text().splitlines()
@@ -153,7 +154,7 @@ def test_only_connections_within_a_host_leave_the_systems_congestion_control(rem
         pytest.skip("the system's choice is ours")
     _, dialler = pair(remote, hosts, same_host=False, connections=1)
     neighbour = remote(hosts.inside(0))
-    neighbour.start(secret="s", same_host=False, connections=1)
+    neighbour.start(secret=SECRET, same_host=False, connections=1)
     dialler.connect(NICS[0])
     neighbour.connect(NICS[0])
 

@@ -50,6 +50,21 @@ def test_a_lingering_child_hides_neither_the_parents_end_nor_its_free_port(remot
         os.kill(child, signal.SIGKILL)
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to become another user")
+@pytest.mark.parametrize(("secret", "transport"), [(None, "tcp"), ("s" * 16, "shm")])
+def test_another_user_maps_a_pool_only_with_the_secret(remote, secret, transport):
+    """The reader is root, so the system would let it in."""
+    owner, reader = remote(), remote()
+    owner.start()
+    owner.offer(0)  # Loads what it needs while it can.
+    owner.become(65534)
+    address = owner.start(shared=True, secret=secret)
+    back = reader.start(secret=secret)
+    assert reader.connect(address) == transport
+    assert_moves(owner, reader)
+    assert owner.connect(back) == "tcp"
+
+
 def test_a_log_that_nobody_reads_stops_nothing(remote):
     sender, receiver = remote(), remote(stderr=subprocess.PIPE)
     receiver.start()

@@ -350,13 +350,14 @@ fn a_listener_keeps_to_its_largest_pool() {
 #[test]
 fn a_listener_with_a_secret_serves_only_those_who_hold_it() {
     let place = Place::new();
-    place.write("secret", "\u{feff}open sesame\r\n");
-    place.write("other", "open barley\n");
+    place.write("secret", "\u{feff}open sesame, please\r\n");
+    place.write("other", "open barley, please\n");
     let (_listener, connect) = place.listen("--secret-file secret");
     let client = format!("{SMALL} {connect} --tokens 16");
     place.refuses(&client, 1, "secret");
     place.refuses(&format!("{client} --secret-file other"), 1, "secret");
-    let result = place.result_of(place.command(&client).env("KVFERRY_SECRET", "open sesame"));
+    let result =
+        place.result_of(place.command(&client).env("KVFERRY_SECRET", "open sesame, please"));
     assert_eq!(column(&result, "input_tokens_est"), [16; 5]);
     assert!(!result.to_string().contains("sesame"));
 }

@@ -259,6 +259,16 @@ impl Peer {
     }
 
     #[getter]
+    fn encrypted(&self) -> bool {
+        self.inner.is_encrypted()
+    }
+
+    #[getter]
+    fn needs_checksum(&self) -> bool {
+        self.inner.needs_checksum()
+    }
+
+    #[getter]
     fn connected(&self) -> bool {
         self.inner.is_connected()
     }

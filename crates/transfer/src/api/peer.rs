@@ -4,7 +4,7 @@ use super::{Claim, ClaimOptions, Pull, Transfer, open_claim::OpenClaim};
 use crate::{
     Result, Ticket, Transport,
     error::require,
-    os::clock,
+    os::{clock, host},
     protocol::PullOrder,
     runtime::{ClaimParameters, EngineRuntime, PeerInfo},
 };
@@ -34,6 +34,23 @@ impl Peer {
     /// How pulls from this peer travel. Those with a codec always take TCP.
     pub fn transport(&self) -> Transport {
         self.info.transport
+    }
+
+    /// Whether payload over TCP is encrypted: by TLS, or with the secret because a proxy or an
+    /// address translation stands between the engines.
+    pub fn is_encrypted(&self) -> bool {
+        self.info.encrypted
+    }
+
+    /// Whether [`Peer::transport`] crosses a network with nothing but TCP's 16-bit checksum, which
+    /// misses errors at the volumes of a cache. Pulls should then set [`Pull::checksum`].
+    pub fn needs_checksum(&self) -> bool {
+        self.info.leaves_host
+            && match self.info.transport {
+                Transport::Tcp => !self.info.encrypted,
+                Transport::Ucx => host::rdma_ports().is_empty(),
+                _ => false,
+            }
     }
 
     /// False once the link has closed, which is for good: connect again.

@@ -16,6 +16,8 @@ pub(crate) const MAX_LANES: usize = 64;
 /// Longer leases and deadlines are refused, which keeps all time arithmetic in range.
 pub(crate) const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) const MIN_LEASE: Duration = Duration::from_millis(10);
+/// Whoever sees a handshake can test guesses at the secret as fast as it can compute.
+const MIN_SECRET_BYTES: usize = 16;
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// When to use UCX. It opens the whole pool to a peer, and encrypts nothing.
@@ -38,7 +40,8 @@ pub struct Config {
     ///
     /// Any other address needs `secret`, `tls` or `allow_unauthenticated`.
     pub listen: String,
-    /// A secret that both peers must hold. It authenticates them, and does not encrypt.
+    /// At least 16 bytes that both peers must hold. It authenticates them and encrypts their control
+    /// messages. Payload that goes straight from one to the other is not encrypted.
     pub secret: Option<Vec<u8>>,
     /// Listen beyond loopback with neither a secret nor TLS.
     pub allow_unauthenticated: bool,
@@ -47,7 +50,8 @@ pub struct Config {
     pub tls: Option<Tls>,
     /// Let peers on this host read each other's pools directly. On by default.
     ///
-    /// That opens the whole pool to the peer. When either side turns it off, both use TCP.
+    /// That opens the whole pool, so the peer must hold the secret or a certificate, or run as the
+    /// same user. Otherwise, or when either side turns this off, both use TCP.
     pub same_host: bool,
     /// When to use UCX, and so RDMA. By default [`Ucx::Auto`].
     pub ucx: Ucx,
@@ -117,8 +121,17 @@ impl Config {
             "transforms need a codebook"
         );
         require!(self.max_requests > 0, "max_requests must be at least 1");
-        require!(self.secret.as_ref().is_none_or(|s| !s.is_empty()), "the shared secret is empty");
+        require!(
+            self.secret.as_ref().is_none_or(|secret| secret.len() >= MIN_SECRET_BYTES),
+            "the shared secret must have at least {MIN_SECRET_BYTES} bytes; make one with \
+             `openssl rand -hex 32`"
+        );
         Ok(())
+    }
+
+    /// Whether every peer has proved who it is.
+    pub(crate) fn authenticates(&self) -> bool {
+        self.secret.is_some() || self.uses_tls()
     }
 
     pub(crate) fn uses_tls(&self) -> bool {

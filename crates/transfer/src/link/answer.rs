@@ -34,6 +34,7 @@ pub(crate) struct Rejoining {
 impl Rejoining {
     pub fn reply(mut self, welcome: bool) -> io::Result<NewLane> {
         self.connection.send(&welcome)?;
+        self.connection.stream.begin_payload();
         Ok(NewLane { stream: self.connection.stream, address: 0 })
     }
 }
@@ -79,6 +80,7 @@ pub(crate) fn answer<N: Negotiator>(
         Opening::Lane { token, index } => {
             let link = others.awaiting_lanes.lock().get(&token).cloned();
             connection.send(&link.is_some())?;
+            connection.stream.begin_payload();
             let link = link.ok_or_else(|| io::Error::other("a lane for no link"))?;
             link.send((index, warm(connection, Role::Acceptor)?)).map_err(io::Error::other)?;
             Ok(Answer::Lane)

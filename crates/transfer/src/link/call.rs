@@ -22,6 +22,7 @@ impl Call {
     /// Calls the first of these addresses, separated by commas, that can be reached. `None` if the
     /// port is busy, or is an engine's.
     pub fn dial(config: &Config, addresses: &str) -> Result<Option<Self>> {
+        config.validate()?;
         let mut addresses = addresses.split(',').map(str::trim).peekable();
         loop {
             let address = addresses.next().expect("the last address ends the loop");

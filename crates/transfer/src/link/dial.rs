@@ -75,7 +75,9 @@ fn begin_link<N: Negotiator>(
 
 fn join(mut lane: Timed, opening: &Opening) -> io::Result<Timed> {
     lane.send(opening)?;
-    if lane.receive()? { Ok(lane) } else { Err(Cause::WrongEngine.io_error("")) }
+    let welcome = lane.receive()?;
+    lane.stream.begin_payload();
+    if welcome { Ok(lane) } else { Err(Cause::WrongEngine.io_error("")) }
 }
 
 impl Redial {

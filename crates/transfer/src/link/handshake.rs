@@ -35,6 +35,9 @@ pub(crate) struct Established<R> {
     pub peer_id: u128,
     pub address: SocketAddr,
     pub peer_clock_origin: u64,
+    pub leaves_host: bool,
+    /// Whether payload on the lanes is encrypted.
+    pub encrypted: bool,
     /// All but `reads` and `directory`, which follow from the reader.
     pub terms: LinkParameters,
     pub reader: Option<R>,
@@ -142,7 +145,10 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         let kernels = [&us.clock_identity, &theirs.clock_identity].map(|it| it.lines().next());
         let same_host = kernels[0].is_some() && kernels[0] == kernels[1];
         let same_clock = same_host && us.clock_identity == theirs.clock_identity;
-        let path = Path { same_host, loopback: socket::stays_on_host(&self.control.stream.socket) };
+        let Stream { socket, encrypts_payload, .. } = &self.control.stream;
+        let (loopback, encrypted) = (socket::stays_on_host(socket), *encrypts_payload);
+        let trusted = us.config.authenticates() || (loopback && os::tcp::peer_is_our_user(socket));
+        let path = Path { same_host, loopback, trusted };
         self.control.restart_clock();
         let (adverts, open_pools) = self.exchange_adverts(path)?;
         let peer = RemoteEngine { id: theirs.id, layout: &layout, path, link_token: self.token };
@@ -168,6 +174,8 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
             peer_id: theirs.id,
             address: self.control.stream.socket.peer_addr()?,
             peer_clock_origin: theirs.clock_origin,
+            leaves_host: !(same_host && loopback),
+            encrypted,
             terms,
             reader,
             control: self.control.stream,
@@ -180,7 +188,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
     }
 
     /// The peer's adverts, and whether ours opened our pools. They follow the hellos, so that only
-    /// a peer on this host learns addresses within this process.
+    /// a trusted peer learns addresses within this process.
     fn exchange_adverts(&mut self, path: Path) -> io::Result<(Vec<Advert>, bool)> {
         let ours = self.transports.advertise(path);
         let heard = (self.role == Role::Dialler).then(|| self.control.receive()).transpose()?;

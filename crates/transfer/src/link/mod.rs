@@ -10,6 +10,7 @@ mod greeting;
 mod handshake;
 mod identity;
 mod negotiator;
+mod noise;
 mod socket;
 mod stream;
 mod timed;

@@ -6,13 +6,15 @@ use borsh::{BorshDeserialize, BorshSerialize};
 
 use crate::Layout;
 
-/// Where the other end of a control connection is.
+/// Where and who the other end of a control connection is.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Path {
     /// Both engines run on one kernel.
     pub same_host: bool,
     /// The connection stays within one network namespace.
     pub loopback: bool,
+    /// The peer has authenticated itself, or is a process of our own user.
+    pub trusted: bool,
 }
 
 /// The peer whose pools are to be read.

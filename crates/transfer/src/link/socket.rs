@@ -40,7 +40,7 @@ impl Listener {
         let action = || format!("listen on {:?} (HOST:PORT)", config.listen);
         let addresses: Vec<_> =
             config.listen.to_socket_addrs().map_err(Error::system(action()))?.collect();
-        let guarded = config.secret.is_some() || config.uses_tls() || config.allow_unauthenticated;
+        let guarded = config.authenticates() || config.allow_unauthenticated;
         require!(
             guarded || addresses.iter().all(is_loopback),
             "listening on {} lets other hosts in: set a shared secret, use TLS, or explicitly allow \

@@ -6,50 +6,71 @@ use std::{
 };
 
 use super::Socket;
-#[cfg(feature = "tls")]
-use super::tls::Session;
 use crate::{Cause, Config};
+
+/// Encryption over a non-blocking socket.
+pub(super) trait Session: Send + Sync {
+    /// Shows `take` the next plaintext where it lies, and returns how much of it that took.
+    fn read_with(&mut self, take: &mut dyn FnMut(&[u8]) -> io::Result<usize>) -> io::Result<usize>;
+
+    /// Encrypts a batch at most.
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    fn flush(&mut self) -> io::Result<()>;
+
+    /// Bytes that both ends of this session have, and no other session.
+    fn channel_binding(&self) -> io::Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+}
 
 pub(crate) struct Stream {
     pub socket: Socket,
-    #[cfg(feature = "tls")]
-    session: Option<Session>,
+    session: Option<Box<dyn Session>>,
+    /// Whether the session lasts beyond [`Self::begin_payload`].
+    pub encrypts_payload: bool,
 }
 
 impl Stream {
     /// `dialled` is the address that we connected to, or `None` on the accepting side.
     pub(super) fn new(socket: Socket, dialled: Option<&str>, config: &Config) -> io::Result<Self> {
         super::socket::tune(&socket, dialled.is_none(), config)?;
-        Ok(Self {
-            #[cfg(feature = "tls")]
-            session: config
-                .tls
-                .as_ref()
-                .map(|tls| Session::new(tls, &socket, dialled))
-                .transpose()?,
-            socket,
-        })
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &config.tls {
+            let session = Box::new(super::tls::TlsSession::new(tls, &socket, dialled)?);
+            return Ok(Self { socket, session: Some(session), encrypts_payload: true });
+        }
+        Ok(Self { socket, session: None, encrypts_payload: false })
+    }
+
+    /// Goes on within `session`, unless the stream is encrypted already.
+    pub(super) fn encrypt(&mut self, session: Box<dyn Session>, payload_too: bool) {
+        if self.is_plain() {
+            (self.session, self.encrypts_payload) = (Some(session), payload_too);
+        }
+    }
+
+    pub(super) fn channel_binding(&self) -> io::Result<Vec<u8>> {
+        self.session.as_ref().map_or(Ok(Vec::new()), |session| session.channel_binding())
+    }
+
+    /// A lane's opening is over: all that either side said in it has been sent and read.
+    pub(super) fn begin_payload(&mut self) {
+        self.session.take_if(|_| !self.encrypts_payload);
     }
 
     /// Whether payload may go straight to the socket.
     pub fn is_plain(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self.session.is_none();
-        #[cfg(not(feature = "tls"))]
-        true
+        self.session.is_none()
     }
 
     /// Shows `take` decrypted bytes where they lie, and returns how many it took. `None` if the
     /// stream is not encrypted.
-    #[cfg_attr(not(feature = "tls"), expect(unused_variables))]
     pub fn read_decrypted(
         &mut self,
-        take: impl FnOnce(&[u8]) -> io::Result<usize>,
+        mut take: impl FnMut(&[u8]) -> io::Result<usize>,
     ) -> Option<io::Result<usize>> {
-        #[cfg(feature = "tls")]
-        return self.session.as_mut().map(|session| Self::not_ended(session.read_with(take)));
-        #[cfg(not(feature = "tls"))]
-        None
+        self.session.as_mut().map(|session| Self::not_ended(session.read_with(&mut take)))
     }
 
     /// The end of the stream is an error, since no peer stops while it is expected to speak.
@@ -79,20 +100,15 @@ impl Write for Stream {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        #[cfg(feature = "tls")]
-        if let Some(session) = &mut self.session {
-            return session.write(parts);
+        match &mut self.session {
+            Some(session) => session.write(parts),
+            None => (&**self.socket).write_vectored(parts),
         }
-        (&**self.socket).write_vectored(parts)
     }
 
     /// Fails with `WouldBlock` while encrypted bytes are still waiting for the socket.
     fn flush(&mut self) -> io::Result<()> {
-        #[cfg(feature = "tls")]
-        if let Some(session) = &mut self.session {
-            return session.flush();
-        }
-        Ok(())
+        self.session.as_mut().map_or(Ok(()), |session| session.flush())
     }
 }
 

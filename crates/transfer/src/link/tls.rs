@@ -4,10 +4,10 @@ use std::io::{self, BufRead, BufReader, ErrorKind::WouldBlock, IoSlice, Read, Wr
 
 use rustls::{ClientConnection, Connection, ServerConnection, pki_types::ServerName};
 
-use super::{Socket, socket::BATCH_BYTES};
-use crate::{Cause, config::Tls};
+use super::{Socket, socket::BATCH_BYTES, stream::Session};
+use crate::{Cause, config::Tls, os::unless_blocked};
 
-pub(super) struct Session {
+pub(super) struct TlsSession {
     connection: Box<Connection>,
     /// On its own, rustls would make a system call for every record or less.
     incoming: BufReader<Incoming>,
@@ -21,7 +21,7 @@ impl Read for Incoming {
     }
 }
 
-impl Session {
+impl TlsSession {
     pub fn new(tls: &Tls, socket: &Socket, dialled: Option<&str>) -> io::Result<Self> {
         let connection = match dialled {
             None => ServerConnection::new(tls.server.clone()).map(Connection::from),
@@ -39,12 +39,10 @@ impl Session {
             incoming: BufReader::with_capacity(BATCH_BYTES, Incoming(socket.clone())),
         })
     }
+}
 
-    /// Shows `take` the next plaintext where it lies, and returns how much of it that took.
-    pub fn read_with(
-        &mut self,
-        take: impl FnOnce(&[u8]) -> io::Result<usize>,
-    ) -> io::Result<usize> {
+impl Session for TlsSession {
+    fn read_with(&mut self, take: &mut dyn FnMut(&[u8]) -> io::Result<usize>) -> io::Result<usize> {
         loop {
             let mut reader = self.connection.reader();
             match reader.fill_buf() {
@@ -56,27 +54,28 @@ impl Session {
             }
             let processed = self.connection.process_new_packets();
             // Handshake replies and alerts go out even when the packets were bad.
-            let flushed = self.try_flush();
+            let flushed = unless_blocked(self.flush());
             processed.map_err(|error| Cause::Tls.io_error(format_args!(": {error}")))?;
             flushed?;
         }
     }
 
-    /// Encrypts a batch at most.
-    pub fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         self.flush()?;
         let taken = self.connection.writer().write_vectored(parts)?;
-        self.try_flush().map(|()| taken)
+        unless_blocked(self.flush()).map(|_| taken)
     }
 
-    pub fn flush(&mut self) -> io::Result<()> {
+    fn flush(&mut self) -> io::Result<()> {
         while self.connection.wants_write() {
             self.connection.write_tls(&mut &**self.incoming.get_ref().0)?;
         }
         Ok(())
     }
 
-    fn try_flush(&mut self) -> io::Result<()> {
-        self.flush().or_else(|error| if error.kind() == WouldBlock { Ok(()) } else { Err(error) })
+    /// As RFC 9266 defines it.
+    fn channel_binding(&self) -> io::Result<Vec<u8>> {
+        let label = b"EXPORTER-Channel-Binding";
+        self.connection.export_keying_material(vec![0; 32], label, None).map_err(io::Error::other)
     }
 }

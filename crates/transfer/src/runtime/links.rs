@@ -61,6 +61,8 @@ impl EngineRuntime {
                 id: peer_id,
                 address,
                 transport,
+                leaves_host: link.leaves_host,
+                encrypted: link.encrypted,
                 has_lanes: !lanes.is_empty(),
                 shares_codebook: terms.shares_codebook,
                 caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
@@ -92,7 +94,8 @@ impl EngineRuntime {
         }
         self.mailboxes.wake();
         self.metrics.count_link();
-        log!(self.identity.log, INFO, peer = %address, id = %format_args!("{peer_id:032x}"), %transport, "connected");
+        let encrypted = info.encrypted;
+        log!(self.identity.log, INFO, peer = %address, id = %format_args!("{peer_id:032x}"), %transport, encrypted, "connected");
         Ok(info)
     }
 

@@ -15,6 +15,9 @@ pub(crate) struct PeerInfo {
     pub id: u128,
     pub address: SocketAddr,
     pub transport: Transport,
+    /// Another network namespace counts as another host.
+    pub leaves_host: bool,
+    pub encrypted: bool,
     /// Whether the peer can send over TCP, whatever the transport.
     pub has_lanes: bool,
     pub shares_codebook: bool,

@@ -12,6 +12,9 @@ use crate::{
 
 /// A reason can hold a peer's text, so there may be any number of them.
 const MAX_ANNOUNCEMENTS: usize = 256;
+/// Every one-sided transport opens whole pools.
+const UNTRUSTED: &str =
+    "without a shared secret or TLS, only a process of the same user on loopback may read a pool";
 
 /// One engine's one-sided transports, in order of preference.
 pub(crate) struct Transports {
@@ -67,7 +70,7 @@ impl Negotiator for Transports {
     type Reader = Attached;
 
     fn advertise(&self, path: Path) -> Vec<Advert> {
-        let adverts = self.iter().filter_map(|(name, transport)| {
+        let adverts = self.iter().filter(|_| path.trusted).filter_map(|(name, transport)| {
             Some(Advert { name: name.into(), bytes: transport.advertise(path)? })
         });
         adverts.collect()
@@ -77,7 +80,11 @@ impl Negotiator for Transports {
         let (mut attached, mut obstacles) = (None, Vec::new());
         for (listing, candidate) in &self.opened {
             let advert = adverts.iter().find(|advert| advert.name == listing.name);
-            match candidate.attach(advert.map(|advert| &advert.bytes[..]), peer) {
+            let reader = match peer.path.trusted {
+                true => candidate.attach(advert.map(|advert| &advert.bytes[..]), peer),
+                false => Err(Unavailable::Unsuited(UNTRUSTED)),
+            };
+            match reader {
                 Ok(reader) => {
                     attached = Some(Attached { transport: listing.transport, reader });
                     break;

@@ -46,7 +46,7 @@ fn bad_pools_and_settings() {
     assert_names(start(1000, |_| ()), "which has 1000 bytes");
     assert_names(start(1 << 17, |c| c.threads = 0), "threads must be");
     assert_names(start(1 << 17, |c| c.lease = Duration::MAX), "lease must be");
-    assert_names(start(1 << 17, |c| c.secret = Some(Vec::new())), "secret is empty");
+    assert_names(start(1 << 17, |c| c.secret = Some(vec![7; 15])), "at least 16 bytes");
     assert_names(start(1 << 17, |c| c.listen = "127.0.0.1".into()), "HOST:PORT");
     assert_names(
         start(1 << 17, |c| c.congestion_control = Some("none".into())),

@@ -50,6 +50,7 @@ fn thirty_two_senders_by_thirty_two_receivers() {
     allow_many_descriptors();
     let mut lean = config(Transport::Tcp);
     (lean.threads, lean.connections, lean.lease) = (1, 1, 10 * PATIENCE);
+    lean.secret = Some(vec![7; 16]);
     let side = || {
         Vec::from_iter(
             (0..32)

@@ -11,6 +11,9 @@ use kvferry_transfer::*;
 
 use crate::{relay::Relay, support::*};
 
+const SECRET: Option<&str> = Some("0123456789abcdef");
+const OTHER_SECRET: Option<&str> = Some("0123456789abcdeF");
+
 fn with_secret(secret: Option<&str>) -> Rank {
     let mut config = config(Transport::Tcp);
     config.secret = secret.map(Vec::from);
@@ -89,7 +92,7 @@ fn a_pull_that_races_with_a_withdrawal_lands_nothing_from_after_it() {
 
 #[test]
 fn both_peers_must_hold_the_same_secret() {
-    for (ours, theirs) in [(Some("a"), Some("b")), (None, Some("b")), (Some("a"), None)] {
+    for (ours, theirs) in [(SECRET, OTHER_SECRET), (None, OTHER_SECRET), (SECRET, None)] {
         let sender = with_secret(theirs);
         assert_eq!(
             with_secret(ours).engine.connect(&sender.address()).unwrap_err(),
@@ -97,8 +100,34 @@ fn both_peers_must_hold_the_same_secret() {
         );
         assert!(sender.engine.peers().is_empty());
     }
-    let (sender, receiver) = (with_secret(Some("a")), with_secret(Some("a")));
+    let (sender, receiver) = (with_secret(SECRET), with_secret(SECRET));
     assert_link_works(&sender, &receiver, &receiver.connect(&sender));
+}
+
+#[test]
+fn whoever_relays_the_proof_of_the_secret_can_read_nothing() {
+    let (sender, receiver) = (with_secret(SECRET), with_secret(SECRET));
+    assert!(!receiver.connect(&sender).is_encrypted());
+    let relay = Relay::new(sender.address(), 4);
+    let peer = receiver.engine.connect(&relay.address).unwrap();
+    assert!(peer.is_encrypted());
+    let offer = sender.offer(1, &[0, 1, 2, 3]);
+    fetch(&peer, offer.ticket(), &[3, 2, 1, 0]).unwrap();
+    receiver.assert_holds(1, &[3, 2, 1, 0]);
+    for private in [&sender.snapshot()[..16], &sender.engine.id().to_le_bytes(), b"model"] {
+        let shows = |seen: &[u8]| seen.windows(private.len()).any(|it| it == private);
+        assert!(!relay.taps.iter().any(|tap| shows(&tap.seen.lock().unwrap())));
+    }
+}
+
+#[test]
+fn whoever_relays_the_proof_of_the_secret_can_change_nothing() {
+    let (sender, receiver) = (with_secret(SECRET), with_secret(SECRET));
+    let relay = Relay::new(sender.address(), 4);
+    let peer = receiver.engine.connect(&relay.address).unwrap();
+    relay.taps[1].damage.store(true, SeqCst);
+    let error = fetch(&peer, sender.offer(1, &[0]).ticket(), &[0]).unwrap_err();
+    assert!(error.to_string().contains("changed on the way"), "{error}");
 }
 
 #[test]
@@ -178,6 +207,21 @@ mod tls {
                 .any(|seen| seen == plain))
         );
         assert_link_works(&sender, &receiver, &peer);
+    }
+
+    #[test]
+    fn a_secret_is_asked_for_beside_the_certificate() {
+        let (certificate, key) = identity();
+        let rank = |secret: Option<&str>| {
+            let (mut config, pem) = (config(Transport::Tcp), certificate.as_bytes());
+            config.tls = Some(Tls::from_pem(pem, key.as_bytes(), pem).unwrap());
+            config.secret = secret.map(Vec::from);
+            Rank::with(config, Transport::Tcp, cache(4))
+        };
+        let (sender, receiver) = (rank(SECRET), rank(SECRET));
+        assert_link_works(&sender, &receiver, &receiver.connect(&sender));
+        let error = rank(OTHER_SECRET).engine.connect(&sender.address()).unwrap_err();
+        assert_eq!(error, Error::Unauthorized);
     }
 
     #[test]
