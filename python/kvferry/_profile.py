@@ -71,7 +71,9 @@ def profile(
         "machine": f"{torch.cuda.get_device_name(device)}, " if on_gpu else "",
         "corpus": "a text, first tokens" if isinstance(text, str) else "given token ids",
         "precision": precision,
-        "weights_fingerprint": fingerprint(model.name_or_path),
+        "weights_fingerprint": fingerprint(
+            model.name_or_path, getattr(model.config, "_commit_hash", None)
+        ),
         "prefill_s": seconds,
         "peak_alloc_mib": torch.cuda.max_memory_allocated(device) / _MIB if on_gpu else resident,
         "peak_reserved_mib": torch.cuda.max_memory_reserved(device) / _MIB if on_gpu else resident,

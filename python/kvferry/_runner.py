@@ -71,7 +71,8 @@ class Runner:
                 )
         flops = 2 * weights + len(self._calls) * 2 * PREFILL_TOKENS * heads * head_dim
         name, shape = self._model.name_or_path, (heads, kv_heads, head_dim)
-        return name, fingerprint(name) or "", shape, len(self._calls), flops, positions
+        ours = fingerprint(name, getattr(self._model.config, "_commit_hash", None))
+        return name, ours or "", shape, len(self._calls), flops, positions
 
     def layer(self, number: int) -> tuple[int, float, int | None, list[float], bytes]:
         (call, window), (_, heads, _, head_dim) = self._layers[number], self._calls[0].query.shape

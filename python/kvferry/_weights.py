@@ -6,19 +6,37 @@ from pathlib import Path
 from . import _native
 
 
-def fingerprint(model: str, revision: str | None = None) -> str | None:
-    """For a folder, or a name in the hub's cache. `None` unless it has safetensors files."""
-    from huggingface_hub import try_to_load_from_cache
+def local_folder(name: str, revision: str | None = None, cache: str | None = None) -> Path | None:
+    """A folder as it is, or the snapshot of a name in the hub's cache. It downloads nothing."""
+    from huggingface_hub import snapshot_download
 
+    if name and Path(name).is_dir():
+        return Path(name)
     try:
-        folder = Path(model)
-        if not model or not (folder.is_dir() or folder.is_absolute()):
-            config = try_to_load_from_cache(model, "config.json", revision=revision)
-            if not isinstance(config, str):
-                return None
-            folder = Path(config).parent
-        index = folder / "model.safetensors.index.json"
-        listed = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
-        return _native.fingerprint([folder / name for name in set(listed or ["model.safetensors"])])
-    except (OSError, ValueError, KeyError):
+        return Path(
+            snapshot_download(
+                name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
+            )
+        )
+    except (OSError, ValueError):
         return None
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    """Those that `transformers` and kvferry's own commands read. It may be empty."""
+    for name in "model.safetensors", "pytorch_model.bin":
+        if (index := folder / f"{name}.index.json").exists():
+            listed = json.loads(index.read_bytes())["weight_map"].values()
+            files = [folder / it for it in sorted(set(listed))]
+        else:
+            files = [folder / name]
+        if all(file.exists() for file in files):
+            return files
+    return []
+
+
+def fingerprint(model: str, revision: str | None = None) -> str | None:
+    """For a folder, or a name in the hub's cache. `None` unless its weights are there."""
+    folder = local_folder(model, revision)
+    files = checkpoint_files(folder) if folder else []
+    return _native.fingerprint(files) if files else None

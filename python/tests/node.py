@@ -35,6 +35,9 @@ class Node:
         self.peer = self.engine.connect(address)
         return self.peer.transport
 
+    def needs_checksum(self) -> bool:
+        return self.peer.needs_checksum
+
     def connected(self) -> bool:
         return self.peer.connected
 

@@ -9,6 +9,7 @@ import kvferry
 import pytest
 import torch
 from kvferry import Codebook, Engine, Layout, Pages
+from kvferry._serving.settings import Settings
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = "".join(f"{n * n:x} " for n in range(1300))
@@ -57,6 +58,10 @@ def test_a_model_without_a_native_pass_gets_a_codebook_that_engines_use(
     tokenizer, out = AutoTokenizer.from_pretrained(saved("llama")), tmp_path / "codebook"
     figures = kvferry.calibrate(model, TEXT, out=out, tokenizer=tokenizer)
     assert 0 < figures["mean_kl"] < figures["int4_kl"]
+    # Its weights were in no files, so a connector takes it only on the user's word.
+    with pytest.raises(ValueError, match="names no weights.* model_id"):
+        Settings(codebook=str(out)).check_weights([out])
+    Settings(codebook=str(out), model_id="mine").check_weights([out])
 
     ids = torch.tensor([tokenizer(TEXT[-256:], add_special_tokens=False).input_ids], device=device)
     with torch.no_grad():

@@ -127,11 +127,19 @@ def test_a_black_hole_is_noticed_by_both_sides(remote, hosts, config, nics):
 
 def test_pods_that_share_a_pid_namespace_get_shm_and_can_still_use_a_codec(remote, hosts):
     listener, dialler = pair(remote, hosts, shared=True)
-    assert dialler.connect(NICS[0]) == "shm"
+    assert dialler.connect(NICS[0]) == "shm" and not dialler.needs_checksum()
     before = hosts.bytes_on(0)
     assert_moves(listener, dialler)
     assert hosts.bytes_on(0) < before + 10_000
     assert_moves(listener, dialler, codec="lossless")
+
+
+def test_only_plain_tcp_between_hosts_needs_a_checksum(remote, hosts):
+    _, far = pair(remote, hosts, same_host=False)
+    neighbour = remote(hosts.inside(0))
+    neighbour.start(secret=SECRET, same_host=False)
+    assert far.connect(NICS[0]) == neighbour.connect(NICS[0]) == "tcp"
+    assert far.needs_checksum() and not neighbour.needs_checksum()
 
 
 def test_other_pods_are_told_once_what_would_give_them_shm(remote, hosts, tmp_path):

@@ -1,6 +1,6 @@
 //! From what a user names to a codec.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use kvferry_results::{Content, Document, ReadError};
 use kvferry_transfer::{Codec, Guide, HeadDemand, UnknownCodec};
@@ -17,6 +17,8 @@ pub enum CodecError {
     CodebookPairing,
     #[error(transparent)]
     Read(#[from] ReadError),
+    #[error(transparent)]
+    Weights(#[from] kvferry_model::Error),
     #[error("{0} is no attention profile with `by_head`; make one with `kvferry profile`")]
     NoHeads(String),
     #[error(
@@ -61,10 +63,10 @@ impl NamedCodec {
     }
 
     /// Refuses a profile of other weights than these. Returns a warning if it names none.
-    pub fn check_weights(&self, ours: &str) -> Result<Option<&'static str>, CodecError> {
+    pub fn check_weights(&self, files: &[PathBuf]) -> Result<Option<&'static str>, CodecError> {
         let unnamed = "the profile does not name its weights, so it may be another model's; profile this one again";
         match (&self.codec, &self.weights) {
-            (_, Some(theirs)) => check_weights("profile", theirs, ours).map(|()| None),
+            (_, Some(theirs)) => check_weights("profile", theirs, files).map(|()| None),
             (Codec::Guided(_), None) => Ok(Some(unnamed)),
             _ => Ok(None),
         }
@@ -72,13 +74,14 @@ impl NamedCodec {
 }
 
 /// Compares the fingerprint in a kind of file with the model's.
-pub fn check_weights(file: &'static str, theirs: &str, ours: &str) -> Result<(), CodecError> {
+pub fn check_weights(
+    file: &'static str,
+    theirs: &str,
+    files: &[PathBuf],
+) -> Result<(), CodecError> {
+    let ours = kvferry_model::fingerprint_like(theirs, files)?;
     if theirs == ours {
         return Ok(());
     }
-    Err(CodecError::OtherWeights {
-        file,
-        theirs: theirs.escape_debug().to_string(),
-        ours: ours.into(),
-    })
+    Err(CodecError::OtherWeights { file, theirs: theirs.escape_debug().to_string(), ours })
 }

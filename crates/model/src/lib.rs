@@ -22,7 +22,7 @@ mod source;
 mod text;
 
 pub use blocks::Head;
-pub use checkpoint::fingerprint;
+pub use checkpoint::{fingerprint, fingerprint_like};
 pub use config::{Cache, CacheDtype, CellContent, Config, LayerKind, Part, Span};
 pub use decoder::Decoder;
 pub use error::{Error, Result};

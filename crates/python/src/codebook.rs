@@ -29,6 +29,7 @@ impl Codebook {
 }
 
 #[pyfunction]
-pub(crate) fn fingerprint(py: Python<'_>, files: Vec<PathBuf>) -> PyResult<String> {
-    py.detach(|| kvferry_model::fingerprint(&files)).map_err(invalid)
+#[pyo3(signature = (files, like = ""))]
+pub(crate) fn fingerprint(py: Python<'_>, files: Vec<PathBuf>, like: &str) -> PyResult<String> {
+    py.detach(|| kvferry_model::fingerprint_like(like, &files)).map_err(invalid)
 }

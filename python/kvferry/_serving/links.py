@@ -27,6 +27,9 @@ class Sources:
             for link, readers in self._links
         ]
 
+    def need_checksum(self) -> bool:
+        return any(link.result().needs_checksum for link, _ in self._links)
+
     def transport(self) -> str:
         return self._links[0][0].result().transport
 

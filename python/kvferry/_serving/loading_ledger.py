@@ -42,7 +42,7 @@ class LoadingLedger:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._loads
 
-    def _voucher(self, params: dict[str, Any]) -> Voucher | None:
+    def voucher(self, params: dict[str, Any]) -> Voucher | None:
         try:
             voucher = Voucher.from_params(params, self._settings)
             paging = voucher.paging
@@ -54,32 +54,38 @@ class LoadingLedger:
             return None
         return voucher
 
-    def admit(self, request: Request, workers: int, orders: Orders) -> None:
+    def admit(self, request: Request, voucher: Voucher, workers: int, orders: Orders) -> None:
         """A claim is made at once, which keeps the lease alive while the request is queued."""
-        if not (voucher := self._voucher(request.params)):
-            return
         single, first = voucher.single, request.member == Member()
-        if single and first and not voucher.sampled:
-            fits = (
-                single.tokens <= request.tokens and request.digest(single.tokens) == single.digest
+        if single and request.member.sample and not voucher.sampled:
+            return  # The router asked prefill for one sample only.
+        single = single if first and not voucher.sampled else None
+        if not (single or request.tokens):
+            return
+        ours = request.inputs(min(single.tokens, request.tokens) if single else request.tokens)
+        if request.lacks_media and voucher.inputs:
+            ours = ours._replace(media=voucher.inputs.media)
+        # An answer describes only its first prompt.
+        theirs = voucher.inputs if first and voucher.inputs else ours
+        if differing := " and ".join(ours.differences(theirs)):
+            self._logger.warning(
+                "The offered cache is not this prompt's: they differ in %s", differing
             )
-            if not fits:
-                self._logger.warning("The offered cache is not this prompt's; computing it instead")
-            whole = Part(0, single.tokens, tuple(self._groups), early=False)
-            self._loads[request.id] = _Load(voucher, [whole] if fits else [])
+        if single:
+            load = _Load(voucher, [Part(0, single.tokens, tuple(self._groups), early=False)])
             orders.claims[request.id] = voucher.workers, single.ticket
-        elif request.tokens:
-            if single and request.member.sample and not voucher.sampled:
-                return  # The router asked prefill for one sample only.
-            parts = voucher.paging.parts(request.tokens, self._groups)
-            digest = request.digest(request.tokens)
-            stream = Stream.of(voucher.family, request.member, digest, len(parts))
-            self._loads[request.id] = _Load(voucher, parts, searching=workers)
+        else:
+            load = _Load(voucher, voucher.paging.parts(request.tokens, self._groups), workers)
+            stream = Stream.of(voucher.family, request.member, theirs, len(load.parts))
             orders.claims[request.id] = voucher.workers, stream
+        # A cache of no use is claimed too, since giving the claim up frees its pages.
+        if differing or load.parts[-1].end > request.tokens:
+            load.parts = []
+        self._loads[request.id] = load
 
     def refuse(self, request_id: str, params: dict[str, Any], orders: Orders) -> None:
         """Frees the prefill server's pages for an HTTP request that this server has refused."""
-        if not (voucher := self._voucher(params)):
+        if not (voucher := self.voucher(params)):
             return
         if voucher.single:
             orders.claims[request_id] = voucher.workers, voucher.single.ticket

@@ -124,7 +124,9 @@ class Receiver:
                 claims,
                 pages,
                 codec=self._codec,
-                checksum=settings.checksum,
+                checksum=sources.need_checksum()
+                if settings.checksum is None
+                else settings.checksum,
                 timeout=settings.timeout_s,
                 prompt_tokens=prompt_tokens,
             )

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from .streams import Member
+from .streams import Inputs, Member
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,7 @@ class Request:
     sampled: bool
     # How many of its prompt's tokens can be handed over.
     tokens: int
-    # Of all that decides the cache of this many of them.
-    digest: Callable[[int], str]
-    params: dict[str, Any]
+    # Those of this many of them.
+    inputs: Callable[[int], Inputs]
+    # Whether it holds only placeholders for media that the prefill server was given.
+    lacks_media: bool = False

@@ -43,7 +43,9 @@ class Sender:
         lease_s: float,
         threads: Executor,
         logger: Logger,
+        hears_of_preemptions_late: bool,
     ) -> None:
+        self._hears_late = hears_of_preemptions_late
         self._engine, self._pages, self._threads, self._logger = engine, pages, threads, logger
         self._requests: dict[str, _Outgoing] = {}
         self._refusals: dict[str, Offer] = {}
@@ -58,12 +60,17 @@ class Sender:
         self.expired = 0
 
     def withdraw_preempted(self, orders: Orders) -> None:
-        """Call this before anything may write to the pages of preempted requests."""
+        """Call this before anything may write to the pages of preempted requests.
+
+        Where a framework clears them first, a part that has left may have been read after that. So
+        the stream is closed, and its load fails for want of the part that leaves last.
+        """
         for request_id in orders.preempted:
             outgoing = self._requests.get(request_id)
             offers = outgoing.offers.items() if outgoing else ()
             parts = [offer for name, offer in offers if isinstance(name, int)]
-            if outgoing and not all(offer.wait(0) for offer in parts):
+            spoilt = self._hears_late and outgoing and 0 in outgoing.made
+            if outgoing and (spoilt or not all(offer.wait(0) for offer in parts)):
                 self._close(outgoing)
                 for offer in parts:
                     offer.wait()  # A withdrawal needs no peer, and takes a slice's time.

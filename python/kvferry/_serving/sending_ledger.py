@@ -9,7 +9,7 @@ from .blocks import BlockTable, Group, blocks_of
 from .messages import OfferOrder, Orders
 from .requests import Request
 from .settings import Settings
-from .streams import LONG_PART_TOKENS, PART_TOKENS, Member, Paging, Part, Stream, family_key
+from .streams import LONG_PART_TOKENS, PART_TOKENS, Inputs, Member, Paging, Part, Stream, family_key
 from .vouchers import SingleOffer, Voucher
 from .workers import Workers
 
@@ -19,6 +19,7 @@ REMEMBERED_FAMILIES = 4096
 @dataclass
 class _Sending:
     request: Request
+    inputs: Inputs
     family: str
     stream: Stream | None
     parts: list[Part]
@@ -56,11 +57,11 @@ class SendingLedger:
         """An answer has room for one ticket, so all but a lone first prompt need a stream."""
         family, stream = self._key_for(request), None
         parts = self._paging.parts(request.tokens, self._groups)
+        inputs = request.inputs(request.tokens)
         if self._settings.stream or request.sampled or request.member != Member():
-            digest = request.digest(request.tokens)
-            stream = Stream.of(family, request.member, digest, len(parts))
+            stream = Stream.of(family, request.member, inputs, len(parts))
             orders.streams[request.id] = stream
-        self._requests[request.id] = _Sending(request, family, stream, parts)
+        self._requests[request.id] = _Sending(request, inputs, family, stream, parts)
 
     def _key_for(self, request: Request) -> str:
         """A client may use one id twice. The second use gets a key that only its answer tells."""
@@ -126,5 +127,7 @@ class SendingLedger:
         if not self._settings.stream:
             ticket = stream.ticket(0) if stream else ticket
             assert ticket
-            single = SingleOffer(ticket, request.tokens, request.digest(request.tokens))
-        return True, Voucher(workers, single, sending.family, self._paging, request.sampled)
+            single = SingleOffer(ticket, request.tokens)
+        return True, Voucher(
+            workers, single, sending.family, self._paging, sending.inputs, request.sampled
+        )

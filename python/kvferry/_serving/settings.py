@@ -7,13 +7,14 @@ import socket
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from logging import Logger
 from pathlib import Path
 from typing import Any
 
 from .. import Codebook, Codec, Engine, Layout, Pool, TorchTransforms
+from .._native import fingerprint
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
+MIN_SECRET_BYTES = 16
 LOOPBACK = ("127.0.0.0/8", "::1")
 LEAST = {"lease_s": 0.01, "timeout_s": 0.001, "announce_s": 0.01, "peer_timeout_s": 0.1}
 # A streamed request is dozens of offers.
@@ -35,7 +36,8 @@ class Settings:
     profile: str = ""
     codebook: str = ""
     transforms: str = "auto"
-    checksum: bool = False
+    # By default where TCP's own checksum is all that guards a load.
+    checksum: bool | None = None
     same_host: bool = True
     ucx: str = "auto"
     threads: int = 0
@@ -54,14 +56,21 @@ class Settings:
         for name, value in given.items():
             if name not in kinds:
                 raise ValueError(f"kvferry has no setting {name!r}; it has {', '.join(kinds)}")
-            if type(value) not in ((int, float) if kinds[name] is float else (kinds[name],)):
-                raise ValueError(f"kvferry's {name} must be a {kinds[name].__name__}: {value!r}")
+            allowed = (float, int) if kinds[name] is float else typing.get_args(kinds[name])
+            allowed = allowed or (kinds[name],)
+            if type(value) not in allowed:
+                raise ValueError(f"kvferry's {name} must be a {allowed[0].__name__}: {value!r}")
         settings = cls(**given)
         for name, least in LEAST.items():
             if not getattr(settings, name) >= least:
                 raise ValueError(f"kvferry's {name} must be at least {least}")
         if not (0 <= settings.port < 65536 and 0 <= settings.threads <= 64):
             raise ValueError("kvferry's port must be 0 to 65535, and its threads 0 to 64")
+        if settings.secret and len(os.fsencode(settings.secret)) < MIN_SECRET_BYTES:
+            raise ValueError(
+                f"{SECRET_VARIABLE} must have at least {MIN_SECRET_BYTES} bytes; make one with "
+                "`openssl rand -hex 32`"
+            )
         if settings.ucx not in ("auto", "never", "always"):
             raise ValueError("kvferry's ucx must be auto, never or always")
         if settings.transforms not in ("auto", "torch", "native"):
@@ -80,7 +89,7 @@ class Settings:
         if self.codebook:
             Codebook(self.codebook)
         self.tls()
-        self.may_dial("127.0.0.1")
+        self.may_dial("127.0.0.1", proved=False)
         if self.timings_file:
             open(self.timings_file, "a").close()
         try:
@@ -149,17 +158,21 @@ class Settings:
     def _codebook(self) -> Codebook | None:
         return Codebook(self.codebook) if self.codebook else None
 
-    def check_weights(self, ours: str | None, logger: Logger) -> None:
-        """Refuses a profile or a codebook of other weights than those with this fingerprint."""
+    def check_weights(self, files: list[Path]) -> None:
+        """Refuses a profile or a codebook that is not known to be of the weights in these files."""
         for kind, made in ("profile", self.make_codec()), ("codebook", self._codebook):
             if not (made and (path := getattr(self, kind))):
                 continue
-            if not (ours and made.weights):
-                logger.warning("kvferry cannot tell whether the %s %s is this model's", kind, path)
-            elif made.weights != ours:
+            if made.weights and files:
+                if (ours := fingerprint(files, like=made.weights)) != made.weights:
+                    raise ValueError(
+                        f"kvferry's {kind} {path} is for other weights ({made.weights}) than this "
+                        f"model's ({ours}); make one for this model"
+                    )
+            elif not self.model_id:
                 raise ValueError(
-                    f"kvferry's {kind} {path} is for other weights ({made.weights}) than this "
-                    f"model's ({ours}); make one for this model"
+                    f"kvferry's {kind} {path} names no weights; make it again from this model's "
+                    "files, or set model_id on both servers to take it as it is"
                 )
 
     def make_codec(self) -> Codec:
@@ -174,8 +187,13 @@ class Settings:
     def guarded(self) -> bool:
         return bool(self.secret or self.tls_cert or self.allow_unauthenticated)
 
-    def may_dial(self, host: str) -> bool:
-        """Whether a request may send this server there for its pages."""
-        networks = self.prefill_networks or (("0.0.0.0/0", "::/0") if self.guarded else LOOPBACK)
-        parsed = [ipaddress.ip_network(network, strict=False) for network in networks]
-        return any(ipaddress.ip_address(host) in network for network in parsed)
+    def may_dial(self, host: str, proved: bool) -> bool:
+        """Whether a request may send this server there for its pages.
+
+        `proved` says that a server which holds the secret has named the address.
+        """
+        address = ipaddress.ip_address(host)
+        if self.secret and not self.prefill_networks:
+            return proved
+        networks = [ipaddress.ip_network(it, False) for it in self.prefill_networks or LOOPBACK]
+        return any(address in network for network in networks)

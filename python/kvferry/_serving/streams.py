@@ -7,6 +7,7 @@ One HTTP request is a *family*: a member for each of its prompts and samples. A 
 import hmac
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # A part leaves when its last token is computed, so short ones leave sooner. Each costs an offer.
 PART_TOKENS = 128
@@ -20,18 +21,18 @@ ANNOUNCED, STARTED, COMPUTED = "announced", "started", "computed"
 WANTED = "wanted"
 
 
-def _derive(key: str, *words: object) -> str:
+def derive(key: str, *words: object) -> str:
     return hmac.digest(key.encode(), repr(words).encode(), "sha256").hex()[:32]
 
 
 def family_key(request_id: str, secret: str | None) -> str:
     """Where there is a secret, knowing a request's id gives no ticket."""
-    return _derive(secret or "", "family", request_id)
+    return derive(secret or "", "family", request_id)
 
 
 def refusal_ticket(family: str) -> str:
     """Pulling it says that the decode server has refused the whole family."""
-    return _derive(family, "refused")
+    return derive(family, "refused")
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,20 @@ class Member:
 
     sample: int = 0
     prompt: int = 0
+
+
+class Inputs(NamedTuple):
+    """Digests of all that decides a prompt's cache, beside the model. What it lacks is empty."""
+
+    # Its tokens, embeddings and cache salt.
+    prompt: str
+    adapter: str = ""
+    # Its images, videos and sounds.
+    media: str = ""
+
+    def differences(self, other: "Inputs") -> list[str]:
+        names = zip(self._fields, self, other, strict=True)
+        return [name for name, ours, theirs in names if ours != theirs]
 
 
 @dataclass(frozen=True)
@@ -80,11 +95,11 @@ class Stream:
     parts: int
 
     @classmethod
-    def of(cls, family: str, member: Member, digest: str, parts: int) -> "Stream":
+    def of(cls, family: str, member: Member, inputs: Inputs, parts: int) -> "Stream":
         """Another prompt has other tickets, so it can neither read nor end this stream."""
-        key = _derive(family, member.sample, member.prompt, digest)
+        key = derive(family, member.sample, member.prompt, *inputs)
         return cls(key, refusal_ticket(family), parts)
 
     def ticket(self, name: int | str) -> str:
         """That of a part, or of a signal."""
-        return _derive(self.key, name)
+        return derive(self.key, name)

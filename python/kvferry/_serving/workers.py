@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .settings import Settings
-
 MOST_WORKERS = 256
 _HEX_128 = re.compile("[0-9a-f]{32}")
 
@@ -49,21 +47,19 @@ def workers_to_json(workers: Workers) -> list[Any]:
     return [[[it.host, it.port, it.engine] for it in stage] for stage in workers]
 
 
-def workers_from_json(stages: Any, settings: Settings) -> Workers:
+def workers_from_json(stages: Any) -> Workers:
     if not (
         isinstance(stages, list)
         and all(isinstance(stage, list) and stage for stage in stages)
         and 0 < sum(map(len, stages)) <= MOST_WORKERS
     ):
         raise ValueError("their list of workers is malformed")
-    return tuple(tuple(_address(it, settings) for it in stage) for stage in stages)
+    return tuple(tuple(_address(it) for it in stage) for stage in stages)
 
 
-def _address(entry: Any, settings: Settings) -> Address:
+def _address(entry: Any) -> Address:
     match entry:
         case [str(host), port, engine] if len(host) < 64:
-            if not settings.may_dial(host):
-                raise ValueError(f"{host} is outside prefill_networks, or no secret is set")
             return Address(host, whole(port, range(1, 65536)), hex_128(engine))
     raise ValueError("a worker's address is malformed")
 

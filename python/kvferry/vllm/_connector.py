@@ -88,6 +88,10 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
 
     # In the scheduler's process.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._scheduler.bind(kv_cache_manager)
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Any]) -> None:
         self._scheduler.learn_workers({place: it.address for place, it in metadata.items()})
 
@@ -97,7 +101,7 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        if (loadable := self._scheduler.loadable_tokens(request)) is None:
+        if (loadable := self._scheduler.loadable_tokens(request, num_computed_tokens)) is None:
             return None, False
         missing = loadable - num_computed_tokens
         return max(missing, 0), missing > 0

@@ -1,20 +1,20 @@
 """All that the connector takes from vLLM beyond its connector interface, and what differs between
 the versions."""
 
-import array
-import hashlib
 import re
+import secrets
+import sys
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
+import vllm
+from packaging.version import Version
 
-from .._serving.blocks import Group
 from .._serving.streams import Member
 
-TESTED_VERSIONS = ("0.33.", "0.35.")
-# By the name of a group's spec in 0.33, and of its manager since.
-_APPEND_ONLY = ("FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager")
+TESTED_VERSIONS = ("0.33.", "0.36.")
 # A sample's number, the API's prefix, the router's id, and for completions the prompt's number.
 _ID = re.compile(r"(?:(\d{1,9})_)?(?:cmpl-(.*)-(\d{1,9})|(?:chatcmpl-)?(.*))", re.DOTALL)
 _RANDOM_SUFFIX = re.compile(r"-[0-9a-f]{8}\Z")
@@ -32,19 +32,6 @@ def place_in_family(request_id: str) -> tuple[str, Member, bool]:
     assert parts
     sample, completion, prompt, other = parts.groups()
     return completion or other or "", Member(int(sample or 0), int(prompt or 0)), sample is not None
-
-
-def prompt_digest(request: Any, tokens: int) -> str:
-    """Covers all that vLLM's own block hashes do."""
-    digest = hashlib.sha256(array.array("q", request.prompt_token_ids[:tokens]))
-    digest.update((request.lora_request.lora_name if request.lora_request else "").encode())
-    media = [(it.identifier, it.mm_position.offset) for it in request.mm_features]
-    if media or request.cache_salt:
-        digest.update(ascii((media, request.cache_salt)).encode())
-    if request.prompt_embeds is not None:
-        embeddings = request.prompt_embeds[:tokens].contiguous()
-        digest.update(embeddings.view(torch.uint8).numpy())
-    return digest.hexdigest()[:32]
 
 
 def reads_no_cache(request: Any) -> bool:
@@ -78,30 +65,67 @@ def cpu_packing(cache: Any, head_size: int) -> str:
     return str(_get_attn_isa(cache.dtype, cache.shape[2], head_size))
 
 
-def specs_of(group: Any) -> dict[str, Any]:
-    """By layer. A pipeline stage has only its own."""
-    if hasattr(group, "manager_config"):
-        return dict(group.kv_cache_specs)
-    own = getattr(group.kv_cache_spec, "kv_cache_specs", {})
-    return {name: own.get(name, group.kv_cache_spec) for name in group.layer_names}
+def modelscope_folder(model: Any) -> str:
+    """The model's name, unless ModelScope stands in for the hub."""
+    from vllm.model_executor.model_loader.weight_utils import maybe_download_from_modelscope
+
+    return str(maybe_download_from_modelscope(model.model, model.revision) or model.model)
 
 
-def describe(group: Any) -> Group:
-    if hasattr(group, "manager_config"):
-        kind, block_size = group.manager_config.manager_cls.__name__, group.block_size
-        limits = group.manager_config.params
-    else:
-        common = group.kv_cache_spec
-        limits = next(iter(getattr(common, "kv_cache_specs", {}).values()), common)
-        kind, block_size = type(limits).__name__, common.block_size
-    if kind.startswith("CircularBuffer"):
-        raise ValueError("kvferry cannot move this model's ring caches, so answers would be wrong")
-    append_only = kind in _APPEND_ONLY
-    window = None if append_only else getattr(limits, "sliding_window", None)
-    return Group(
-        block_size,
-        append_only,
-        window and window + getattr(limits, "extra_retained_tokens", 0),
-        getattr(limits, "num_speculative_blocks", None),
-        None if append_only else getattr(limits, "attention_chunk_size", None),
+def loaded_files(folder: Path, load_config: Any) -> list[Path]:
+    """The files that vLLM's loader picks in a local folder."""
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    try:
+        found = DefaultModelLoader(load_config)._prepare_weights(
+            str(folder), None, None, True, None
+        )
+    except RuntimeError:
+        return []
+    return sorted(map(Path, found[1]))
+
+
+def clears_pages_before_telling_of_preemption(kv_cache_config: Any) -> bool:
+    older = Version(vllm.__version__).release < (0, 36)
+    return older and bool(kv_cache_config.needs_kv_cache_zeroing)
+
+
+def requests_to_fail() -> set[str]:
+    """The calling scheduler ends each request in this set with an error, after its next step."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        found = getattr(frame.f_locals.get("self"), "encoder_cache_mismatch_reqs", None)
+        if isinstance(found, set):
+            return found
+        frame = frame.f_back
+    raise ValueError(
+        f"kvferry cannot fail a request on vLLM {vllm.__version__}; use a tested version"
     )
+
+
+def let_connector_hold_back(request: Any) -> None:
+    """vLLM overrules the connector on a request whose load has failed, or that reads no cache."""
+    request.has_failed_kv_load = request.skip_reading_prefix_cache = False
+    request.prefix_cache_hit_limit = None
+
+
+def keep_from_prefix_cache(manager: Any, request_id: str, group: int, blocks: int) -> None:
+    """Counts a request's first blocks as cached already, so that they never get a hash."""
+    counts = manager.coordinator.single_type_managers[group].num_cached_block
+    counts[request_id] = max(counts.get(request_id, 0), blocks)
+
+
+def share_no_prefix(request: Any) -> None:
+    request.cache_salt = secrets.token_hex(16)
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def can_place_tokens_after_media(request: Any, vllm_config: Any) -> bool:
+    """Under M-RoPE, positions follow from the media's shapes, or from a shift that prefill names."""
+    if request.mm_features or not vllm_config.model_config.uses_mrope:
+        return True
+    applies = (
+        hasattr(request, "mrope_position_delta") and vllm_config.kv_transfer_config.is_kv_consumer
+    )
+    return applies and type(request.kv_transfer_params.get("mrope_position_delta")) in (int, float)

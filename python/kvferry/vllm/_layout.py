@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.models.utils import extract_layer_index
-from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from .. import Layout, Pages, Region
 from .._serving.blocks import Blocks
 from .._serving.workers import Place
-from . import _internals
+from . import _internals, _specs
 
 _CONTENT_SUFFIXES = {torch.bfloat16: "", torch.float16: "_f16", torch.float32: "_f32"}
 
@@ -45,13 +45,11 @@ class CacheMap:
         self._cut_by_token: list[tuple[int, Any]] = []
         self._attention_layers: dict[str, int] = {}
         for group in kv_cache_config.transfer_group_ids:
-            for name, spec in _internals.specs_of(kv_cache_config.kv_cache_groups[group]).items():
+            for name, spec in _specs.specs_of(kv_cache_config.kv_cache_groups[group]).items():
                 if isinstance(spec, MambaSpec):
                     self._add_state(group, name, spec, caches[name])
-                elif isinstance(spec, AttentionSpec):
-                    self._add_attention(group, name, spec, caches[name])
                 else:
-                    raise TypeError(f"kvferry cannot move the {type(spec).__name__} of {name}")
+                    self._add_attention(group, name, spec, caches[name])
         self._caches_in_layer = Counter(self._attention_layers.values())
 
     def layout(self, model: str) -> Layout:
@@ -83,7 +81,7 @@ class CacheMap:
         """vLLM does not zero blocks that will be loaded, and their tails may hold stale state."""
         lasts = {group: ids[-1] for part in parts for group, (_, ids) in part.groups.items()}
         for group, cache in self._cut_by_token if self._needs_zeros else ():
-            if group in lasts:
+            if group in lasts and self._paging[group].by_token:
                 split = self._paging[group].pages_per_block
                 cache[lasts[group] * split : (lasts[group] + 1) * split].zero_()
 
@@ -113,7 +111,7 @@ class CacheMap:
         if step != cache.element_size():
             raise ValueError(f"kvferry cannot move {name}: a token's values are not adjacent")
         latent = isinstance(spec, MLAAttentionSpec) or "MLA" in type(spec).__name__
-        plain = spec.tokens_per_state == 1 and spec.state_content_bytes is None
+        plain = _specs.has_a_row_for_each_token(name, spec)
         # Other back ends report this same shape, but order a page's values in ways of their own.
         by_token = plain and self._holds_tokens_in_order()
         dtype = str(cache.dtype).removeprefix("torch.")
@@ -123,11 +121,12 @@ class CacheMap:
         if cache.element_size() == 1:
             # Every 8-bit format is stored as bytes.
             self._formats.add("fp8_e4m3" if self._cache_dtype == "fp8" else self._cache_dtype)
-        if spec.kv_quant_mode.is_nvfp4:
-            # Its axis of heads holds all keys and then all values, so it cannot be split by head.
-            self._formats.add(f"NVFP4 at tensor-parallel degree {self._degree}")
+        if not (latent or _specs.splits_by_head(spec)):
+            self._formats.add(f"{spec.kv_quant_mode.name} at tensor-parallel degree {self._degree}")
         self._attention_layers[name] = self._layer_of(name)
-        self._paging[group] = _Paging(pages // self._blocks, tokens, by_token)
+        # A group's layers share one list of pages, so one that must move whole decides for all.
+        others = self._paging[group].by_token if group in self._paging else True
+        self._paging[group] = _Paging(pages // self._blocks, tokens, by_token and others)
         if by_token:
             self._cut_by_token.append((group, cache))
 

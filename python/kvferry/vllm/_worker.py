@@ -1,6 +1,5 @@
 """The connector's half in each of vLLM's workers: one engine, its offers and its loads."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +15,8 @@ from .._serving.receiver import Receiver
 from .._serving.sender import Sender
 from .._serving.settings import Settings
 from .._serving.workers import Address, Place
-from .._weights import fingerprint
+from . import _internals
+from ._identity import identity
 from ._layout import CacheMap
 from ._metrics import Stats
 
@@ -33,10 +33,7 @@ class Worker:
         rank, degree = get_tensor_model_parallel_rank(), parallel.tensor_parallel_size
         place = Place(rank, degree, parallel.pipeline_parallel_size)
         self._map = CacheMap(vllm_config, kv_cache_config, caches, place)
-        model = vllm_config.model_config
-        weights = fingerprint(model.model, model.revision)
-        settings.check_weights(weights, logger)
-        layout = self._map.layout(_model_name(model.model, weights, settings))
+        layout = self._map.layout(identity(vllm_config, settings))
         layout.check_codec(codec)
         # Each microbatch passes through every layer, so one pass does not make a layer final.
         self._by_layer = not parallel.use_ubatching
@@ -53,7 +50,8 @@ class Worker:
         self._connecting = ThreadPoolExecutor(CONNECTING_THREADS, "kvferry-connect")
         self._marking = ThreadPoolExecutor(1, "kvferry-mark")
         links = Links(engine, place, self._connecting, logger)
-        self.sender = Sender(engine, self._map.pages, settings.lease_s, self._marking, logger)
+        late = _internals.clears_pages_before_telling_of_preemption(kv_cache_config)
+        self.sender = Sender(engine, self._map.pages, settings.lease_s, self._marking, logger, late)
         self._receiver = Receiver(links, self._map.pages, settings, logger)
         self._reports, self._stats = Reports(), Stats()
         self._idle = True
@@ -119,9 +117,3 @@ class Worker:
         for threads in self._connecting, self._marking:
             threads.shutdown(wait=False, cancel_futures=True)
         self._engine.close()
-
-
-def _model_name(model: str, weights: str | None, settings: Settings) -> str:
-    """What a peer's model must be called."""
-    name = os.path.basename(model.rstrip("/"))
-    return settings.model_id or (f"the weights {weights}" if weights else name)

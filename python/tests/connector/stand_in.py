@@ -6,8 +6,10 @@ a later step reads any other.
 """
 
 import itertools
+import time
+import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,6 +32,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK, WINDOW = 16, 40
+ASK = {"do_remote_decode": True}
 _suffixes = itertools.count()
 
 
@@ -132,13 +135,20 @@ class StandIn:
         # By request: how many prompt tokens it has computed, and its answer's parameters.
         self.computed: dict[str, int] = {}
         self.answers: dict[str, Any] = {}
+        self.failed: set[str] = set()
+        self.loaded_tokens = 0
 
     def add(
         self, id: str, tokens: Sequence[int], params: Any, new_tokens: int = 1, **more: Any
     ) -> str:
         id = f"chatcmpl-{id}-{next(_suffixes):08x}"
         extra = {"kv_transfer_params": params}
-        sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, extra_args=extra)
+        sampling = SamplingParams(
+            max_tokens=new_tokens,
+            ignore_eos=True,
+            extra_args=extra,
+            prompt_logprobs=more.pop("prompt_logprobs", None),
+        )
         self.scheduler.add_request(
             Request(id, list(tokens), sampling, None, block_hasher=self._hasher, **more)
         )
@@ -150,6 +160,10 @@ class StandIn:
 
     def step(self) -> None:
         output = self.scheduler.schedule()
+        for parts in output.kv_connector_metadata.orders.loads.values():
+            self.loaded_tokens += sum(
+                it.tokens - min(it.starts.values(), default=it.tokens) for it in parts.values()
+            )
         self.worker.handle_preemptions(output.kv_connector_metadata)
         self.worker.bind_connector_metadata(output.kv_connector_metadata)
         batch = {self.scheduler.requests[id]: n for id, n in output.num_scheduled_tokens.items()}
@@ -175,7 +189,8 @@ class StandIn:
             **fields if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__ else {},
         )
         for outputs in self.scheduler.update_from_output(output, ran).values():
-            ended = (it for it in outputs.outputs if it.finished)
+            ended = [it for it in outputs.outputs if it.finished]
+            self.failed |= {it.request_id for it in ended if str(it.finish_reason) == "error"}
             self.answers |= {it.request_id: it.kv_transfer_params for it in ended}
 
     def _compute(self, request: Any, count: int, group: int, layer: int) -> None:
@@ -197,3 +212,38 @@ class StandIn:
         )
         assert cache[blocks[:old], 0, slots[:old], 0].equal(values[first:start]), "a wrong cache"
         cache[blocks[old:], 0, slots[old:], 0] = values[start:]
+
+
+def run(servers: Sequence[StandIn], until: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 60
+    while not until():
+        assert time.monotonic() < deadline, "it never happened"
+        for server in servers:
+            server.step()
+
+
+def settle(*servers: StandIn) -> None:
+    run(servers, lambda: not any(server.holds_pages() for server in servers))
+
+
+def pair(
+    model: Path,
+    kinds: Sequence[str] = ("full",),
+    stream: bool = True,
+    blocks: int = 200,
+    decode_block: int = BLOCK,
+) -> tuple[StandIn, StandIn]:
+    settings = {"stream": stream, "lease_s": 600}
+    prefill = StandIn(model, kinds, settings, blocks)
+    return prefill, StandIn(model, kinds, settings, block=decode_block)
+
+
+def one_after_the_other(
+    prefill: StandIn, decode: StandIn, tokens: Sequence[int], first: Any = None, second: Any = None
+) -> tuple[int, Any]:
+    asked = prefill.add(uuid.uuid4().hex, tokens, ASK, **first or {})
+    run([prefill], lambda: asked in prefill.answers)
+    params = prefill.answers[asked]
+    loaded = decode.add(uuid.uuid4().hex, tokens, params, 3, **second or {})
+    settle(prefill, decode)
+    return decode.computed[loaded], params

@@ -1,13 +1,12 @@
 """The calibrated codec, streamed behind the real router, on a small generated model."""
 
-import logging
 import subprocess
 import sys
 import uuid
 
 import pytest
 from kvferry._serving.settings import Settings
-from kvferry._weights import fingerprint
+from kvferry._weights import checkpoint_files
 from servers import assert_no_page_is_held, assert_same_output, prompt, router, running, vllm
 
 FLAGS = "--dtype float32 --max-model-len 2000 --max-num-batched-tokens 200"
@@ -47,15 +46,13 @@ def test_answers_stay_close_across_degrees_chunks_and_prefix_hits(sides, calibra
         assert_no_page_is_held(prefill, decode)
 
 
-def test_a_missing_damaged_or_foreign_codebook_stops_the_server(calibrated, saved, caplog):
-    (model, settings), logger = calibrated, logging.getLogger(__name__)
+def test_a_missing_damaged_or_foreign_codebook_stops_the_server(calibrated, saved):
+    model, settings = calibrated
     for codebook, cause in ("", "needs a codebook"), (__file__, "it is damaged"):
         with pytest.raises(ValueError, match=cause):
             Settings.of(settings | {"codebook": codebook})
-    Settings.of(settings).check_weights(fingerprint(str(model)), logger)
-    other = fingerprint(str(saved("llama", initializer_range=0.05)))
+    Settings.of(settings).check_weights(checkpoint_files(model))
     with pytest.raises(ValueError, match="is for other weights"):
-        Settings.of(settings).check_weights(other, logger)
-    assert not caplog.text
-    Settings.of(settings).check_weights(None, logger)
-    assert "cannot tell whether the codebook" in caplog.text
+        Settings.of(settings).check_weights(
+            checkpoint_files(saved("llama", initializer_range=0.05))
+        )

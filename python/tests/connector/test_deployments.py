@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import quote
 
-import pytest
 from servers import (
     RECORDING,
     assert_every_byte_arrived,

@@ -1,62 +1,25 @@
 """The connector under vLLM's real scheduler, step by step. CI runs this on the newest vLLM too."""
 
 import random
-import time
 import uuid
-from types import SimpleNamespace
 
 import pytest
-import torch
 from servers import prompt
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
-from kvferry.vllm._internals import prompt_digest
-from stand_in import StandIn, configure
+from kvferry.vllm import _internals
+from stand_in import ASK, configure, one_after_the_other, pair, run, settle
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.request import RequestStatus
 
-ASK = {"do_remote_decode": True}
 KINDS = [["full"], ["latent"], ["full", "window"], ["full", "state"]]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    from transformers import LlamaConfig
-
-    folder = tmp_path_factory.mktemp("config")
-    LlamaConfig(architectures=["LlamaForCausalLM"], max_position_embeddings=2048).save_pretrained(
-        folder
-    )
-    return folder
-
-
-def run(servers, until):
-    deadline = time.monotonic() + 60
-    while not until():
-        assert time.monotonic() < deadline, "it never happened"
-        for server in servers:
-            server.step()
-
-
-def settle(*servers):
-    run(servers, lambda: not any(server.holds_pages() for server in servers))
-
-
-def pair(model, kinds=("full",), stream=True, blocks=200, decode_block=16):
-    settings = {"stream": stream, "lease_s": 600}
-    prefill = StandIn(model, kinds, settings, blocks)
-    return prefill, StandIn(model, kinds, settings, block=decode_block)
-
-
-def one_after_the_other(prefill, decode, tokens, first=None, second=None):
-    asked = prefill.add(uuid.uuid4().hex, tokens, ASK, **first or {})
-    run([prefill], lambda: asked in prefill.answers)
-    params = prefill.answers[asked]
-    loaded = decode.add(uuid.uuid4().hex, tokens, params, 3, **second or {})
-    settle(prefill, decode)
-    return decode.computed[loaded], params
+def model(unloaded):
+    return unloaded()
 
 
 def both_at_once(prefill, decode, identity, tokens):
@@ -132,22 +95,30 @@ def test_aborts_and_preemptions_at_any_step_leave_no_wrong_token_and_no_page(mod
     assert {("preempted", False), ("prefill leaves", False)} <= outcomes
 
 
-def test_prompts_that_differ_only_in_embeddings_or_images_are_told_apart(model):
-    servers, tokens = pair(model, stream=False), prompt(40, seed=1)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_half_filled_block_of_a_window_is_no_prefix_hit(model, stream):
+    prefill, decode = pair(model, ["full", "window"], stream, decode_block=48)
+    for length in range(97, 200, 3):
+        tokens = prompt(length, seed=length)
+        assert one_after_the_other(prefill, decode, tokens)[0] == 1
+        for shared in range(48, length, 48):
+            decode.add("alone", tokens[:shared] + prompt(9, seed=shared), None)
+            settle(decode)  # The stand-in fails if it reads a token that was never loaded.
 
-    def embeddings(value):
-        return {"prompt_embeds": torch.full((40, 8), value, dtype=torch.bfloat16)}
 
-    def image(name):
-        place = SimpleNamespace(offset=0)
-        return {"mm_features": [SimpleNamespace(identifier=name, mm_position=place)]}
-
-    plain = {"prompt_token_ids": tokens, "lora_request": None, "cache_salt": None}
-    plain |= {"mm_features": [], "prompt_embeds": None}
-    variants = [{}, image("a"), image("b"), {"cache_salt": "a"}, embeddings(1)]
-    assert len({prompt_digest(SimpleNamespace(**plain | it), 40) for it in variants}) == 5
-    assert one_after_the_other(*servers, tokens, first=embeddings(1), second=embeddings(2))[0] == 40
-    assert one_after_the_other(*servers, tokens, first=embeddings(3), second=embeddings(3))[0] == 1
+def test_parts_that_were_cleared_before_a_preemption_was_told_are_not_used(model, monkeypatch):
+    monkeypatch.setattr(_internals, "clears_pages_before_telling_of_preemption", lambda _: True)
+    prefill, decode = pair(model, ["full", "state"])
+    asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
+    prefill.step()
+    prefill.step()
+    prefill.scheduler.reset_prefix_cache(reset_running_requests=True)
+    for cache in prefill._caches.values():
+        cache.zero_()
+    offers = prefill.worker._worker.sender._requests[asked].offers
+    run([decode], lambda: [offers[part].wait(0) for part in range(3)] == ["delivered"] * 3)
+    settle(prefill, decode)
+    assert decode.computed[loaded] == 900
 
 
 def test_wrong_settings_end_the_start_in_one_line_before_any_model_loads(model):

@@ -7,16 +7,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import save_file
 from servers import eventually
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
+from kvferry._serving import receiver
 from kvferry._serving.blocks import Blocks, Group, blocks_of
+from kvferry._serving.links import Sources
 from kvferry._serving.messages import OfferOrder, Orders
 from kvferry._serving.settings import Settings
 from kvferry._serving.streams import Paging, Part
-from kvferry.vllm import _internals, _layout, _worker
+from kvferry.vllm import _internals, _layout, _specs, _worker
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
@@ -24,7 +25,7 @@ BLOCKS, KV_HEADS, KEY_HEADS, LAYER = 8, 2, 4, "model.layers.0.attn"
 ONE_PAGE = Blocks(16, {0: (0, [2])})
 
 
-def config(degree, stages=1, cache_dtype="auto", model="/models/m"):
+def config(degree, stages=1, cache_dtype="auto"):
     parallel = SimpleNamespace(
         tensor_parallel_size=degree,
         pipeline_parallel_size=stages,
@@ -34,8 +35,6 @@ def config(degree, stages=1, cache_dtype="auto", model="/models/m"):
         use_ubatching=False,
     )
     model = SimpleNamespace(
-        model=str(model),
-        revision=None,
         get_total_num_kv_heads=lambda: KV_HEADS,
         get_total_num_hidden_layers=lambda: 4,
         hf_text_config=SimpleNamespace(linear_num_key_heads=KEY_HEADS),
@@ -50,6 +49,7 @@ def server(monkeypatch):
 
     def make(spec, caches, gpu=True, settings=None, layer=LAYER, more_groups=(), **changes):
         monkeypatch.setattr(_layout.CacheMap, "_holds_tokens_in_order", lambda _: gpu)
+        monkeypatch.setattr(_worker, "identity", lambda *_: "one model")
         described = kv.KVCacheConfig(BLOCKS, [], [kv.KVCacheGroupSpec([layer], spec), *more_groups])
         own, workers = config(len(caches), **changes), []
         for rank, cache in enumerate(caches):
@@ -223,7 +223,7 @@ def test_two_8_bit_formats_do_not_pass_for_each_other(server):
     def side(name):
         return server(attention(1, 16), [pages(dtype=torch.uint8)], cache_dtype=name)
 
-    assert "fp8_e5m2 here" in failure_of(side("fp8_e4m3"), side("fp8_e5m2"))
+    assert "dtype: fp8_e5m2; uint8 here" in failure_of(side("fp8_e4m3"), side("fp8_e5m2"))
     hand_over(side("fp8"), side("fp8_e4m3"), ONE_PAGE, ONE_PAGE)
 
 
@@ -235,18 +235,6 @@ def test_an_nvfp4_cache_is_not_resharded(server):
 
     assert "tensor-parallel degree 1" in failure_of(side(2), side(1))
     hand_over(side(2), side(2), ONE_PAGE, ONE_PAGE)
-
-
-def test_a_model_is_known_by_its_weights_and_not_by_its_folder(server, tmp_path):
-    def side(folder, seed, **settings):
-        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
-        weights = {"same": torch.ones(9), "tuned": torch.full((900,), float(seed))}
-        save_file(weights, tmp_path / folder / "model.safetensors")
-        return server(attention(1, 16), [pages()], model=tmp_path / folder, settings=settings)
-
-    assert "differ in model" in failure_of(side("a/models", 1), side("b/models", 2))
-    hand_over(side("online", 1), side("snapshots/0123", 1), ONE_PAGE, ONE_PAGE)
-    hand_over(side("a", 1, model_id="x"), side("b", 2, model_id="x"), ONE_PAGE, ONE_PAGE)
 
 
 def test_an_offer_that_cannot_be_made_fails_the_load_at_once(server):
@@ -303,7 +291,29 @@ def test_a_window_in_larger_pages_asks_only_for_what_the_sender_still_has(server
 def test_ring_caches_are_refused():
     ring = kv.CircularBufferSpec(16, num_kv_heads=1, head_size=64, dtype=torch.bfloat16)
     with pytest.raises(ValueError, match="ring caches"):
-        _internals.describe(kv.KVCacheGroupSpec([LAYER], ring))
+        _specs.describe(kv.KVCacheGroupSpec([LAYER], ring))
+
+
+@pytest.mark.parametrize(
+    ("setting", "on_bare_tcp", "checked"),
+    [
+        ({}, True, True),
+        ({}, False, False),
+        ({"checksum": False}, True, False),
+        ({"checksum": True}, False, True),
+    ],
+)
+def test_a_load_is_checked_where_tcp_alone_would_guard_it(
+    server, monkeypatch, setting, on_bare_tcp, checked
+):
+    asked, real = [], receiver.gather
+    monkeypatch.setattr(Sources, "need_checksum", lambda _: on_bare_tcp)
+    monkeypatch.setattr(
+        receiver, "gather", lambda *it, **how: asked.append(how["checksum"]) or real(*it, **how)
+    )
+    prefill, decode = (server(attention(1, 16), [pages()], settings=it) for it in ({}, setting))
+    hand_over(prefill, decode, ONE_PAGE, ONE_PAGE)
+    assert asked == [checked]
 
 
 def test_tls_and_a_network_for_a_host(server, tmp_path):

@@ -47,17 +47,19 @@ impl Handoff {
         host::check_memory(needed, "lower --ctx, use a smaller model")?;
 
         let model = Model::open(&source, &mut |download| listener(Event::Download(download)))?;
-        let weights = kvferry_model::fingerprint(model.files())?;
         match codebook.as_ref().map(Codebook::weights) {
             Some("") => listener(Event::Note(
                 "the codebook does not name its weights, so it may be another model's",
             )),
             theirs => {
-                theirs.map_or(Ok(()), |theirs| check_weights("codebook", theirs, &weights))?
+                theirs.map_or(Ok(()), |theirs| check_weights("codebook", theirs, model.files()))?
             }
         }
         for codec in &self.codecs {
-            codec.check_weights(&weights)?.into_iter().for_each(|note| listener(Event::Note(note)));
+            codec
+                .check_weights(model.files())?
+                .into_iter()
+                .for_each(|note| listener(Event::Note(note)));
         }
         let mut decoder = Decoder::load(&model, &options)?;
         let mut receiver = Receiver::start(self, &config, codebook, prefill)?;

@@ -8,7 +8,7 @@ mod nf4;
 mod shard;
 
 pub(crate) use adapter::AdapterFiles;
-pub use fingerprint::fingerprint;
+pub use fingerprint::{fingerprint, fingerprint_like};
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -1,6 +1,7 @@
 //! One safetensors file. Tensors are read, not mapped, so none stays in the resident size.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -92,6 +93,11 @@ impl Stored {
 
     pub(super) fn byte_len(&self) -> usize {
         self.elements() * self.dtype.bitsize() / 8
+    }
+
+    /// Where its bytes lie in the file.
+    pub(super) fn place(&self) -> Range<u64> {
+        self.offset..self.offset_of(self.elements())
     }
 
     pub(super) fn is_float(&self) -> bool {

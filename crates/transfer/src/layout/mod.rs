@@ -24,6 +24,8 @@ use crate::{Codec, Content, Result, error::require};
 
 const MAX_REGIONS: usize = 4096;
 const MAX_NAME_BYTES: usize = 1024;
+/// A model may be described by its whole config.
+const MAX_MODEL_BYTES: usize = 256 << 10;
 /// A codec stages whole pages.
 const MAX_CODED_PAGE_BYTES: u64 = 16 << 20;
 
@@ -64,11 +66,14 @@ impl Layout {
             (1..=MAX_REGIONS).contains(&regions.len()),
             "a layout has 1 to {MAX_REGIONS} regions"
         );
-        let longest =
-            regions.iter().map(|r| &r.name).chain([&model, &dtype]).map(String::len).max();
+        let longest = regions.iter().map(|r| &r.name).chain([&dtype]).map(String::len).max();
         require!(
             longest <= Some(MAX_NAME_BYTES),
             "a name in a layout has at most {MAX_NAME_BYTES} bytes"
+        );
+        require!(
+            model.len() <= MAX_MODEL_BYTES,
+            "a layout's model has at most {MAX_MODEL_BYTES} bytes"
         );
         regions.sort_by(|a, b| a.key().cmp(&b.key()));
         let mut groups = BTreeMap::new();

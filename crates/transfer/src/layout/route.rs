@@ -1,6 +1,6 @@
 //! What two layouts have in common.
 
-use std::{ops::Range, sync::Arc};
+use std::{collections::HashSet, ops::Range, sync::Arc};
 
 use super::{Geometry, Layout, Span};
 use crate::{Error, Result};
@@ -49,7 +49,7 @@ fn check_compatible(ours: &Layout, theirs: &Layout) -> Result<()> {
         [("model", &ours.model, &theirs.model), ("dtype", &ours.dtype, &theirs.dtype)]
     {
         if a != b {
-            return Err(Error::mismatch(field, a, b));
+            return Err(Error::mismatch(field, lines_only_in(a, b), lines_only_in(b, a)));
         }
     }
     for layer in ours.regions.chunk_by(|a, b| a.layer == b.layer) {
@@ -80,6 +80,13 @@ fn check_compatible(ours: &Layout, theirs: &Layout) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Of a description in several lines, the first few that the other lacks.
+fn lines_only_in(text: &str, other: &str) -> String {
+    let shared: HashSet<_> = other.lines().collect();
+    let own: Vec<_> = text.lines().filter(|line| !shared.contains(line)).take(8).collect();
+    if own.is_empty() { "nothing more".into() } else { own.join(", ") }
 }
 
 /// Assigns each head that the target needs for `spans` to exactly one of the routes.
