@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import secrets
 import signal
 import socket
 import subprocess
@@ -26,6 +27,7 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
+    "KVFERRY_SECRET": secrets.token_hex(16),
     # Each of a server's processes would otherwise compile its dependencies anew.
     "PYTHONDONTWRITEBYTECODE": "",
 }

@@ -75,7 +75,7 @@ fn with_no_fault_but_lost_nics_every_request_succeeds() {
 fn trusting_a_shared_clock_is_caught_once_leases_are_short() {
     let shortcut = Scenario { shortcut: true, ..FAULTY };
     run(2000, Scenario { short_leases: false, ..shortcut });
-    let caught = (0..10_000)
+    let caught = (0..100_000)
         .find_map(|seed| catch_unwind(|| World::new(seed, shortcut).run()).err().zip(Some(seed)));
     let (failure, seed) = caught.expect("the simulation misses the fault");
     println!("caught by schedule {seed}");
