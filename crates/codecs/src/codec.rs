@@ -197,7 +197,7 @@ pub enum Coding {
 
 impl Coding {
     /// Why this cannot act on such cells, if it cannot.
-    pub fn objection(&self, content: Content, cell_bytes: u64) -> Option<&'static str> {
+    pub fn unsupported_reason(&self, content: Content, cell_bytes: u64) -> Option<&'static str> {
         let (content, element) = content.split();
         let parts = 1 + u64::from(matches!(content, Content::KeysAndValues | Content::KeyColumns));
         let channel_bytes = parts * element.bytes() as u64;

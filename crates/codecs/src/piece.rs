@@ -13,7 +13,7 @@ use crate::{
 
 /// Some tokens and heads of one page of one region, densely packed.
 ///
-/// Its content and cell size must have passed [`Coding::objection`].
+/// Its content and cell size must have passed [`Coding::unsupported_reason`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Piece {
     /// What the cells hold.

@@ -242,6 +242,6 @@ fn f16_and_f32_come_back_as_their_bf16_would_and_stay_finite() {
             assert_eq!(piece.decode(&coded, &mut back), Ok(written));
             assert!(back == stored(content, &round_trip(codec, &plain, &values)), "{codec}");
         }
-        assert!(Codec::Lossless.coding(0..0).unwrap().objection(content, 256).is_some());
+        assert!(Codec::Lossless.coding(0..0).unwrap().unsupported_reason(content, 256).is_some());
     }
 }

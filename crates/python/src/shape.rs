@@ -91,16 +91,16 @@ impl PagedShape {
                  convert the array"
             )));
         }
-        let Some(objection) = self.objection(&array.axes) else { return Ok(()) };
+        let Some(unsupported_reason) = self.unsupported_reason(&array.axes) else { return Ok(()) };
         let wanted = self.dimensions.map(|(name, length)| format!("{length} {name}")).join(", ");
         Err(invalid(format!(
-            "the pool, of shape {:?}, {objection}: the layout has, in memory order, {wanted}; correct \
+            "the pool, of shape {:?}, {unsupported_reason}: the layout has, in memory order, {wanted}; correct \
              the layout (tokens_first swaps heads and tokens), or register a flat view",
             array.shape
         )))
     }
 
-    fn objection(&self, axes: &[(usize, usize)]) -> Option<&'static str> {
+    fn unsupported_reason(&self, axes: &[(usize, usize)]) -> Option<&'static str> {
         // The sizes, from a head's up, at which one axis ends and the next begins.
         let lengths = self.dimensions.iter().rev().map(|dimension| dimension.1);
         let sizes = lengths.scan(1, |size, length| {

@@ -59,7 +59,7 @@ pub use api::{
 #[cfg(feature = "tls")]
 pub use config::Tls;
 pub use config::{Config, Ucx};
-pub use error::{Cause, Error, Result};
+pub use error::{Cause, Error, Reason, Result};
 pub use kvferry_codecs::{
     Codebook, CodebookError, Codec, Content, Guide, HeadDemand, UnknownCodec,
 };

@@ -73,7 +73,7 @@ impl Coder {
 /// On the pages that `bench` sends. `None` if the codec cannot act on such cells.
 fn ratio(codec: &Codec, content: Content, part: &Part) -> Option<f64> {
     let coding = codec.coding(0..PAGE_TOKENS)?;
-    coding.objection(content, part.cell_bytes).is_none().then_some(())?;
+    coding.unsupported_reason(content, part.cell_bytes).is_none().then_some(())?;
     let (tokens, cell_bytes) = (0..PAGE_TOKENS, part.cell_bytes as usize);
     let piece = Piece { content, layer: 0, heads: 0..1, tokens, cell_bytes, heads_first: true };
     let mut raw = vec![0; SAMPLE_PAGES * piece.raw_bytes()];

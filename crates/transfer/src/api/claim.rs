@@ -44,7 +44,7 @@ impl Claim {
         let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.runtime, runtime));
         require!(one_engine, "the claims of a gather must belong to one engine");
         let sources: Vec<_> = claims.iter().map(|claim| &*claim.peer).collect();
-        let orders = pull.orders(&runtime.identity, &sources, began)?;
+        let orders = pull.orders(&runtime.context, &sources, began)?;
         runtime.pull(claims.iter().map(|claim| &*claim.status).zip(orders).collect())?;
         Ok(Transfer::new(claims, began))
     }

@@ -5,7 +5,7 @@ use crate::{
     Config, Error, Layout, Pages, Pool, Result, Ticket,
     config::MAX_LANES,
     error::require,
-    link::{Identity, Listener},
+    link::{EngineContext, Listener},
     log::{Log, log},
     memory::offer_table::OfferTable,
     os::{clock, host},
@@ -71,10 +71,10 @@ impl Engine {
         let offer_table = (config.same_host && pools[0].device().is_none()).then(OfferTable::new);
         let (id, layout, offer_table) =
             (host::random(), Arc::new(layout), offer_table.and_then(Result::ok));
-        let identity = Identity { id, config, layout, pools, offer_table, clock_identity, log };
-        let (runtime, threads) = EngineRuntime::start(identity, listener)?;
-        log!(runtime.identity.log, INFO, %address, "listening");
-        runtime.identity.log.flush();
+        let context = EngineContext { id, config, layout, pools, offer_table, clock_identity, log };
+        let (runtime, threads) = EngineRuntime::start(context, listener)?;
+        log!(runtime.context.log, INFO, %address, "listening");
+        runtime.context.log.flush();
         Ok(Self { runtime, address, threads })
     }
 
@@ -85,7 +85,7 @@ impl Engine {
 
     /// A random number that tells this engine from any other, a restarted one included.
     pub fn id(&self) -> u128 {
-        self.runtime.identity.id
+        self.runtime.context.id
     }
 
     /// Connects to the engine at `HOST:PORT`, and readies every connection and mapping, so that
@@ -155,7 +155,7 @@ impl Drop for Engine {
         for thread in self.threads.drain(..) {
             let _ = thread.join(); // A panic has already been reported.
         }
-        self.runtime.identity.log.close();
+        self.runtime.context.log.close();
     }
 }
 

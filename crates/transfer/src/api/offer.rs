@@ -43,7 +43,7 @@ impl Offer {
     ) -> Result<Self> {
         let ours = push_to.as_ref().is_none_or(|peer| Arc::ptr_eq(&peer.runtime, runtime));
         require!(ours, "the peer to push to belongs to another engine");
-        let pages = Arc::new(PageMap::new(&runtime.identity.layout, pages)?);
+        let pages = Arc::new(PageMap::new(&runtime.context.layout, pages)?);
         let layers = if *layer_by_layer { 0 } else { u32::MAX };
         let push_to = push_to.as_ref().map(|peer| &*peer.info);
         Ok(Self {

@@ -61,7 +61,7 @@ impl Peer {
     /// Pulls an offer that has one reader. Returns at once.
     pub fn pull(&self, ticket: Ticket, pull: Pull) -> Result<Transfer> {
         let began = clock::now();
-        let order = pull.orders(&self.runtime.identity, &[&self.info], began)?.pop();
+        let order = pull.orders(&self.runtime.context, &[&self.info], began)?.pop();
         Ok(Transfer::new(vec![self.open_claim(ticket, &ClaimOptions::default(), order)?], began))
     }
 

@@ -9,7 +9,7 @@ use crate::{
     config::{MAX_DURATION, transforms},
     error::require,
     layout::{PageMap, assign_heads},
-    link::Identity,
+    link::EngineContext,
     os::clock::{self, Time},
     protocol::PullOrder,
     runtime::PeerInfo,
@@ -66,7 +66,7 @@ impl Pull {
     /// Checks the pull, and gives each source its order.
     pub(super) fn orders(
         self,
-        Identity { layout, config, .. }: &Identity,
+        EngineContext { layout, config, .. }: &EngineContext,
         sources: &[&PeerInfo],
         began: Time,
     ) -> Result<Vec<PullOrder>> {

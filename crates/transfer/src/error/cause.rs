@@ -1,9 +1,6 @@
 //! Why something failed, as a value.
-//!
-//! The variants of [`Error`] hold only text, and cannot gain fields. So each cause has an opening
-//! phrase here, from which its messages are built and by which they are recognised.
 
-use std::{fmt::Display, io};
+use std::{fmt, io, ops::Deref};
 
 use super::Error;
 
@@ -63,47 +60,60 @@ pub enum Cause {
     Other,
 }
 
-const PHRASES: [(Cause, &str); 8] = [
-    (Cause::Silent, "no answer"),
-    (Cause::ClosedByPeer, "it closed the connection"),
-    (Cause::ClosedHere, "this side closed the link"),
-    (Cause::ProtocolViolation, "it broke the protocol"),
-    (Cause::Unreadable, "cannot read its memory"),
-    (Cause::NotAnEngine, "it is no kvferry engine"),
-    (Cause::WrongEngine, "another engine answers at this address"),
-    (Cause::Tls, "TLS"),
-];
+/// A [`Cause`], with the words for it. It prints as those words, and can be used as a `str`.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Reason {
+    pub(crate) cause: Cause,
+    message: String,
+}
+
+impl Deref for Reason {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.message
+    }
+}
 
 impl Cause {
-    /// This cause's phrase, and then `rest`.
-    pub(crate) fn describe(self, rest: impl Display) -> String {
-        let phrase = PHRASES.iter().find(|entry| entry.0 == self);
-        format!("{}{rest}", phrase.expect("only causes with a phrase are described").1)
+    pub(crate) fn reason(self, message: impl fmt::Display) -> Reason {
+        Reason { cause: self, message: message.to_string() }
     }
 
-    pub(crate) fn io_error(self, rest: impl Display) -> io::Error {
-        io::Error::other(self.describe(rest))
+    /// An I/O error from which [`Cause::of`] gets this cause back.
+    pub(crate) fn io_error(self, message: impl fmt::Display) -> io::Error {
+        io::Error::other(self.reason(message))
     }
 
-    pub(crate) fn peer_lost(self, rest: impl Display) -> Error {
-        Error::PeerLost(self.describe(rest))
+    pub(crate) fn peer_lost(self, message: impl fmt::Display) -> Error {
+        Error::PeerLost(self.reason(message))
     }
 
-    pub(crate) fn of_message(message: &str) -> Self {
-        if let Some((cause, _)) = PHRASES.iter().find(|entry| message.starts_with(entry.1)) {
-            return *cause;
+    pub(crate) fn of(error: &io::Error) -> Self {
+        if let Some(inner) = error.get_ref() {
+            let ours = inner.downcast_ref::<Error>().map(Error::root_cause);
+            return inner
+                .downcast_ref::<Reason>()
+                .map(|it| it.cause)
+                .or(ours)
+                .unwrap_or(Self::Other);
         }
-        // This is how the standard library prints an error number.
-        let number = message.strip_suffix(')').and_then(|rest| rest.rsplit_once("(os error "));
-        match number.and_then(|(_, number)| number.parse().ok()) {
+        match error.raw_os_error() {
             Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::EAGAIN) => {
                 Self::Exhausted
             }
             Some(libc::ECONNRESET | libc::EPIPE) => Self::ClosedByPeer,
             Some(libc::ETIMEDOUT) => Self::Silent,
-            Some(number) => Self::Os(io::Error::from_raw_os_error(number).kind()),
+            Some(_) => Self::Os(error.kind()),
             None => Self::Other,
         }
+    }
+}
+
+impl From<io::Error> for Reason {
+    fn from(error: io::Error) -> Self {
+        Cause::of(&error).reason(error)
     }
 }
 
@@ -114,9 +124,9 @@ impl Error {
     /// [silent](Cause::Silent) or because it [closed the link](Cause::ClosedByPeer).
     pub fn root_cause(&self) -> Cause {
         match self {
-            Self::System { cause, .. } | Self::Connect { cause, .. } | Self::PeerLost(cause) => {
-                Cause::of_message(cause)
-            }
+            Self::System { cause: why, .. }
+            | Self::Connect { cause: why, .. }
+            | Self::PeerLost(why) => why.cause,
             Self::Invalid(_) => Cause::InvalidInput,
             Self::Unauthorized => Cause::Unauthorized,
             Self::Mismatch { .. } => Cause::Mismatch,
@@ -140,11 +150,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_message_gives_its_cause_back() {
-        for (cause, _) in PHRASES {
-            assert_eq!(cause.peer_lost(": Broken pipe (os error 32)").root_cause(), cause);
-        }
-        let of = |number| Error::system("act")(io::Error::from_raw_os_error(number)).root_cause();
+    fn a_cause_does_not_depend_on_the_words_for_it() {
+        let cause = |error| Error::system("act")(error).root_cause();
+        assert_eq!(cause(Cause::Tls.io_error("Broken pipe (os error 32)")), Cause::Tls);
+        assert_eq!(cause(io::Error::other("no answer (os error 24)")), Cause::Other);
+        let of = |number| cause(io::Error::from_raw_os_error(number));
         assert_eq!(of(libc::EMFILE), Cause::Exhausted);
         assert_eq!(of(libc::EADDRINUSE), Cause::Os(io::ErrorKind::AddrInUse));
     }

@@ -4,7 +4,7 @@ mod cause;
 
 use std::io;
 
-pub use cause::Cause;
+pub use cause::{Cause, Reason};
 
 /// The result of an engine call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -22,7 +22,7 @@ pub enum Error {
         /// What was tried.
         action: String,
         /// What the system answered.
-        cause: String,
+        cause: Reason,
     },
     /// One of a peer's connections could not be set up.
     #[error("cannot open the {lane} to {address}: {cause}")]
@@ -32,7 +32,7 @@ pub enum Error {
         /// Where it was to go.
         address: String,
         /// What went wrong.
-        cause: String,
+        cause: Reason,
     },
     /// The peers do not hold the same secret.
     #[error("the peers' shared secrets differ; give both the same one")]
@@ -49,7 +49,7 @@ pub enum Error {
     },
     /// The peer died, closed the link or broke the protocol.
     #[error("lost the peer ({0}); connect again")]
-    PeerLost(String),
+    PeerLost(Reason),
     /// The peer holds no offer for us under this ticket.
     #[error("the peer has no such offer: it never made it, has released it, or has restarted")]
     UnknownOffer,
@@ -88,7 +88,7 @@ pub enum Error {
 impl Error {
     /// For `map_err`: names the action that an I/O error belongs to.
     pub(crate) fn system<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
-        move |cause| Self::System { action: action.into(), cause: cause.into().to_string() }
+        move |cause| Self::System { action: action.into(), cause: cause.into().into() }
     }
 
     /// For the current thread's panic, with its payload if it has been caught.

@@ -120,7 +120,7 @@ impl Layout {
         self.regions.iter().find_map(|region| {
             let cells = u64::from(region.page_tokens) * region.heads.len() as u64;
             let too_large = cells * region.cell_bytes > MAX_CODED_PAGE_BYTES;
-            let why = coding.objection(region.content, region.cell_bytes);
+            let why = coding.unsupported_reason(region.content, region.cell_bytes);
             Some((region, why.or(too_large.then_some("a page is larger than 16 MiB"))?))
         })
     }

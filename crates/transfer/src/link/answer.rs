@@ -3,13 +3,17 @@
 use std::{io, sync::mpsc};
 
 use super::{
-    Control, Established, Handshakes, Identity, Negotiator, NewLane, Socket, Stream,
-    frames::{Hello, Opening, violation},
+    Control, EngineContext, Established, Handshakes, Negotiator, NewLane, Socket, Stream,
+    frames::{Hello, Opening},
     greeting::{Role, greet},
     handshake::{Handshake, warm},
     timed::Timed,
 };
-use crate::{Cause, config::MAX_LANES, protocol::LaneId};
+use crate::{
+    Cause,
+    config::MAX_LANES,
+    protocol::{LaneId, violation},
+};
 
 /// What an accepted connection turned out to be.
 pub(crate) enum Answer<R> {
@@ -58,7 +62,7 @@ impl Resuming {
 }
 
 pub(crate) fn answer<N: Negotiator>(
-    us: &Identity,
+    us: &EngineContext,
     transports: &N,
     others: &Handshakes,
     socket: Socket,
@@ -113,7 +117,8 @@ fn accept_link<N: Negotiator>(
     let mut link = handshake.negotiate(theirs, turn)?;
     let mut joined = Vec::new();
     while link.needs_lanes && joined.len() < lanes {
-        let missing = |_| Cause::Silent.io_error(format_args!(" from data lane {}", joined.len()));
+        let missing =
+            |_| Cause::Silent.io_error(format_args!("no answer from data lane {}", joined.len()));
         joined.push(arrivals.recv_timeout(timeout).map_err(missing)?);
     }
     joined.sort_by_key(|lane| lane.0);

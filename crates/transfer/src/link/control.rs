@@ -9,11 +9,11 @@ use std::{
     net::Shutdown,
 };
 
-use super::{Socket, Stream, frames::violation};
+use super::{Socket, Stream};
 use crate::{
-    Cause,
+    Cause, Reason,
     os::unless_blocked,
-    protocol::{Message, read_frame, write_frame},
+    protocol::{Message, read_frame, violation, write_frame},
     sync::Mutex,
 };
 
@@ -36,7 +36,7 @@ pub(crate) struct Control {
 struct Wire {
     stream: Stream,
     /// Why the socket is not in use, while the link waits for another.
-    interruption: Option<String>,
+    interruption: Option<Reason>,
     /// The number of the latest attempt to move.
     attempt: u32,
     /// What the peer may yet need. It starts at byte `forgotten` of all that we have had to say,
@@ -75,7 +75,7 @@ impl Control {
     }
 
     /// Why no frame can pass just now, on a link with failover.
-    pub fn interruption(&self) -> Option<String> {
+    pub fn interruption(&self) -> Option<Reason> {
         self.wire.lock().interruption.clone()
     }
 
@@ -98,7 +98,7 @@ impl Control {
             wire.forget_before(wire.forgotten + wire.written as u64)?;
         }
         let flooded = wire.outgoing.len() > MAX_BACKLOG;
-        if flooded { Err(Cause::Silent.io_error(": it stopped reading")) } else { Ok(()) }
+        if flooded { Err(Cause::Silent.io_error("it stopped reading")) } else { Ok(()) }
     }
 
     /// Reads once and appends the complete messages. False when the socket had nothing.
@@ -111,7 +111,7 @@ impl Control {
         wire.unparsed.extend(&buffer[..read]);
         let (mut rest, mut counted) = (&wire.unparsed[..], 0);
         let mut report = self.resumable && wire.received >= wire.reported + REPORT_BYTES;
-        while let Some(message) = read_frame(&mut rest).map_err(io::Error::other)? {
+        while let Some(message) = read_frame(&mut rest)? {
             if let Message::Ping { received } | Message::Pong { received } = message {
                 counted = received;
                 report |= matches!(message, Message::Ping { .. });
@@ -139,8 +139,11 @@ impl Control {
             return Ok(None);
         }
         unless_blocked(call(wire)).or_else(|error| {
-            wire.interruption = self.resumable.then(|| error.to_string());
-            if self.resumable { Ok(None) } else { Err(error) }
+            if !self.resumable {
+                return Err(error);
+            }
+            wire.interruption = Some(error.into());
+            Ok(None)
         })
     }
 
@@ -150,7 +153,8 @@ impl Control {
         let wire = &mut *self.wire.lock();
         (self.resumable && attempt > wire.attempt).then(|| {
             wire.attempt = attempt;
-            wire.interruption.get_or_insert_with(|| Cause::Silent.describe(" on any address"));
+            wire.interruption
+                .get_or_insert_with(|| Cause::Silent.reason("no answer on any address"));
             wire.received
         })
     }

@@ -3,7 +3,7 @@
 use std::{io, time::Duration};
 
 use super::{
-    Control, Established, Handshakes, Identity, Negotiator, NewLane, Stream,
+    Control, EngineContext, Established, Handshakes, Negotiator, NewLane, Stream,
     frames::{Hello, Opening},
     greeting::{Role, greet},
     handshake::{Handshake, Redial, warm},
@@ -22,7 +22,7 @@ const MIN_ATTEMPT: Duration = Duration::from_millis(250);
 
 /// Connects to one engine, spreading the bulk lanes over those of its addresses that answer.
 pub(crate) fn dial<N: Negotiator>(
-    us: &Identity,
+    us: &EngineContext,
     transports: &N,
     others: &Handshakes,
     addresses: &[&str],
@@ -77,7 +77,11 @@ fn join(mut lane: Timed, opening: &Opening) -> io::Result<Timed> {
     lane.send(opening)?;
     let welcome = lane.receive()?;
     lane.stream.begin_payload();
-    if welcome { Ok(lane) } else { Err(Cause::WrongEngine.io_error("")) }
+    if welcome { Ok(lane) } else { Err(wrong_engine()) }
+}
+
+fn wrong_engine() -> io::Error {
+    Cause::WrongEngine.io_error("another engine answers at this address")
 }
 
 impl Redial {
@@ -87,13 +91,13 @@ impl Redial {
     }
 
     /// Together, the attempts leave the peer half of its patience.
-    fn attempt_time(&self, us: &Identity) -> Duration {
+    fn attempt_time(&self, us: &EngineContext) -> Duration {
         let whole = us.config.connect_timeout;
         (whole / (2 * self.addresses.len() as u32)).max(MIN_ATTEMPT).min(whole)
     }
 
     /// Tries the addresses from `first` on. One that answers wrongly is an error, not a failed NIC.
-    fn open_any(&mut self, us: &Identity, first: usize, name: &str) -> Result<(usize, Timed)> {
+    fn open_any(&mut self, us: &EngineContext, first: usize, name: &str) -> Result<(usize, Timed)> {
         let count = self.addresses.len();
         let mut untried: Vec<_> = (first..first + count).rev().map(|at| at % count).collect();
         untried.retain(|&at| !self.unreachable[at]);
@@ -116,7 +120,7 @@ impl Redial {
         }
     }
 
-    fn open(&self, us: &Identity, at: usize, timeout: Duration) -> io::Result<Timed> {
+    fn open(&self, us: &EngineContext, at: usize, timeout: Duration) -> io::Result<Timed> {
         let address = &self.addresses[at];
         let socket = socket::connect(address, timeout, &us.config)?;
         let mut connection = Timed::new(Stream::new(socket, Some(address), &us.config)?, timeout);
@@ -127,7 +131,7 @@ impl Redial {
     /// Opens a further lane at one address. `number` is called only once that has answered.
     pub fn rejoin(
         &self,
-        us: &Identity,
+        us: &EngineContext,
         address: usize,
         slot: usize,
         number: impl FnOnce() -> LaneId,
@@ -142,16 +146,15 @@ impl Redial {
     /// Moves the control connection to one address. Attempts are numbered upwards from 1.
     pub fn resume(
         &self,
-        us: &Identity,
+        us: &EngineContext,
         address: usize,
         control: &Control,
         attempt: u32,
     ) -> io::Result<()> {
         let mut connection = self.open(us, address, self.attempt_time(us))?;
-        let gone = || Cause::WrongEngine.io_error("");
-        let received = control.suspend(attempt).ok_or_else(gone)?;
+        let received = control.suspend(attempt).ok_or_else(wrong_engine)?;
         connection.send(&Opening::Resume { token: self.token, attempt, received })?;
-        let theirs = connection.receive::<Option<u64>>()?.ok_or_else(gone)?;
+        let theirs = connection.receive::<Option<u64>>()?.ok_or_else(wrong_engine)?;
         control.resume(attempt, connection.stream, theirs)
     }
 }
@@ -159,18 +162,11 @@ impl Redial {
 /// Whether the network failed, rather than the address being malformed or its engine refusing us.
 pub(super) fn is_unreachable(error: &io::Error) -> bool {
     let refusal = error.get_ref().is_some_and(|inner| inner.is::<Error>());
-    let wrong = matches!(
-        Cause::of_message(&error.to_string()),
-        Cause::NotAnEngine | Cause::Tls | Cause::Exhausted
-    );
+    let wrong = matches!(Cause::of(error), Cause::NotAnEngine | Cause::Tls | Cause::Exhausted);
     !(refusal || wrong || error.kind() == io::ErrorKind::InvalidInput)
 }
 
 pub(super) fn connect_error(lane: &str, address: &str, error: io::Error) -> Error {
     let (lane, address) = (lane.into(), address.into());
-    error.downcast().unwrap_or_else(|cause| Error::Connect {
-        lane,
-        address,
-        cause: cause.to_string(),
-    })
+    error.downcast().unwrap_or_else(|cause| Error::Connect { lane, address, cause: cause.into() })
 }

@@ -1,10 +1,8 @@
 //! The frames of the handshake. `docs/protocol.md` is the prose.
 
-use std::io;
-
 use borsh::{BorshDeserialize, BorshSerialize};
 
-use crate::{Cause, layout::Geometry, os::clock::Time, protocol::LaneId};
+use crate::{layout::Geometry, os::clock::Time, protocol::LaneId};
 
 /// What a connection is for. `Rejoin` and `Resume` exist only on links with failover.
 #[derive(BorshSerialize, BorshDeserialize)]
@@ -55,8 +53,4 @@ pub(super) struct Verdict {
     pub reads: bool,
     /// It asks for data lanes even so.
     pub wants_lanes: bool,
-}
-
-pub(super) fn violation(what: impl std::fmt::Display) -> io::Error {
-    Cause::ProtocolViolation.io_error(format_args!(" with {what}"))
 }

@@ -24,7 +24,9 @@ pub(super) fn greet(connection: &mut Timed, role: Role, secret: Option<&[u8]>) -
     if connection.receive_bytes::<1>()? != MAGIC[..1]
         || connection.receive_bytes::<7>()? != MAGIC[1..]
     {
-        return Err(Cause::NotAnEngine.io_error(", or only one side uses TLS"));
+        return Err(
+            Cause::NotAnEngine.io_error("it is no kvferry engine, or only one side uses TLS")
+        );
     }
     let version = u32::from_le_bytes(connection.receive_bytes()?);
     if version != PROTOCOL_VERSION {

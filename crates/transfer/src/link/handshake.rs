@@ -9,8 +9,8 @@ use std::{
 };
 
 use super::{
-    Advert, Identity, Negotiator, Path, RemoteEngine, Stream,
-    frames::{Hello, Verdict, violation},
+    Advert, EngineContext, Negotiator, Path, RemoteEngine, Stream,
+    frames::{Hello, Verdict},
     greeting::Role,
     socket,
     timed::Timed,
@@ -20,7 +20,7 @@ use crate::{
     config::{MAX_DURATION, MIN_LEASE},
     layout::Route,
     os::{self, clock},
-    protocol::LinkParameters,
+    protocol::{LinkParameters, violation},
     sync::{Mutex, Watch},
 };
 
@@ -79,7 +79,7 @@ impl Drop for AttachGuard<'_> {
 
 /// One side of one control connection's handshake.
 pub(super) struct Handshake<'a, N> {
-    pub us: &'a Identity,
+    pub us: &'a EngineContext,
     pub transports: &'a N,
     pub others: &'a Handshakes,
     pub control: Timed,
@@ -95,7 +95,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
     }
 
     pub fn hello(&self) -> Hello {
-        let Identity { id, config, layout, clock_identity, .. } = self.us;
+        let EngineContext { id, config, layout, clock_identity, .. } = self.us;
         Hello {
             id: *id,
             model: layout.model.clone(),
@@ -118,7 +118,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         }
         let timeout = self.us.config.connect_timeout;
         let taken = self.others.attaching.wait(timeout, |peers| peers.insert(peer).then_some(()));
-        taken.ok_or_else(|| Cause::Silent.io_error(" in another handshake with it"))?;
+        taken.ok_or_else(|| Cause::Silent.io_error("no answer in another handshake with it"))?;
         Ok(Some(AttachGuard(self.others, peer)))
     }
 

@@ -3,12 +3,12 @@
 mod answer;
 mod call;
 mod congestion;
+mod context;
 mod control;
 mod dial;
 mod frames;
 mod greeting;
 mod handshake;
-mod identity;
 mod negotiator;
 mod noise;
 mod socket;
@@ -19,12 +19,12 @@ mod tls;
 
 pub(crate) use answer::{Answer, Rejoining, Resuming, answer};
 pub use call::Call;
+pub(crate) use context::EngineContext;
 pub(crate) use control::Control;
 pub(crate) use dial::dial;
 pub use greeting::PROTOCOL_VERSION;
 pub(crate) use handshake::Redial;
 pub(crate) use handshake::{Established, Handshakes, NewLane};
-pub(crate) use identity::Identity;
 pub(crate) use negotiator::{Advert, Negotiator, Path, RemoteEngine};
 pub(crate) use socket::BATCH_BYTES;
 pub(crate) use socket::{Listener, Socket};

@@ -11,8 +11,8 @@ use std::{
 use sha2::{Digest, Sha256};
 use snow::{HandshakeState, TransportState};
 
-use super::{Socket, frames::violation, greeting::Role, stream::Session, timed::Timed};
-use crate::{Error, os::unless_blocked};
+use super::{Socket, greeting::Role, stream::Session, timed::Timed};
+use crate::{Error, os::unless_blocked, protocol::violation};
 
 const PATTERN: &str = "Noise_NNpsk0_25519_AESGCM_SHA256";
 /// A record is a length of two bytes, and a Noise message.

@@ -114,7 +114,7 @@ fn connect_to(address: SocketAddr, timeout: Duration, config: &Config) -> io::Re
     })?;
     match socket.take_error()? {
         Some(error) => Err(error),
-        None if ready == 0 => Err(Cause::Silent.io_error(": connection timed out")),
+        None if ready == 0 => Err(Cause::Silent.io_error("no answer: connection timed out")),
         None => Ok(Arc::new(socket)),
     }
 }

@@ -76,7 +76,7 @@ impl Stream {
     /// The end of the stream is an error, since no peer stops while it is expected to speak.
     pub fn not_ended(read: io::Result<usize>) -> io::Result<usize> {
         match read? {
-            0 => Err(Cause::ClosedByPeer.io_error("")),
+            0 => Err(Cause::ClosedByPeer.io_error("it closed the connection")),
             bytes => Ok(bytes),
         }
     }

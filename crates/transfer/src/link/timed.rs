@@ -53,7 +53,7 @@ impl Timed {
 
     /// Reads exactly one frame, leaving whatever follows it in the stream.
     pub fn receive<T: BorshDeserialize>(&mut self) -> io::Result<T> {
-        let length = frame_length(self.receive_bytes()?).map_err(io::Error::other)?;
+        let length = frame_length(self.receive_bytes()?)?;
         // Memory follows the bytes that arrive, not the length that was announced.
         let mut body = Vec::new();
         self.take(length as u64).read_to_end(&mut body)?;
@@ -67,8 +67,9 @@ impl Timed {
     ) -> io::Result<T> {
         loop {
             let Some(left) = self.deadline.checked_duration_since(Instant::now()) else {
-                let message = Cause::Silent.describe(format_args!(" within {:?}", self.timeout));
-                return Err(io::Error::new(io::ErrorKind::TimedOut, message));
+                let reason =
+                    Cause::Silent.reason(format_args!("no answer within {:?}", self.timeout));
+                return Err(io::Error::new(io::ErrorKind::TimedOut, reason));
             };
             match call(&mut self.stream) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}

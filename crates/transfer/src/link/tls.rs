@@ -55,7 +55,7 @@ impl Session for TlsSession {
             let processed = self.connection.process_new_packets();
             // Handshake replies and alerts go out even when the packets were bad.
             let flushed = unless_blocked(self.flush());
-            processed.map_err(|error| Cause::Tls.io_error(format_args!(": {error}")))?;
+            processed.map_err(|error| Cause::Tls.io_error(format_args!("TLS: {error}")))?;
             flushed?;
         }
     }

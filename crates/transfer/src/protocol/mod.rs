@@ -45,7 +45,7 @@ pub(crate) use limits::Limits;
 use limits::{EXPRESS_BACKLOG, EXPRESS_BYTES};
 use state::Link;
 pub(crate) use state::{Machine, Output, PagePermit};
-pub(crate) use violation::Violation;
+pub(crate) use violation::{Violation, violation};
 
 /// Timers fire at most this often, since each firing visits every open request.
 const TIMER_GRAIN: Time = 1_000_000;

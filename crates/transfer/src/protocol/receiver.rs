@@ -10,7 +10,7 @@ use super::{
     slice::Slicer,
 };
 use crate::{
-    Error, Result, Ticket,
+    Cause, Error, Result, Ticket,
     layout::{PageMap, PageRun, Plan},
 };
 
@@ -30,7 +30,7 @@ impl Machine {
         now: Time,
     ) -> Result<RequestId> {
         let state = self.links.get_mut(&link);
-        let state = state.ok_or_else(|| Error::PeerLost("the link is closed".into()))?;
+        let state = state.ok_or_else(|| Cause::Other.peer_lost("the link is closed"))?;
         if self.requests.len() >= self.limits.max_requests {
             return Err(Error::Busy);
         }

@@ -41,7 +41,7 @@ impl Acceptor {
         if let Err(error) = self.try_accept_all(runtime) {
             self.retry_at = Some(clock::now() + RETRY);
             if !was_short {
-                log!(runtime.identity.log, WARN, %error, "cannot accept connections for now");
+                log!(runtime.context.log, WARN, %error, "cannot accept connections for now");
             }
         }
     }
@@ -79,7 +79,7 @@ impl Acceptor {
 
 pub(crate) fn serve(runtime: &Arc<EngineRuntime>, socket: Socket) {
     let Ok(peer) = socket.peer_addr() else { return }; // It has left already.
-    let answer = answer(&runtime.identity, &runtime.transports, &runtime.handshakes, socket);
+    let answer = answer(&runtime.context, &runtime.transports, &runtime.handshakes, socket);
     let served = answer.and_then(|answer| match answer {
         Answer::Link(link) => {
             // This fails only when the engine is going away.
@@ -91,6 +91,6 @@ pub(crate) fn serve(runtime: &Arc<EngineRuntime>, socket: Socket) {
         Answer::Resume(control) => runtime.admit_control(control),
     });
     if let Err(error) = served {
-        log!(runtime.identity.log, WARN, %peer, %error, "refused a connection");
+        log!(runtime.context.log, WARN, %peer, %error, "refused a connection");
     }
 }

@@ -39,7 +39,7 @@ impl EngineRuntime {
         // A peer that leaves closes its connections too.
         if is_news && error.root_cause() != Cause::ClosedByPeer {
             let address = failover.redial.addresses[at].clone();
-            log!(self.identity.log, WARN, address, %error, "one of the peer's addresses is down");
+            log!(self.context.log, WARN, address, %error, "one of the peer's addresses is down");
         }
         self.close_lanes(link, |_, lane| lane.address == at);
     }
@@ -108,26 +108,26 @@ impl EngineRuntime {
                 state.attempts += 1;
                 state.attempts
             };
-            let result = failover.redial.resume(&self.identity, at, &link.control, attempt);
+            let result = failover.redial.resume(&self.context, at, &link.control, attempt);
             if self.note_outcome(failover, at, &result) {
                 failover.state.lock().control_address = at;
                 self.mailboxes.send_to_control(Command::AddControl(id, link.control.clone()));
                 return true;
             }
-            let cause = result.err().map(|error| Cause::of_message(&error.to_string()));
+            let cause = result.err().map(|error| Cause::of(&error));
             refused_everywhere &= matches!(
                 cause,
                 Some(Cause::WrongEngine | Cause::Os(io::ErrorKind::ConnectionRefused))
             );
         }
         if refused_everywhere {
-            self.close_link(id, Cause::ClosedByPeer.peer_lost(""));
+            self.close_link(id, Cause::ClosedByPeer.peer_lost("it closed the connection"));
         }
         false
     }
 
     fn fill_slot(&self, link: &Link, failover: &Failover, slot: usize, at: usize) -> bool {
-        let result = failover.redial.rejoin(&self.identity, at, slot, || {
+        let result = failover.redial.rejoin(&self.context, at, slot, || {
             let mut state = failover.state.lock();
             state.next_lane += 1;
             LaneId(state.next_lane - 1)
@@ -147,7 +147,7 @@ impl EngineRuntime {
         let had_failed = std::mem::replace(&mut failover.state.lock().failed_at[at], failed_at);
         if result.is_ok() && had_failed.is_some() {
             let address = failover.redial.addresses[at].clone();
-            log!(self.identity.log, INFO, address, "one of the peer's addresses is up again");
+            log!(self.context.log, INFO, address, "one of the peer's addresses is up again");
         }
         result.is_ok()
     }

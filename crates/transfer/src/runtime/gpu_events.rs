@@ -23,7 +23,7 @@ impl EngineRuntime {
         stream: CudaStream,
     ) -> Result<()> {
         self.check_process()?;
-        let device = self.identity.device();
+        let device = self.context.device();
         let device = device.ok_or_else(|| Error::Invalid("the pools are not on a GPU".into()))?;
         let after = Event::record(device, stream).map_err(Error::system("wait for a stream"))?;
         self.readiness.0.update(|inbox| inbox.marks.push(Mark { after, offer, layers }));
@@ -58,7 +58,7 @@ impl EngineRuntime {
             Ok(false) => return false,
             Ok(true) => self.mark_ready(offer, *layers),
             Err(error) => {
-                log!(self.identity.log, ERROR, %error, "withdrew an offer whose pages were not written");
+                log!(self.context.log, ERROR, %error, "withdrew an offer whose pages were not written");
                 self.withdraw(offer);
             }
         }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    link::{Identity, Listener},
+    link::{EngineContext, Listener},
     log::log,
     os,
     protocol::Class,
@@ -38,16 +38,16 @@ enum Role {
 impl EngineRuntime {
     /// Starts the workers, and the threads that transports ask for.
     pub fn start(
-        identity: Identity,
+        context: EngineContext,
         listener: Listener,
     ) -> Result<(Arc<Self>, Vec<JoinHandle<()>>)> {
-        let identity = Arc::new(identity);
-        let transports = Transports::open(&identity)?;
+        let context = Arc::new(context);
+        let transports = Transports::open(&context)?;
         let start = || {
             let (mailboxes, polls) =
-                Mailboxes::new(identity.config.threads, identity.device().is_some())?;
+                Mailboxes::new(context.config.threads, context.device().is_some())?;
             let acceptor = Acceptor::new(listener, polls[0].registry())?;
-            let runtime = Arc::new(Self::new(identity, transports, mailboxes));
+            let runtime = Arc::new(Self::new(context, transports, mailboxes));
             let threads =
                 runtime.spawn_all(polls, acceptor).inspect_err(|_| runtime.shut_down())?;
             io::Result::Ok((runtime, threads))
@@ -61,7 +61,7 @@ impl EngineRuntime {
         acceptor: Acceptor,
     ) -> io::Result<Vec<JoinHandle<()>>> {
         let (mut threads, mut acceptor) = (Vec::new(), Some(acceptor));
-        let first_bulk = polls.len() - self.identity.config.threads;
+        let first_bulk = polls.len() - self.context.config.threads;
         for (index, poll) in polls.into_iter().enumerate() {
             let mut worker = Worker::new(self.clone(), index, poll, acceptor.take());
             let (name, role) = match self.mailboxes.role_of(index).slices {
@@ -71,7 +71,7 @@ impl EngineRuntime {
             };
             threads.push(self.spawn(name, role, move || worker.run())?);
         }
-        if self.identity.device().is_some() {
+        if self.context.device().is_some() {
             let runtime = self.clone();
             threads.push(self.spawn("events", Role::Prompt, move || runtime.follow_events())?);
         }
@@ -94,12 +94,12 @@ impl EngineRuntime {
             os::thread::block_sigpipe();
             match role {
                 Role::Bulk(index) => {
-                    os::thread::pin_if_one_per_cpu(index, runtime.identity.config.threads)
+                    os::thread::pin_if_one_per_cpu(index, runtime.context.config.threads)
                 }
                 Role::Control | Role::Prompt => os::thread::ask_for_short_turns(),
             }
             // Entered once and for all. If that fails, each later use tries again and says why.
-            let device = runtime.identity.device().filter(|_| role != Role::Control);
+            let device = runtime.context.device().filter(|_| role != Role::Control);
             let _entered = device.map(|device| device.enter());
             while runtime.catch_panic(&mut run).is_none()
                 && !runtime.step(|state, _| state.shut_down)
@@ -116,7 +116,7 @@ impl EngineRuntime {
                 let _ =
                     catch_unwind(AssertUnwindSafe(|| self.close_link(peer.link, error.clone())));
             }
-            log!(self.identity.log, ERROR, %error, "closed every link");
+            log!(self.context.log, ERROR, %error, "closed every link");
         };
         catch_unwind(AssertUnwindSafe(work)).map_err(recover).ok()
     }

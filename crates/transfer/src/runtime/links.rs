@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Cause, Error, Result, Transport,
-    link::{self, Control, Established, Identity, NewLane},
+    link::{self, Control, EngineContext, Established, NewLane},
     log::log,
     os::clock::Time,
     protocol::{LaneId, LinkId, Machine, Message, Slice},
@@ -25,9 +25,9 @@ use crate::{
 impl EngineRuntime {
     pub fn connect(self: &Arc<Self>, addresses: &[&str]) -> Result<Arc<PeerInfo>> {
         self.check_process()?;
-        let link = link::dial(&self.identity, &self.transports, &self.handshakes, addresses);
+        let link = link::dial(&self.context, &self.transports, &self.handshakes, addresses);
         let peer = link.and_then(|link| self.install(link, false));
-        self.identity.log.flush();
+        self.context.log.flush();
         peer
     }
 
@@ -66,7 +66,7 @@ impl EngineRuntime {
                 has_lanes: !lanes.is_empty(),
                 shares_codebook: terms.shares_codebook,
                 caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
-                    && self.identity.device().is_none(),
+                    && self.context.device().is_none(),
                 clock_origin: link.peer_clock_origin,
                 inbound: terms.inbound.clone(),
                 process: self.process,
@@ -95,7 +95,7 @@ impl EngineRuntime {
         self.mailboxes.wake();
         self.metrics.count_link();
         let encrypted = info.encrypted;
-        log!(self.identity.log, INFO, peer = %address, id = %format_args!("{peer_id:032x}"), %transport, encrypted, "connected");
+        log!(self.context.log, INFO, peer = %address, id = %format_args!("{peer_id:032x}"), %transport, encrypted, "connected");
         Ok(info)
     }
 
@@ -128,12 +128,12 @@ impl EngineRuntime {
 
     pub fn disconnect(&self, peer: &PeerInfo) {
         if self.process.is_current() {
-            self.close_link(peer.link, Cause::ClosedHere.peer_lost(""));
+            self.close_link(peer.link, Cause::ClosedHere.peer_lost("this side closed the link"));
         }
     }
 
-    pub(super) fn lose(&self, link: LinkId, cause: &io::Error) {
-        self.close_link(link, Error::PeerLost(cause.to_string()));
+    pub(super) fn lose(&self, link: LinkId, cause: io::Error) {
+        self.close_link(link, Error::PeerLost(cause.into()));
     }
 
     /// The open links, oldest first.
@@ -148,8 +148,8 @@ impl EngineRuntime {
 }
 
 impl Runtime for EngineRuntime {
-    fn identity(&self) -> &Identity {
-        &self.identity
+    fn context(&self) -> &EngineContext {
+        &self.context
     }
 
     fn with_machine(&self, input: &mut dyn FnMut(&mut Machine, Time)) {
@@ -172,7 +172,7 @@ impl Runtime for EngineRuntime {
             reader.wake();
         }
         let peer = closed.info.address;
-        log!(self.identity.log, INFO, %peer, %error, "disconnected");
+        log!(self.context.log, INFO, %peer, %error, "disconnected");
         // Unmapping many gigabytes takes a while, and closing a GPU's handle waits for the GPU.
         self.mailboxes.for_lane(0, 1).post(Command::Dispose(Box::new(reader)));
         self.mailboxes.wake();
@@ -180,7 +180,7 @@ impl Runtime for EngineRuntime {
 
     fn lane_failed(&self, id: LinkId, lane: LaneId, unfinished: Option<Slice>, cause: io::Error) {
         let Some(link) = self.link(id) else { return };
-        let error = Error::PeerLost(cause.to_string());
+        let error = Error::PeerLost(cause.into());
         if link.has_failover
             && !matches!(error.root_cause(), Cause::ProtocolViolation | Cause::Other)
         {

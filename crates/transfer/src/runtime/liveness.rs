@@ -40,7 +40,7 @@ impl Watchdog {
         if self.last.is_none_or(|last| due(last) <= now) {
             let links = runtime.links();
             let failover = links.iter().any(|link| link.has_failover);
-            let tick = runtime.identity.config.peer_timeout / 10;
+            let tick = runtime.context.config.peer_timeout / 10;
             let tick = tick.min(if failover { FAILOVER_TICK } else { LONGEST_TICK });
             let passed = |(at, meant)| Duration::from_nanos(now - at).min(2 * meant);
             for link in &links {
@@ -68,10 +68,10 @@ impl EngineRuntime {
         passed: Duration,
         tick: Duration,
     ) -> Result<()> {
-        let timeout = self.identity.config.peer_timeout;
+        let timeout = self.context.config.peer_timeout;
         // The last sign of life may be a tick older than our knowledge of it.
         let (limit, mut liveness) = (timeout - tick, link.liveness.lock());
-        let silence = || Cause::Silent.peer_lost(format_args!(" for {timeout:?}"));
+        let silence = || Cause::Silent.peer_lost(format_args!("no answer for {timeout:?}"));
 
         let received = link.control.received();
         let heard = std::mem::replace(&mut liveness.received, received) != received;
@@ -83,7 +83,7 @@ impl EngineRuntime {
         let probing = link.failover.is_some() && liveness.since_ping >= FAILOVER_PING;
         if probing || liveness.silent.min(liveness.since_ping) >= timeout / 5 {
             liveness.since_ping = Duration::ZERO;
-            link.control.ping().map_err(|error| Error::PeerLost(error.to_string()))?;
+            link.control.ping().map_err(|error| Error::PeerLost(error.into()))?;
         }
 
         let lanes = link.lanes.lock().clone();
@@ -101,7 +101,7 @@ impl EngineRuntime {
         let stalled =
             |socket: &Socket| path_health(socket.as_fd()).unanswered >= FAILOVER_UNANSWERED;
         for (&id, _) in lanes.iter().filter(|(_, lane)| stalled(&lane.socket)) {
-            self.abandon_lane(link, id, Cause::Silent.peer_lost(" on a data lane"));
+            self.abandon_lane(link, id, Cause::Silent.peer_lost("no answer on a data lane"));
         }
         let interruption = link.control.interruption();
         liveness.interrupted =
@@ -114,7 +114,7 @@ impl EngineRuntime {
                 return Err(error.clone());
             }
         }
-        let stall = || Cause::Silent.peer_lost(" on the control connection");
+        let stall = || Cause::Silent.peer_lost("no answer on the control connection");
         self.repair_if_needed(
             link,
             failure.or_else(|| stalled(&link.control.socket()).then(stall)),

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Error, Release, Result, Ticket,
-    link::{Control, Handshakes, Identity},
+    link::{Control, EngineContext, Handshakes},
     log::log,
     os::{
         clock::{self, Time},
@@ -29,7 +29,7 @@ use crate::{
 
 /// What all threads and handles of one engine share. Each file of this folder adds its methods.
 pub(crate) struct EngineRuntime {
-    pub identity: Arc<Identity>,
+    pub context: Arc<EngineContext>,
     pub notices: Notices,
     pub(super) process: Process,
     pub(super) handshakes: Handshakes,
@@ -71,15 +71,15 @@ struct Deferred {
 
 impl EngineRuntime {
     pub(super) fn new(
-        identity: Arc<Identity>,
+        context: Arc<EngineContext>,
         transports: Transports,
         mailboxes: Mailboxes,
     ) -> Self {
         let limits = Limits {
-            lease: clock::nanos(identity.config.lease),
-            max_requests: identity.config.max_requests,
+            lease: clock::nanos(context.config.lease),
+            max_requests: context.config.max_requests,
             slice_bytes: SLICE_BYTES,
-            pools_on_gpu: identity.device().is_some(),
+            pools_on_gpu: context.device().is_some(),
         };
         let state = State {
             machine: Machine::new(limits),
@@ -91,7 +91,7 @@ impl EngineRuntime {
             shut_down: false,
         };
         Self {
-            identity,
+            context,
             notices: Notices::default(),
             process: Process::current(),
             handshakes: Handshakes::default(),
@@ -166,13 +166,10 @@ impl EngineRuntime {
             }
             Output::Publish(ticket, pages, only_for) => {
                 let only_for = only_for.map(|link| state.links[&link].info.token);
-                self.identity
-                    .offer_table
-                    .iter()
-                    .for_each(|it| it.publish(ticket, &pages, only_for));
+                self.context.offer_table.iter().for_each(|it| it.publish(ticket, &pages, only_for));
             }
             Output::Retract(ticket) => {
-                self.identity.offer_table.iter().for_each(|it| it.retract(ticket))
+                self.context.offer_table.iter().for_each(|it| it.retract(ticket))
             }
             Output::CloseLane(id, lane) => {
                 self.mailboxes.all.iter().for_each(|it| it.post(Command::CloseLane(id, lane)));
@@ -182,10 +179,10 @@ impl EngineRuntime {
                 let Some(Link { info, .. }) = state.links.get(&link).map(Arc::as_ref) else {
                     return;
                 };
-                let most = self.identity.config.max_requests;
+                let most = self.context.config.max_requests;
                 if !self.notices.push((info.clone(), ticket, spans), most) {
                     log!(
-                        self.identity.log,
+                        self.context.log,
                         WARN,
                         ?ticket,
                         "too many unread notices; this offer will expire"
@@ -200,12 +197,12 @@ impl EngineRuntime {
             status.set_landed(layers);
         }
         for (status, result) in later.ended {
-            self.metrics.count_request(&result, &self.identity.log);
+            self.metrics.count_request(&result, &self.context.log);
             status.set_ended(result);
         }
         for (link, control) in later.flush {
             if let Err(error) = control.flush() {
-                self.lose(link, &error);
+                self.lose(link, error);
             }
         }
         if later.wake {
@@ -213,7 +210,7 @@ impl EngineRuntime {
         }
         later.readers.iter().for_each(|reader| reader.wake());
         for (status, why) in later.released {
-            self.metrics.count_release(status.ticket, why, &self.identity.log);
+            self.metrics.count_release(status.ticket, why, &self.context.log);
             status.set_released(why);
         }
     }

@@ -83,7 +83,7 @@ impl Worker {
             let timeout = self.choose_timeout(last_busy);
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                    log!(self.runtime.identity.log, ERROR, %error, "cannot poll; shutting the engine down");
+                    log!(self.runtime.context.log, ERROR, %error, "cannot poll; shutting the engine down");
                     return self.runtime.shut_down();
                 }
                 _ => events.iter().for_each(|event| self.handle_event(event)),
@@ -194,7 +194,7 @@ impl Worker {
                 _ => Err(error),
             });
         if let Err(error) = registered {
-            self.runtime.lose(link, &error);
+            self.runtime.lose(link, error);
         }
     }
 
@@ -204,7 +204,7 @@ impl Worker {
         active.retain(|&link| {
             let Some(control) = controls.get(&link) else { return false };
             let more = step_control(runtime, link, control, buffer);
-            more.inspect_err(|error| runtime.lose(link, error)).unwrap_or(false)
+            more.map_err(|error| runtime.lose(link, error)).unwrap_or(false)
         });
         if self.has_copies {
             self.has_copies = self.runtime.copy_slice(self.class);
@@ -224,6 +224,6 @@ fn step_control(
     let handled = runtime.step(|state, now| {
         messages.into_iter().try_for_each(|it| state.machine.handle_message(link, it, now))
     });
-    handled.map_err(io::Error::other)?;
+    handled?;
     control.flush().map(|()| more)
 }

@@ -43,7 +43,7 @@ impl Batch {
     /// Call when nothing more will be written. An error fails the request.
     pub fn finish(self, result: io::Result<()>) {
         let Err(error) = result else { return self.guard.finish(&self.slice) };
-        let error = Cause::Unreadable.peer_lost(format_args!(": {error}"));
+        let error = Cause::Unreadable.peer_lost(format_args!("cannot read its memory: {error}"));
         self.guard.driver().step(|machine, _| machine.fail(self.slice.work.job.id, error));
     }
 }

@@ -4,7 +4,7 @@ use std::{io, sync::Arc};
 
 use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
-    link::{Identity, RemoteEngine},
+    link::{EngineContext, RemoteEngine},
     memory::foreign::ProcessPools,
     protocol::OfferDirectory,
 };
@@ -12,12 +12,12 @@ use crate::{
 pub(super) const NEEDS: &str = "one host, one PID namespace, same_host on, pools in host memory, \
     and permission to trace the peer (CAP_SYS_PTRACE, or one user and kernel.yama.ptrace_scope=0)";
 
-pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
+pub(super) fn open(us: &Arc<EngineContext>) -> crate::Result<Box<dyn OneSided>> {
     Ok(Box::new(same_host::SameHost { us: us.clone(), attach }))
 }
 
 fn attach(
-    us: &Identity,
+    us: &EngineContext,
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<Reader, Unavailable> {

@@ -8,7 +8,7 @@ use std::{
 
 use super::{Batch, InlineReader, OneSided, Reader, Unavailable, same_host};
 use crate::{
-    link::{Identity, RemoteEngine},
+    link::{EngineContext, RemoteEngine},
     memory::foreign::MappedPools,
     os::fork::PerProcess,
     sync::Mutex,
@@ -18,9 +18,9 @@ pub(super) const NEEDS: &str = "one host, same_host on, and both sides' pools on
     processes see";
 
 /// This process's engines on GPUs, by id. CUDA opens no handle in the process that made it.
-static NEIGHBOURS: PerProcess<Mutex<HashMap<u128, Weak<Identity>>>> = PerProcess::new();
+static NEIGHBOURS: PerProcess<Mutex<HashMap<u128, Weak<EngineContext>>>> = PerProcess::new();
 
-pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
+pub(super) fn open(us: &Arc<EngineContext>) -> crate::Result<Box<dyn OneSided>> {
     if us.device().is_some() {
         let mut neighbours = NEIGHBOURS.get().lock();
         neighbours.retain(|_, engine| engine.strong_count() > 0);
@@ -30,13 +30,13 @@ pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
 }
 
 fn attach(
-    us: &Identity,
+    us: &EngineContext,
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<Reader, Unavailable> {
     let locations = same_host::parse(us, advert, peer)?;
     let neighbour = NEIGHBOURS.get().lock().get(&peer.id).and_then(Weak::upgrade);
-    let gpu = |engine: &Identity| engine.device().map(|device| device.id);
+    let gpu = |engine: &EngineContext| engine.device().map(|device| device.id);
     if let Some(neighbour) = neighbour.filter(|it| gpu(it) == gpu(us)) {
         let pools = MappedPools::on_our_gpu(neighbour.pools.clone());
         return Ok(Reader::Inline(Arc::new(Opened(pools))));

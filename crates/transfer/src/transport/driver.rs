@@ -5,14 +5,14 @@ use std::{io, sync::Arc};
 use super::digest::digest;
 use crate::{
     Error, Pool,
-    link::Identity,
+    link::EngineContext,
     os::clock::Time,
     protocol::{Digest, JobId, LaneId, LinkId, Machine, PagePermit, Slice},
 };
 
 /// The engine, as its transports see it.
 pub(crate) trait Runtime: Send + Sync {
-    fn identity(&self) -> &Identity;
+    fn context(&self) -> &EngineContext;
 
     /// Calls `input` once, under the engine's lock, and then carries out what the machine asks.
     fn with_machine(&self, input: &mut dyn FnMut(&mut Machine, Time));
@@ -54,7 +54,7 @@ impl PageGuard {
     }
 
     pub fn pools(&self) -> &[Pool] {
-        &self.driver.0.identity().pools
+        &self.driver.0.context().pools
     }
 
     pub(super) fn driver(&self) -> &Driver {

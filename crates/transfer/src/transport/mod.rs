@@ -24,7 +24,7 @@ pub(crate) use batch::{Batch, Feed};
 pub(crate) use driver::{Driver, PageGuard, Runtime};
 pub(crate) use negotiation::{Attached, Transports};
 
-use crate::{Result, link::Identity, protocol::Class};
+use crate::{Result, link::EngineContext, protocol::Class};
 pub(crate) use interface::{InlineReader, Lanes, OneSided, QueuedReader, Reader, Unavailable};
 
 /// Makes the public enum and the list of one-sided transports from one line for each.
@@ -67,7 +67,7 @@ struct Listing {
     name: &'static str,
     /// What a user must arrange for it to be chosen.
     needs: &'static str,
-    open: fn(&Arc<Identity>) -> Result<Box<dyn OneSided>>,
+    open: fn(&Arc<EngineContext>) -> Result<Box<dyn OneSided>>,
 }
 
 /// The transports that are faster than TCP, each with what it needs.

@@ -5,7 +5,7 @@ use std::{collections::HashSet, io, sync::Arc};
 use super::{Listing, ONE_SIDED, OneSided, Reader, Transport, Unavailable};
 use crate::{
     Result,
-    link::{Advert, Identity, Negotiator, Path, RemoteEngine},
+    link::{Advert, EngineContext, Negotiator, Path, RemoteEngine},
     log::log,
     sync::Mutex,
 };
@@ -18,7 +18,7 @@ const UNTRUSTED: &str =
 
 /// One engine's one-sided transports, in order of preference.
 pub(crate) struct Transports {
-    us: Arc<Identity>,
+    us: Arc<EngineContext>,
     opened: Vec<(&'static Listing, Box<dyn OneSided>)>,
     announced: Mutex<HashSet<String>>,
 }
@@ -30,7 +30,7 @@ pub(crate) struct Attached {
 }
 
 impl Transports {
-    pub fn open(us: &Arc<Identity>) -> Result<Self> {
+    pub fn open(us: &Arc<EngineContext>) -> Result<Self> {
         let opened = ONE_SIDED.iter().map(|listing| Ok((listing, (listing.open)(us)?)));
         Ok(Self {
             us: us.clone(),

@@ -7,7 +7,7 @@ use borsh::{BorshDeserialize, BorshSerialize};
 use super::{OneSided, Reader, Unavailable};
 use crate::{
     Ucx,
-    link::{Identity, Path, RemoteEngine},
+    link::{EngineContext, Path, RemoteEngine},
     memory::{
         cuda::IpcHandle,
         foreign::SharedFile,
@@ -16,11 +16,11 @@ use crate::{
     protocol::OfferDirectory,
 };
 
-type Attach = fn(&Identity, Option<&[u8]>, &RemoteEngine<'_>) -> Result<Reader, Unavailable>;
+type Attach = fn(&EngineContext, Option<&[u8]>, &RemoteEngine<'_>) -> Result<Reader, Unavailable>;
 
 /// A transport within one host. They all advertise alike, and differ in how they read.
 pub(super) struct SameHost {
-    pub us: Arc<Identity>,
+    pub us: Arc<EngineContext>,
     pub attach: Attach,
 }
 
@@ -58,7 +58,7 @@ pub(super) struct PoolLocation {
     pub gpu: Option<Result<IpcHandle, String>>,
 }
 
-fn check_allowed(us: &Identity, path: Path) -> Result<(), Unavailable> {
+fn check_allowed(us: &EngineContext, path: Path) -> Result<(), Unavailable> {
     Err(Unavailable::Unsuited(match () {
         () if !us.config.same_host => "same_host is off",
         () if us.config.ucx == Ucx::Always => "ucx is set to always",
@@ -67,7 +67,7 @@ fn check_allowed(us: &Identity, path: Path) -> Result<(), Unavailable> {
     }))
 }
 
-fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
+fn advertise(us: &EngineContext, path: Path) -> Option<Vec<u8>> {
     check_allowed(us, path).ok()?;
     let pools = us.pools.iter().map(|pool| PoolLocation {
         address: pool.as_ptr() as u64,
@@ -85,7 +85,7 @@ fn advertise(us: &Identity, path: Path) -> Option<Vec<u8>> {
 
 /// The peer's advert, if both sides allow its use and it suits the peer's layout.
 pub(super) fn parse(
-    us: &Identity,
+    us: &EngineContext,
     advert: Option<&[u8]>,
     peer: &RemoteEngine<'_>,
 ) -> Result<PoolLocations, Unavailable> {

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, fs::File, io, os::unix::fs::FileExt, sync::Arc,
 
 use super::{Batch, Feed, OneSided, QueuedReader, Reader, Unavailable};
 use crate::{
-    link::{Identity, Path, RemoteEngine},
+    link::{EngineContext, Path, RemoteEngine},
     memory::scatter::scatter,
     sync::{Mutex, Watch},
 };
@@ -20,12 +20,12 @@ const PANIC_MARK: &[u8] = b"panic here";
 /// The pairs of engines in this process of which one is attaching to the other.
 static ATTACHING: Mutex<BTreeSet<u128>> = Mutex::new(BTreeSet::new());
 
-pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
+pub(super) fn open(us: &Arc<EngineContext>) -> crate::Result<Box<dyn OneSided>> {
     Ok(Box::new(Testing { us: us.clone(), inbox: Arc::default() }))
 }
 
 struct Testing {
-    us: Arc<Identity>,
+    us: Arc<EngineContext>,
     inbox: Arc<Watch<Inbox>>,
 }
 

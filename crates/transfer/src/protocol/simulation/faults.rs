@@ -23,7 +23,7 @@ impl World {
     pub fn inject_fault(&mut self, index: usize) {
         let until = self.now + self.any_length();
         let node = &mut self.nodes[index];
-        let direction = (0..self.locations.len()).choose(&mut self.rng);
+        let direction = (0..self.directions.len()).choose(&mut self.rng);
         match (self.rng.random_range(0..12), direction) {
             (0..2, _) => {
                 if let Some(&id) = node.pulls.keys().chain(node.claims.keys()).choose(&mut self.rng)
@@ -40,19 +40,19 @@ impl World {
             (5, _) => {
                 let dead = std::mem::replace(node, Node::new(&mut self.rng, self.scenario));
                 for direction in
-                    self.locations.iter_mut().filter(|d| [d.from, d.to].contains(&index))
+                    self.directions.iter_mut().filter(|d| [d.from, d.to].contains(&index))
                 {
                     direction.forget(index, &dead);
                     direction.broken = true;
                 }
             }
             (6, Some(at)) => {
-                [at, at ^ 1].into_iter().for_each(|at| self.locations[at].broken = true)
+                [at, at ^ 1].into_iter().for_each(|at| self.directions[at].broken = true)
             }
-            (7, Some(at)) => self.locations[at].noisy = true,
-            (8, Some(at)) => self.locations[at].stalled_until[0] = until,
+            (7, Some(at)) => self.directions[at].noisy = true,
+            (8, Some(at)) => self.directions[at].stalled_until[0] = until,
             (_, Some(at)) => {
-                self.locations[at].stalled_until[self.rng.random_range(0..ACTORS)] = until
+                self.directions[at].stalled_until[self.rng.random_range(0..ACTORS)] = until
             }
             (_, None) => {}
         }
@@ -61,7 +61,7 @@ impl World {
     /// Some lanes of a link with failover stop, or merely seem to. At least one side notices. If the
     /// control connection was on that NIC too, it stalls while it moves.
     pub fn lose_nic(&mut self) {
-        let candidates = (0..self.locations.len()).filter(|&at| self.locations[at].failover);
+        let candidates = (0..self.directions.len()).filter(|&at| self.directions[at].failover);
         let Some(at) = candidates.choose(&mut self.rng) else { return };
         let (really, both_notice, with_control): (bool, bool, bool) = self.rng.random();
         for slot in 0..LANES.len() {
@@ -69,7 +69,7 @@ impl World {
                 continue;
             }
             for (at, notices) in [(at, true), (at ^ 1, both_notice)] {
-                let lane = &mut self.locations[at].lanes[slot];
+                let lane = &mut self.directions[at].lanes[slot];
                 lane.cut |= really;
                 if notices && lane.state == LaneState::Open {
                     lane.state = LaneState::Closing;
@@ -78,7 +78,7 @@ impl World {
         }
         if with_control {
             let until = self.now + self.rng.random_range(0..5 * TICK);
-            [at, at ^ 1].into_iter().for_each(|at| self.locations[at].stalled_until[0] = until);
+            [at, at ^ 1].into_iter().for_each(|at| self.directions[at].stalled_until[0] = until);
         }
     }
 
@@ -87,12 +87,12 @@ impl World {
         let pair = [at, at ^ 1];
         if !pair
             .iter()
-            .all(|&at| !self.locations[at].broken && self.locations[at].lanes[slot].is_gone())
+            .all(|&at| !self.directions[at].broken && self.directions[at].lanes[slot].is_gone())
         {
             return false;
         }
-        let id = LaneId(self.locations[at].lanes[slot].id.0 + LANES.len() as u32);
-        for direction in self.locations.get_disjoint_mut(pair).unwrap() {
+        let id = LaneId(self.directions[at].lanes[slot].id.0 + LANES.len() as u32);
+        for direction in self.directions.get_disjoint_mut(pair).unwrap() {
             assert!(self.nodes[direction.to].machine.open_lane(direction.link, id));
             direction.renew_lane(slot, id);
         }

@@ -11,7 +11,7 @@ use super::{
     wire::{ACTORS, Direction, LANES, LaneState, digest},
 };
 use crate::{
-    Error, Release, Ticket,
+    Cause, Error, Release, Ticket,
     layout::Route,
     protocol::{
         Class, LinkId, LinkParameters, Message, Output, PullOrder, Queue, ReadBy, RequestId, Time,
@@ -32,7 +32,7 @@ pub struct World {
     pace: Time,
     pub nodes: Vec<Node>,
     /// Link `n` is entries `2n` and `2n + 1`.
-    pub locations: Vec<Direction>,
+    pub directions: Vec<Direction>,
     tickets: u128,
     outcomes: Vec<String>,
 }
@@ -41,9 +41,9 @@ impl World {
     pub fn new(seed: u64, scenario: Scenario) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
         let nodes = (0..NODES).map(|_| Node::new(&mut rng, scenario)).collect();
-        let (locations, outcomes) = (Vec::new(), Vec::new());
+        let (directions, outcomes) = (Vec::new(), Vec::new());
         let pace = if rng.random() { TICK / 20 } else { TICK / 2 };
-        Self { rng, now: 0, scenario, pace, nodes, locations, tickets: 0, outcomes }
+        Self { rng, now: 0, scenario, pace, nodes, directions, tickets: 0, outcomes }
     }
 
     /// Returns how each offer and request ended.
@@ -60,8 +60,8 @@ impl World {
                 _ => {}
             }
             self.drain_outputs();
-            for _ in 0..self.rng.random_range(0..16 * self.locations.len().max(1)) {
-                if let Some(index) = (0..self.locations.len()).choose(&mut self.rng) {
+            for _ in 0..self.rng.random_range(0..16 * self.directions.len().max(1)) {
+                if let Some(index) = (0..self.directions.len()).choose(&mut self.rng) {
                     let actor = self.rng.random_range(0..ACTORS);
                     self.act(index, actor);
                 }
@@ -84,7 +84,7 @@ impl World {
         for _ in 0..10_000 {
             (0..NODES).for_each(|node| self.advance_application(node));
             self.drain_outputs();
-            let actors = (0..self.locations.len()).flat_map(|d| (0..ACTORS).map(move |a| (d, a)));
+            let actors = (0..self.directions.len()).flat_map(|d| (0..ACTORS).map(move |a| (d, a)));
             if actors.filter(|&(index, actor)| self.act(index, actor)).count() > 0 {
                 continue;
             }
@@ -93,7 +93,7 @@ impl World {
                 .iter()
                 .any(|n| !n.claims.is_empty() || n.offers.values().any(|o| o.1 < LAYERS));
             let timers = self.nodes.iter().filter_map(|n| n.machine.next_timeout());
-            let stalls = self.locations.iter().flat_map(|d| d.stalled_until);
+            let stalls = self.directions.iter().flat_map(|d| d.stalled_until);
             let thaws =
                 stalls.chain(self.nodes.iter().map(|n| n.frozen_until)).filter(|&t| t > self.now);
             match timers.chain(thaws).min() {
@@ -108,11 +108,11 @@ impl World {
 
     fn link_between(&mut self, a: usize, b: usize) -> LinkId {
         if let Some(live) =
-            self.locations.iter().find(|d| (d.from, d.to, d.broken) == (a, b, false))
+            self.directions.iter().find(|d| (d.from, d.to, d.broken) == (a, b, false))
         {
             return live.link;
         }
-        let link = LinkId(self.locations.len() as u64 / 2);
+        let link = LinkId(self.directions.len() as u64 / 2);
         let (reads, one_host, failover): ([bool; 2], bool, bool) = self.rng.random();
         for (side, (us, them)) in [(a, b), (b, a)].into_iter().enumerate() {
             let (outbound, inbound) =
@@ -133,7 +133,7 @@ impl World {
             direction.failover = failover;
             self.nodes[us].machine.open_link(link, terms, self.now);
             assert!(direction.lanes.iter().all(|it| self.nodes[us].machine.open_lane(link, it.id)));
-            self.locations.push(direction);
+            self.directions.push(direction);
         }
         link
     }
@@ -231,7 +231,7 @@ impl World {
 
     /// One step of one thread. False if it has nothing to do.
     fn act(&mut self, index: usize, actor: usize) -> bool {
-        let (direction, now) = (&mut self.locations[index], self.now);
+        let (direction, now) = (&mut self.directions[index], self.now);
         let owner = direction.owner(actor);
         let node = &mut self.nodes[owner];
         if direction.stalled_until[actor].max(node.frozen_until) > now {
@@ -239,7 +239,7 @@ impl World {
         }
         let acted = match actor {
             0 if direction.broken && self.rng.random_ratio(1, 30) => {
-                node.machine.close_link(direction.link, &Error::PeerLost(String::new()));
+                node.machine.close_link(direction.link, &Cause::Silent.peer_lost(""));
                 false
             }
             0 => direction.deliver_message(node, now),
@@ -264,7 +264,7 @@ impl World {
     }
 
     fn take_local(&mut self, owner: usize, thread: usize) -> bool {
-        if !self.locations.iter().all(|d| d.to != owner || d.is_idle(thread)) {
+        if !self.directions.iter().all(|d| d.to != owner || d.is_idle(thread)) {
             return false;
         }
         let node = &mut self.nodes[owner];
@@ -277,7 +277,7 @@ impl World {
             node.machine.finish_slice(&slice, digest, self.now);
         } else {
             let inbound =
-                self.locations.iter_mut().find(|d| (d.link, d.to) == (slice.work.job.link, owner));
+                self.directions.iter_mut().find(|d| (d.link, d.to) == (slice.work.job.link, owner));
             inbound.unwrap().begin_read(thread, slice);
         }
         true
@@ -290,7 +290,7 @@ impl World {
             self.nodes[index].free_held(self.now);
             self.nodes[index].machine.handle_timeout(self.now);
             self.drain_outputs();
-            let inside = |id| self.locations.iter().any(|d| d.to == index && d.is_writing(id));
+            let inside = |id| self.directions.iter().any(|d| d.to == index && d.is_writing(id));
             self.nodes[index].check_deadlines(self.now, inside);
         }
     }
@@ -307,15 +307,15 @@ impl World {
         let (node, now) = (&mut self.nodes[index], self.now);
         let outbound = |link: LinkId| {
             let at = 2 * link.0 as usize;
-            at + usize::from(self.locations[at].from != index)
+            at + usize::from(self.directions[at].from != index)
         };
         match output {
             Output::Send(link, message) => {
                 let at = outbound(link);
-                write_frame(&message, &mut self.locations[at].control);
+                write_frame(&message, &mut self.directions[at].control);
                 if let Message::Done { id } = message
                     && self.scenario.shortcut
-                    && self.locations[at].one_host
+                    && self.directions[at].one_host
                     && node.unchecked_since.get(&id).is_some_and(|asked| now < asked + SHORTCUT)
                 {
                     node.check_layers(id, LAYERS);
@@ -342,7 +342,7 @@ impl World {
             Output::Retract(ticket) => _ = node.table.lock().unwrap().offers.remove(&ticket),
             Output::CloseLane(link, id) => {
                 let inbound = outbound(link) ^ 1;
-                let lane = &mut self.locations[inbound].lanes[id.0 as usize % LANES.len()];
+                let lane = &mut self.directions[inbound].lanes[id.0 as usize % LANES.len()];
                 if lane.id == id && lane.state == LaneState::Open {
                     lane.state = LaneState::Closing;
                 }

@@ -63,7 +63,7 @@ impl<'a> BlockSlice<'a> {
         };
         let (layer, heads, tokens) = slice.work.plan.block(slice.pieces.start)?;
         let find = || {
-            let codebook = driver.0.identity().config.codebook.as_ref()?;
+            let codebook = driver.0.context().config.codebook.as_ref()?;
             let (step, size) = (codebook.facts().step, codebook.facts().group_heads as u32);
             (heads.start.is_multiple_of(size) && heads.end.is_multiple_of(size)).then_some(())?;
             let block = Block { tokens, heads, prompt_tokens, written, step };
@@ -189,7 +189,7 @@ impl<'a> BlockSlice<'a> {
             for (piece, block) in (0..plan.pieces).filter_map(|it| Some((it, plan.block(it)?))) {
                 chains.entry(block.2).or_default().lock().todo.push_back(piece);
             }
-            let transforms = driver.0.identity().config.transforms.as_ref();
+            let transforms = driver.0.context().config.transforms.as_ref();
             for progress in chains.values() {
                 progress.lock().external = transforms.map(|it| it.start_chain());
             }

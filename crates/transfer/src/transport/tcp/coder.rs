@@ -27,7 +27,7 @@ pub(super) fn most_coded_bytes(Slice { work, pieces }: &Slice) -> usize {
 }
 
 pub(super) fn damaged(error: Damaged) -> io::Error {
-    Cause::ProtocolViolation.io_error(format_args!(": {error}"))
+    Cause::ProtocolViolation.io_error(format_args!("it broke the protocol: {error}"))
 }
 
 impl Coder {

@@ -118,8 +118,7 @@ impl Inbound {
         self.left = header.bytes;
         self.slice = resources
             .driver
-            .step(|machine, now| machine.accept_slice(self.link, self.lane, &header, now))
-            .map_err(io::Error::other)?;
+            .step(|machine, now| machine.accept_slice(self.link, self.lane, &header, now))?;
         let Some(slice @ Slice { work, pieces }) = &self.slice else { return Ok(()) };
         let block = BlockSlice::of(slice, &resources.driver).transpose()?;
         match (&mut self.upload, &block) {
@@ -138,7 +137,7 @@ impl Inbound {
         {
             return Ok(());
         }
-        Err(io::Error::other(Violation("a slice of the wrong size")))
+        Err(Violation("a slice of the wrong size").into())
     }
 
     fn land(&mut self, pools: &[Pool], stream: &mut Stream) -> io::Result<usize> {

@@ -53,7 +53,7 @@ impl TcpLanes {
 
 impl Lanes for TcpLanes {
     fn add(&mut self, link: LinkId, lane: LaneId, stream: Stream) {
-        let device = self.resources.driver.0.identity().device();
+        let device = self.resources.driver.0.context().device();
         self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream, device));
         self.active.insert((link, lane));
     }
@@ -63,7 +63,7 @@ impl Lanes for TcpLanes {
     }
 
     fn close(&mut self, link: LinkId, lane: LaneId) {
-        self.fail(link, lane, Cause::Silent.io_error(" on a data lane"));
+        self.fail(link, lane, Cause::Silent.io_error("no answer on a data lane"));
     }
 
     fn socket_ready(&mut self, link: LinkId, id: LaneId, readable: bool, writable: bool) {

@@ -20,7 +20,7 @@ pub(super) struct Upload {
     arrived: Vec<Arrived>,
     /// Where in it the slice that is on its way goes. Between slices this is empty.
     reserved: Range<usize>,
-    timeline: Option<PendingCopy>,
+    pending_copy: Option<PendingCopy>,
 }
 
 struct Arrived {
@@ -38,7 +38,7 @@ struct PendingCopy {
 
 impl Upload {
     pub fn new(device: Arc<Device>) -> Self {
-        Self { device, filling: None, arrived: Vec::new(), reserved: 0..0, timeline: None }
+        Self { device, filling: None, arrived: Vec::new(), reserved: 0..0, pending_copy: None }
     }
 
     /// Makes room for the next slice.
@@ -91,12 +91,12 @@ impl Upload {
         }
         let started = PendingCopy { staging, slices };
         self.finish(driver);
-        self.timeline = Some(started);
+        self.pending_copy = Some(started);
     }
 
     /// Waits for the last launch, reports its slices, and returns its buffer.
     fn finish(&mut self, driver: &Driver) -> Option<Staging> {
-        let PendingCopy { mut staging, slices } = self.timeline.take()?;
+        let PendingCopy { mut staging, slices } = self.pending_copy.take()?;
         match staging.wait() {
             Ok(_) => slices.into_iter().for_each(|(it, guard)| match it.digest {
                 Some(digest) => guard.finish_with(&it.slice, digest),

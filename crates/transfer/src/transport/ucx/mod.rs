@@ -22,7 +22,7 @@ use progress::{Progress, UcxReader};
 use super::{OneSided, Reader, Unavailable};
 use crate::{
     Error, Ucx,
-    link::{Identity, Path, RemoteEngine},
+    link::{EngineContext, Path, RemoteEngine},
     log::log,
     os::host,
 };
@@ -31,7 +31,7 @@ pub(super) const NEEDS: &str = "on both sides UCX 1.14 or later and an RDMA port
     ucx set to always), and no TLS";
 
 /// Registers the pools with UCX, if the settings and the machine call for it.
-pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
+pub(super) fn open(us: &Arc<EngineContext>) -> crate::Result<Box<dyn OneSided>> {
     let start = |tcp_lanes| Fabric::open(&us.pools, us.config.threads, tcp_lanes);
     let fabric = match us.config.ucx {
         Ucx::Always => Ok(start(true).map_err(Error::system("use UCX"))?),
@@ -49,7 +49,7 @@ pub(super) fn open(us: &Arc<Identity>) -> crate::Result<Box<dyn OneSided>> {
 }
 
 struct UcxTransport {
-    us: Arc<Identity>,
+    us: Arc<EngineContext>,
     fabric: Result<Fabric, &'static str>,
     /// One for each of the fabric's workers.
     threads: Vec<Arc<Progress>>,

@@ -161,7 +161,9 @@ fn finish_ended(pending: &mut Vec<Pending>) -> bool {
 impl Pending {
     fn finish(self, result: io::Result<()>) {
         if let Err(error) = &result {
-            self.source.feed.close(Cause::Unreadable.peer_lost(format_args!(": {error}")));
+            self.source.feed.close(
+                Cause::Unreadable.peer_lost(format_args!("cannot read its memory: {error}")),
+            );
         }
         self.batch.finish(result);
     }
@@ -171,7 +173,7 @@ impl Pending {
         if self.batch.is_wanted() {
             self.wanted_at = now;
         } else if now >= self.wanted_at + GRACE || !feed.is_open() {
-            feed.close(Cause::Silent.peer_lost(": it stalled in the middle of a read"));
+            feed.close(Cause::Silent.peer_lost("it stalled in the middle of a read"));
             self.source.endpoint.abort();
         }
     }

@@ -1,4 +1,4 @@
-//! Who an engine is.
+//! An engine's id, settings, pools and log.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use crate::{
     memory::{cuda::Device, offer_table::OfferTable},
 };
 
-/// What an engine brings to every handshake.
+/// What every part of an engine reads, and none changes.
 #[derive(Debug)]
-pub(crate) struct Identity {
+pub(crate) struct EngineContext {
     /// Random for each engine, so a restart on the same address shows.
     pub id: u128,
     pub config: Config,
@@ -23,7 +23,7 @@ pub(crate) struct Identity {
     pub log: Log,
 }
 
-impl Identity {
+impl EngineContext {
     /// The GPU that the pools are on.
     pub fn device(&self) -> Option<&Arc<Device>> {
         self.pools[0].device()
