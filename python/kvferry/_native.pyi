@@ -135,7 +135,7 @@ class Pages:
 
 @final
 class Codec:
-    """raw, lossless, fp8, int8, int4, calibrated, or guided with the file of an attention profile.
+    """One of those in docs/codecs.md, by name. `guided` takes the file of an attention profile.
 
     `calibrated` uses the engine's codebook.
     """

@@ -44,6 +44,41 @@ impl Codec {
         matches!(self, Self::Raw | Self::Lossless)
     }
 
+    /// Its place when codecs are ordered by the KL that they cause. Exact ones have 0.
+    #[doc(hidden)]
+    pub fn loss_rank(&self) -> usize {
+        self.merits().0
+    }
+
+    /// Bytes of bf16 a second on one core, in the slower direction. For the calibrated codec, that
+    /// of its entropy coder alone.
+    #[doc(hidden)]
+    pub fn bytes_per_second(&self) -> f64 {
+        self.merits().1
+    }
+
+    /// From `docs/benchmarks.md`. Timing a codec on the spot would make advice depend on what else
+    /// the machine is doing.
+    fn merits(&self) -> (usize, f64) {
+        match self {
+            Self::Raw => (0, f64::INFINITY),
+            Self::Lossless => (0, 4.8e9),
+            Self::Int8 => (1, 4.2e9),
+            Self::Fp8 => (2, 4.0e9),
+            Self::Guided(_) => (3, 4.4e9),
+            Self::Calibrated => (4, 1.08e9),
+            Self::Int4 => (5, 4.4e9),
+        }
+    }
+
+    /// The names of all codecs, and what each needs, for a help text.
+    #[doc(hidden)]
+    pub fn choices(profile: Option<&str>, codebook: &str) -> String {
+        let mut choices = Vec::from_iter(Self::UNIFORM.iter().map(Self::to_string));
+        choices.extend(profile.map(|profile| format!("guided with {profile}")));
+        format!("{}, or calibrated with {codebook}", choices.join(", "))
+    }
+
     /// The coding of a request for these tokens; `None` if its pages travel as they are.
     #[doc(hidden)]
     pub fn coding(&self, tokens: Range<u32>) -> Option<Coding> {
@@ -79,9 +114,7 @@ impl fmt::Display for Codec {
 
 /// A name that is not a codec's.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "{0:?} is not a codec; use raw, lossless, fp8, int8 or int4, guided with a profile, or calibrated with a codebook"
-)]
+#[error("{:?} is not a codec; use {}", .0, Codec::choices(Some("a profile"), "a codebook"))]
 pub struct UnknownCodec(String);
 
 impl FromStr for Codec {
@@ -196,6 +229,24 @@ pub enum Coding {
 }
 
 impl Coding {
+    /// Whether every bit arrives as it was.
+    pub fn is_exact(&self) -> bool {
+        *self == Self::Lossless
+    }
+
+    /// Whether both engines must hold the same codebook.
+    pub fn needs_codebook(&self) -> bool {
+        self.block_tokens().is_some()
+    }
+
+    /// How many tokens it takes at a time, if it takes a layer's keys and values together.
+    pub fn block_tokens(&self) -> Option<u16> {
+        match self {
+            Self::Calibrated { block_tokens, .. } => Some(*block_tokens),
+            _ => None,
+        }
+    }
+
     /// Why this cannot act on such cells, if it cannot.
     pub fn unsupported_reason(&self, content: Content, cell_bytes: u64) -> Option<&'static str> {
         let (content, element) = content.split();

@@ -46,6 +46,7 @@ mod link;
 mod log;
 mod memory;
 mod os;
+mod payload;
 mod protocol;
 mod runtime;
 mod sync;

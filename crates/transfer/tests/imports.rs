@@ -2,7 +2,8 @@
 
 use std::{fs, path::Path};
 
-const FOLDERS: [&str; 7] = ["api", "runtime", "transport", "link", "memory", "protocol", "layout"];
+const FOLDERS: [&str; 8] =
+    ["api", "runtime", "transport", "payload", "link", "memory", "protocol", "layout"];
 
 fn sources(path: &Path) -> Vec<(String, String)> {
     match fs::read_dir(path) {
@@ -50,7 +51,7 @@ fn no_folder_imports_one_above_it() {
     };
     let mut checked = 0;
     for entry in fs::read_dir(&root).unwrap().flatten().filter(|it| it.file_name() != "lib.rs") {
-        // What lies outside the seven folders is below them all.
+        // What lies outside these folders is below them all.
         let own = level(entry.file_name().to_str().unwrap()).unwrap_or(FOLDERS.len());
         for (file, text) in sources(&entry.path()) {
             for (name, level) in

@@ -46,8 +46,7 @@ struct JobArgs {
     /// Tokens in the prompt
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     ctx: u32,
-    /// raw, lossless, fp8, int8, int4, guided with --profile, or calibrated with --codebook
-    #[arg(long, value_name = "NAME,...", default_value = "raw", value_delimiter = ',')]
+    #[arg(long, value_name = "NAME,...", default_value = "raw", value_delimiter = ',', help = kvferry_transfer::Codec::choices(Some("--profile"), "--codebook"))]
     codec: Vec<String>,
     /// The codebook of the calibrated codec, from `kvferry calibrate`
     #[arg(long, value_name = "FILE.safetensors")]

@@ -6,11 +6,6 @@ use kvferry_model::{Cache, CellContent, Part, Span};
 
 use crate::bench::fill_with_pattern;
 
-/// Bytes of bf16 a second on one core, in the slower direction, from `docs/benchmarks.md`. Timing
-/// them here would make the advice depend on what else this machine is doing.
-const SPEEDS: [(Codec, f64); 4] =
-    [(Codec::Lossless, 4.8e9), (Codec::Fp8, 4.0e9), (Codec::Int8, 4.2e9), (Codec::Int4, 4.4e9)];
-const ENTROPY_CODER_SPEED: f64 = 1.08e9;
 /// A line through the calibrated codec's measured seconds a byte, by a group's channels.
 const CALIBRATED_LINE: (f64, f64) = (3.6e-9, 0.0192e-9);
 const PAGE_TOKENS: u32 = 16;
@@ -26,11 +21,12 @@ pub(super) struct Coder {
 }
 
 impl Coder {
-    /// `raw` first, then each codec that acts on some part of the cache and objects to none.
+    /// `raw` first, then each codec that acts on some part of the cache and is refused on none.
     pub fn uniform(cache: &Cache) -> Vec<Self> {
         let ratios = vec![None; cache.parts.len()];
-        let raw = Self { codec: Codec::Raw, ratios, bytes_per_s: f64::INFINITY };
-        let others = SPEEDS.into_iter().filter_map(|(codec, bytes_per_s)| {
+        let raw = Self { codec: Codec::Raw, ratios, bytes_per_s: Codec::Raw.bytes_per_second() };
+        let others = Codec::UNIFORM.into_iter().filter_map(|codec| {
+            let bytes_per_s = codec.bytes_per_second();
             let ratio = |part: &Part| match part.content {
                 CellContent::Exact => Some(None),
                 CellContent::Vector => ratio(&codec, Content::Keys, part).map(Some),
@@ -59,14 +55,12 @@ impl Coder {
                 .iter()
                 .map(|it| (it.span != Span::Fixed).then_some(facts.ratio))
                 .collect(),
-            bytes_per_s: if transforms_on_gpu { ENTROPY_CODER_SPEED } else { native },
+            bytes_per_s: if transforms_on_gpu {
+                Codec::Calibrated.bytes_per_second()
+            } else {
+                native
+            },
         })
-    }
-
-    /// Its place when codecs are ordered by the KL that they cause.
-    pub fn loss(&self) -> usize {
-        let lossy = [Codec::Int8, Codec::Fp8, Codec::Calibrated, Codec::Int4];
-        lossy.iter().position(|it| *it == self.codec).map_or(0, |place| place + 1)
     }
 }
 

@@ -98,7 +98,10 @@ impl Plan {
         let arrivals = self.traffic.arrivals();
         let options: Vec<_> = (coders.par_iter().flat_map(|coder| [(coder, false), (coder, true)]))
             .map(|(coder, streamed)| {
-                (coder.loss(), Scenario::evaluate(self, cache, coder, &arrivals, streamed))
+                (
+                    coder.codec.loss_rank(),
+                    Scenario::evaluate(self, cache, coder, &arrivals, streamed),
+                )
             })
             .collect();
         let prefill_s = lengths.mean(|tokens| self.prefill_s(cache, tokens, self.prefill.ranks));

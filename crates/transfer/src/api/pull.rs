@@ -6,11 +6,12 @@ use kvferry_codecs::Coding;
 
 use crate::{
     Codec, Pages, Result,
-    config::{MAX_DURATION, transforms},
+    config::MAX_DURATION,
     error::require,
     layout::{PageMap, assign_heads},
     link::EngineContext,
     os::clock::{self, Time},
+    payload::coding_for,
     protocol::PullOrder,
     runtime::PeerInfo,
 };
@@ -66,32 +67,23 @@ impl Pull {
     /// Checks the pull, and gives each source its order.
     pub(super) fn orders(
         self,
-        EngineContext { layout, config, .. }: &EngineContext,
+        context: &EngineContext,
         sources: &[&PeerInfo],
         began: Time,
     ) -> Result<Vec<PullOrder>> {
         let Self { pages, checksum, codec, prompt_tokens, timeout } = self;
+        let layout = &context.layout;
         let pages = Arc::new(PageMap::new(layout, pages)?);
         pages.check_distinct(layout)?;
         let routes: Vec<_> = sources.iter().map(|peer| &*peer.inbound).collect();
         let spans = pages.spans();
         let selections = assign_heads(layout, &routes, &spans)?;
-        // The longest list is the attention layers', whatever other groups there are.
-        let longest = spans.into_iter().map(|span| span.tokens).max_by_key(|tokens| tokens.len());
-        let mut coding = codec.coding(longest.unwrap_or_default());
-        if let Some(Coding::Calibrated { prompt_tokens: end, written, block_tokens }) = &mut coding
-        {
-            (*end, *written) = (prompt_tokens.unwrap_or(pages.written.min(*end)), pages.written);
-            if config.transforms.is_some() {
-                *block_tokens = transforms::BLOCK_TOKENS;
-            }
+        let coding = coding_for(context, &codec, &pages, prompt_tokens)?;
+        for PeerInfo { transport, has_lanes, shares_codebook, .. } in sources {
             require!(
-                sources.iter().all(|peer| peer.shares_codebook),
-                "the calibrated codec needs the same codebook in both engines' settings"
+                *shares_codebook || !coding.as_ref().is_some_and(Coding::needs_codebook),
+                "the {codec} codec needs the same codebook in both engines' settings"
             );
-        }
-        layout.check_codec(&codec)?;
-        for PeerInfo { transport, has_lanes, .. } in sources {
             require!(
                 coding.is_none() || *has_lanes,
                 "the {codec} codec cannot act on {transport}; codecs other than raw work only over \

@@ -85,12 +85,10 @@ impl Plan {
         if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
             return None;
         }
-        let block_tokens = match coding {
-            Some(&Coding::Calibrated { block_tokens: tokens @ 1..=MAX_BLOCK_TOKENS, .. }) => {
-                tokens.into()
-            }
-            Some(Coding::Calibrated { .. }) => return None,
-            _ => 0u32,
+        let block_tokens = match coding.and_then(Coding::block_tokens) {
+            Some(tokens @ 1..=MAX_BLOCK_TOKENS) => tokens.into(),
+            Some(_) => return None,
+            None => 0u32,
         };
         let has_blocks = block_tokens > 0;
         let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
@@ -245,6 +243,24 @@ impl Plan {
         let (step, tokens) = self.visit(piece..piece + 1).next().filter(|_| self.has_blocks)?;
         let region = self.region(step.pair, Side::Source);
         (region.content != Content::Exact).then(|| (region.layer, step.heads.clone(), tokens))
+    }
+
+    /// The blocks of exactly these tokens, in order.
+    pub fn blocks_of(&self, tokens: &Range<u32>) -> impl Iterator<Item = u64> {
+        let pieces = self.steps.iter().map(|step| (step, self.pieces_before(step, tokens.start)));
+        let pieces = pieces.filter(|(step, piece)| *piece < step.pieces.end).map(|it| it.1);
+        pieces.filter(move |&piece| self.block(piece).is_some_and(|block| block.2 == *tokens))
+    }
+
+    /// The number of the step's first piece that has a token from `token` on.
+    fn pieces_before(&self, step: &Step, token: u32) -> u64 {
+        let (spans, size) = (&self.spans[step.spans.clone()], step.piece_tokens);
+        let open = spans.get(spans.partition_point(|span| span.0.tokens.end <= token));
+        open.map_or(step.pieces.end, |(span, before)| {
+            step.pieces.start
+                + before
+                + u64::from((token / size).saturating_sub(span.tokens.start / size))
+        })
     }
 
     /// The regions that hold a block on one side: one, or one each for its keys and values.

@@ -67,7 +67,7 @@ impl Machine {
                 remote_pages: None,
                 checksum,
                 coding: coding.clone(),
-                codec_state: OnceLock::new(),
+                coder: OnceLock::new(),
             }),
             one_sided,
             slicer: None,
@@ -147,8 +147,8 @@ impl Machine {
             Some(ReadBy::Reader) => Queue::Reader(link),
             _ => self.choose_queue(plan.bytes, Queue::Local),
         };
-        let (remote_pages, codec_state) = (Some(remote), OnceLock::new());
-        let work = Work { job, plan, pages, remote_pages, checksum, coding: None, codec_state };
+        let (remote_pages, coder) = (Some(remote), OnceLock::new());
+        let work = Work { job, plan, pages, remote_pages, checksum, coding: None, coder };
         self.pull_on(link, id)?.slicer = Some(Slicer::new(work, queue));
         self.on_ready(link, id, layers);
         Some(())

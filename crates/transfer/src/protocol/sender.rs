@@ -135,7 +135,7 @@ impl Machine {
         let ours = &state.terms.outbound.source;
         let codable =
             coding.as_ref().is_none_or(|it| !one_sided && ours.codec_conflict(it).is_none());
-        let needs_codebook = matches!(coding, Some(Coding::Calibrated { .. }));
+        let needs_codebook = coding.as_ref().is_some_and(Coding::needs_codebook);
         if !codable || (needs_codebook && !state.terms.shares_codebook) {
             self.refuse(link, id, Refusal::Uncodable, Release::Cancelled);
             return Ok(());
@@ -198,8 +198,8 @@ impl Machine {
                 if one_sided { Queue::Local(class) } else { Queue::Wire(link, class) }
             });
             let job = JobId { link, id, sending: true };
-            let (remote_pages, codec_state) = (None, OnceLock::new());
-            let work = Work { job, plan, pages, remote_pages, checksum, coding, codec_state };
+            let (remote_pages, coder) = (None, OnceLock::new());
+            let work = Work { job, plan, pages, remote_pages, checksum, coding, coder };
             if let Some(pull) = self.pull_mut(link, id) {
                 pull.slicer = Some(Slicer::new(work, queue));
             }

@@ -42,8 +42,8 @@ pub(crate) struct Work {
     pub remote_pages: Option<PageMap>,
     pub checksum: bool,
     pub coding: Option<Coding>,
-    /// Whatever the transport's codec remembers from slice to slice.
-    pub codec_state: OnceLock<Box<dyn Any + Send + Sync>>,
+    /// What carries `coding` out. The payload stage makes it for the first slice.
+    pub coder: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
 #[derive(Debug, Clone)]

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::EngineRuntime;
 use crate::{
     os::clock::{self, Time},
+    payload::PageGuard,
     protocol::{Class, Queue},
-    transport::{Batch, PageGuard, Reader},
+    transport::{Batch, Reader},
 };
 
 impl EngineRuntime {

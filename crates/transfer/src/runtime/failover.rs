@@ -16,8 +16,8 @@ use crate::{
     link::{Rejoining, Resuming},
     log::log,
     os::clock,
+    payload::Runtime,
     protocol::LaneId,
-    transport::Runtime,
 };
 
 /// Leaves room for every lane to be replaced while the old one is still open.

@@ -21,8 +21,9 @@ use crate::{
     link::{EngineContext, Listener},
     log::log,
     os,
+    payload::Runtime,
     protocol::Class,
-    transport::{Runtime, Transports},
+    transport::Transports,
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -17,9 +17,10 @@ use crate::{
     link::{self, Control, EngineContext, Established, NewLane},
     log::log,
     os::clock::Time,
+    payload::{Driver, Runtime},
     protocol::{LaneId, LinkId, Machine, Message, Slice},
     sync::Mutex,
-    transport::{Attached, Driver, Feed, Reader, Runtime},
+    transport::{Attached, Feed, Reader},
 };
 
 impl EngineRuntime {

@@ -13,7 +13,7 @@ use crate::{
         clock::{self, Time},
         tcp::path_health,
     },
-    transport::Runtime,
+    payload::Runtime,
 };
 
 /// How often the links are looked at, at the least and with failover.

@@ -24,8 +24,9 @@ use crate::{
         clock::{self, Time},
         spin::SPIN,
     },
+    payload::Runtime,
     protocol::{Class, LaneId, LinkId},
-    transport::{self, Lanes, Runtime},
+    transport::{self, Lanes},
 };
 
 const CONTROL_READ_BYTES: usize = 64 << 10;

@@ -2,10 +2,10 @@
 
 use std::io;
 
-use super::{Driver, PageGuard};
 use crate::{
     Cause, Error, Pool,
     memory::Cursor,
+    payload::{Driver, PageGuard},
     protocol::{LinkId, Queue, Slice},
 };
 

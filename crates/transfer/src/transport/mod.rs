@@ -6,8 +6,6 @@
 mod batch;
 mod cma;
 mod cuda_ipc;
-mod digest;
-mod driver;
 mod interface;
 mod negotiation;
 mod same_host;
@@ -21,10 +19,9 @@ pub(crate) mod ucx;
 use std::{fmt, sync::Arc};
 
 pub(crate) use batch::{Batch, Feed};
-pub(crate) use driver::{Driver, PageGuard, Runtime};
 pub(crate) use negotiation::{Attached, Transports};
 
-use crate::{Result, link::EngineContext, protocol::Class};
+use crate::{Result, link::EngineContext, payload::Driver, protocol::Class};
 pub(crate) use interface::{InlineReader, Lanes, OneSided, QueuedReader, Reader, Unavailable};
 
 /// Makes the public enum and the list of one-sided transports from one line for each.

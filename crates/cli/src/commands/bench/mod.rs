@@ -131,8 +131,7 @@ struct SweepArgs {
     /// Time the engine's end-to-end checksum too
     #[arg(long)]
     checksum: bool,
-    /// With tcp: raw, lossless, fp8, int8, int4, or calibrated with --codebook
-    #[arg(long, value_name = "NAME", default_value = "raw")]
+    #[arg(long, value_name = "NAME", default_value = "raw", help = format!("With tcp or ucx: {}", kvferry_transfer::Codec::choices(None, "--codebook")))]
     codec: String,
     /// Keep both pools on the GPU with this ordinal; shm then means CUDA IPC
     #[arg(long, value_name = "N", conflicts_with = "private_memory")]

@@ -1,13 +1,8 @@
 //! The two-sided transport: the sender writes slices to data lanes.
 
-mod calibrated;
-mod coder;
-mod download;
 mod inbound;
 mod lane;
 mod outbound;
-mod resources;
-mod upload;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,12 +10,12 @@ use std::{
 };
 
 use lane::Lane;
-use resources::LaneResources;
 
-use super::{Driver, Lanes};
+use super::Lanes;
 use crate::{
     Cause,
     link::Stream,
+    payload::{Buffers, Driver},
     protocol::{Class, LaneId, LinkId},
 };
 
@@ -29,7 +24,7 @@ pub(super) struct TcpLanes {
     lanes: BTreeMap<(LinkId, LaneId), Lane>,
     /// The lanes that may be able to make progress.
     active: BTreeSet<(LinkId, LaneId)>,
-    resources: LaneResources,
+    buffers: Buffers,
 }
 
 impl TcpLanes {
@@ -38,23 +33,23 @@ impl TcpLanes {
             class,
             lanes: BTreeMap::new(),
             active: BTreeSet::new(),
-            resources: LaneResources::new(driver),
+            buffers: Buffers::new(driver),
         }
     }
 
     /// After an error the stream's framing is lost, so nothing more may be made of it.
     fn fail(&mut self, link: LinkId, id: LaneId, error: io::Error) {
         if let Some(lane) = self.lanes.remove(&(link, id)) {
-            let unfinished = lane.into_unfinished(&self.resources.driver);
-            self.resources.driver.0.lane_failed(link, id, unfinished, error);
+            let unfinished = lane.into_unfinished(&self.buffers.driver);
+            self.buffers.driver.0.lane_failed(link, id, unfinished, error);
         }
     }
 }
 
 impl Lanes for TcpLanes {
     fn add(&mut self, link: LinkId, lane: LaneId, stream: Stream) {
-        let device = self.resources.driver.0.context().device();
-        self.lanes.insert((link, lane), Lane::new(link, lane, self.class, stream, device));
+        self.lanes
+            .insert((link, lane), Lane::new(link, lane, self.class, stream, &self.buffers.driver));
         self.active.insert((link, lane));
     }
 
@@ -82,9 +77,9 @@ impl Lanes for TcpLanes {
     }
 
     fn take_turns(&mut self) {
-        let (Self { lanes, active, resources, .. }, mut failed) = (&mut *self, Vec::new());
+        let (Self { lanes, active, buffers, .. }, mut failed) = (&mut *self, Vec::new());
         active.retain(|key| {
-            let more = lanes.get_mut(key).map_or(Ok(false), |lane| lane.step(resources));
+            let more = lanes.get_mut(key).map_or(Ok(false), |lane| lane.step(buffers));
             more.map_err(|error| failed.push((*key, error))).unwrap_or(false)
         });
         failed.into_iter().for_each(|((link, id), error)| self.fail(link, id, error));

@@ -3,11 +3,11 @@
 
 use std::{collections::VecDeque, io, ops::Range, sync::Arc};
 
+use super::{PageGuard, choice::coder_of};
 use crate::{
     layout::Segment,
     memory::cuda::{Device, STAGING_BYTES, Staging},
     protocol::{SLICE_BYTES, Slice, SliceHeader},
-    transport::PageGuard,
 };
 
 /// Bounds how long a launch keeps pages on guard when slices are tiny.
@@ -74,8 +74,8 @@ impl Download {
             && slices.len() < MOST_SLICES
             && let Some((header, slice, guard)) = take()
         {
-            // A block is read when its chain gets to it. It takes long, so a lane takes few ahead.
-            if slice.work.plan.block(slice.pieces.start).is_some() {
+            // A coder that reads the pages itself takes long, so a lane takes few such slices ahead.
+            if coder_of(&slice.work).is_some_and(|coder| !coder.is_staged(&slice)) {
                 slices.push_back((header, slice, 0..0));
                 guards.push(guard);
                 break;

@@ -2,7 +2,7 @@
 
 use std::{io, sync::Arc};
 
-use super::digest::digest;
+use super::checksum::digest;
 use crate::{
     Error, Pool,
     link::EngineContext,
@@ -36,7 +36,7 @@ impl Driver {
 
     /// Access to a job's pages, unless the job has ended.
     pub fn enter(&self, job: JobId) -> Option<PageGuard> {
-        self.step(|machine, _| machine.enter(job)).map(|entry| PageGuard::new(self, entry))
+        self.step(|machine, _| machine.enter(job)).map(|permit| PageGuard::new(self, permit))
     }
 }
 
@@ -45,19 +45,19 @@ impl Driver {
 pub(crate) struct PageGuard {
     driver: Driver,
     /// Taken when the guard lets go.
-    entry: Option<PagePermit>,
+    permit: Option<PagePermit>,
 }
 
 impl PageGuard {
-    pub fn new(driver: &Driver, entry: PagePermit) -> Self {
-        Self { driver: driver.clone(), entry: Some(entry) }
+    pub fn new(driver: &Driver, permit: PagePermit) -> Self {
+        Self { driver: driver.clone(), permit: Some(permit) }
     }
 
     pub fn pools(&self) -> &[Pool] {
         &self.driver.0.context().pools
     }
 
-    pub(super) fn driver(&self) -> &Driver {
+    pub fn driver(&self) -> &Driver {
         &self.driver
     }
 
@@ -69,9 +69,9 @@ impl PageGuard {
 
     /// Like [`PageGuard::finish`], for a slice that has been summed already.
     pub(super) fn finish_with(mut self, slice: &Slice, digest: Digest) {
-        let entry = self.entry.take();
+        let permit = self.permit.take();
         self.driver.step(|machine, now| {
-            entry.into_iter().for_each(|entry| machine.leave(entry));
+            permit.into_iter().for_each(|permit| machine.leave(permit));
             machine.finish_slice(slice, digest, now);
         });
     }
@@ -79,9 +79,9 @@ impl PageGuard {
 
 impl Drop for PageGuard {
     fn drop(&mut self) {
-        let Some(entry) = self.entry.take() else { return };
+        let Some(permit) = self.permit.take() else { return };
         if std::thread::panicking() {
-            match entry.job() {
+            match permit.job() {
                 // The protocol has no refusal for this.
                 JobId { sending: true, link, .. } => {
                     self.driver.0.close_link(link, Error::panicked(None))
@@ -91,6 +91,6 @@ impl Drop for PageGuard {
                 }
             }
         }
-        self.driver.step(|machine, _| machine.leave(entry));
+        self.driver.step(|machine, _| machine.leave(permit));
     }
 }

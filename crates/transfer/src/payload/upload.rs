@@ -3,11 +3,11 @@
 
 use std::{io, ops::Range, sync::Arc};
 
+use super::{Driver, PageGuard};
 use crate::{
     Error,
     memory::cuda::{Device, Staging},
     protocol::{Digest, Slice},
-    transport::{Driver, PageGuard},
 };
 
 /// Bounds how long a launch keeps pages on guard when slices are tiny.

@@ -12,24 +12,35 @@ use std::{
 };
 
 use kvferry_codecs::{
-    Codebook, Coding, Damaged,
+    Codebook, Damaged,
     calibrated::{Block, Chain, Layer, Quantised, Rows},
 };
 use kvferry_kernels::on_this_thread;
 
-use super::coder::damaged;
+use super::{
+    Driver, PageGuard,
+    blocks::BlockCoder,
+    checksum::coded_digest,
+    coder::{Coder, damaged},
+};
 use crate::{
     Error,
     config::transforms::{Cells, ExternalChain},
     layout::Segment,
     memory::scatter::{gather, scatter},
     os,
-    protocol::{Digest, Slice, Work},
+    protocol::{Digest, Slice},
     sync::Mutex,
-    transport::{Driver, PageGuard, digest::coded_digest},
 };
 
-type Chains = HashMap<Range<u32>, Mutex<Progress>>;
+pub(super) struct CalibratedCoder {
+    prompt_tokens: u32,
+    written: u32,
+    /// For the pieces that are no blocks, which pass exactly.
+    rest: BlockCoder,
+    /// By their tokens. Each is made when its first block comes by.
+    chains: Mutex<HashMap<Range<u32>, Arc<Mutex<Progress>>>>,
+}
 
 #[derive(Default)]
 struct Progress {
@@ -46,8 +57,75 @@ struct Progress {
     early: HashMap<u64, (Quantised, Digest)>,
 }
 
+impl CalibratedCoder {
+    pub fn new(prompt_tokens: u32, written: u32, rest: BlockCoder) -> Self {
+        Self { prompt_tokens, written, rest, chains: Mutex::default() }
+    }
+
+    /// `None` if the slice is no block. An error if a peer asked for one that the codebook lacks.
+    fn block<'a>(
+        &'a self,
+        slice: &Slice,
+        driver: &'a Driver,
+    ) -> io::Result<Option<BlockSlice<'a>>> {
+        let Some((index, heads, tokens)) = slice.work.plan.block(slice.pieces.start) else {
+            return Ok(None);
+        };
+        let find = || {
+            let codebook = driver.0.context().config.codebook.as_ref()?;
+            let (step, size) = (codebook.facts().step, codebook.facts().group_heads as u32);
+            (heads.start.is_multiple_of(size) && heads.end.is_multiple_of(size)).then_some(())?;
+            let (Self { prompt_tokens, written, .. }, layer) = (self, codebook.layer(index)?);
+            let block =
+                Block { tokens, heads, prompt_tokens: *prompt_tokens, written: *written, step };
+            Some(BlockSlice { coder: self, slice: slice.clone(), codebook, index, layer, block })
+        };
+        find().map(Some).ok_or_else(|| damaged(Damaged))
+    }
+}
+
+impl Coder for CalibratedCoder {
+    fn is_staged(&self, slice: &Slice) -> bool {
+        slice.work.plan.block(slice.pieces.start).is_none()
+    }
+
+    fn most_coded_bytes(&self, slice: &Slice, driver: &Driver) -> io::Result<usize> {
+        match self.block(slice, driver)? {
+            Some(it) => Ok(it.block.most_coded_bytes(it.codebook.facts().head_dim)),
+            None => self.rest.most_coded_bytes(slice, driver),
+        }
+    }
+
+    fn encode(
+        &self,
+        slice: &Slice,
+        raw: &mut [u8],
+        coded: &mut Vec<u8>,
+        driver: &Driver,
+    ) -> io::Result<()> {
+        match self.block(slice, driver)? {
+            Some(block) => block.encode(driver).map(|code| *coded = code),
+            None => self.rest.encode(slice, raw, coded, driver),
+        }
+    }
+
+    fn decode(
+        &self,
+        slice: &Slice,
+        coded: &[u8],
+        raw: &mut [u8],
+        driver: &Driver,
+    ) -> io::Result<()> {
+        match self.block(slice, driver)? {
+            Some(block) => block.decode(coded, driver),
+            None => self.rest.decode(slice, coded, raw, driver),
+        }
+    }
+}
+
 /// A slice that is a block, with what codes it.
-pub(super) struct BlockSlice<'a> {
+struct BlockSlice<'a> {
+    coder: &'a CalibratedCoder,
     slice: Slice,
     codebook: &'a Codebook,
     index: u32,
@@ -56,35 +134,10 @@ pub(super) struct BlockSlice<'a> {
 }
 
 impl<'a> BlockSlice<'a> {
-    /// `None` if the slice is no block. An error if a peer asked for one that the codebook lacks.
-    pub fn of(slice: &Slice, driver: &'a Driver) -> Option<io::Result<Self>> {
-        let Some(Coding::Calibrated { prompt_tokens, written, .. }) = slice.work.coding else {
-            return None;
-        };
-        let (layer, heads, tokens) = slice.work.plan.block(slice.pieces.start)?;
-        let find = || {
-            let codebook = driver.0.context().config.codebook.as_ref()?;
-            let (step, size) = (codebook.facts().step, codebook.facts().group_heads as u32);
-            (heads.start.is_multiple_of(size) && heads.end.is_multiple_of(size)).then_some(())?;
-            let block = Block { tokens, heads, prompt_tokens, written, step };
-            Some(Self {
-                slice: slice.clone(),
-                index: layer,
-                codebook,
-                layer: codebook.layer(layer)?,
-                block,
-            })
-        };
-        Some(find().ok_or_else(|| damaged(Damaged)))
-    }
-
-    pub fn most_coded_bytes(&self) -> usize {
-        self.block.most_coded_bytes(self.codebook.facts().head_dim)
-    }
-
     /// Its code, which is empty if its offer has ended.
-    pub fn encode(&self, driver: &Driver) -> io::Result<Vec<u8>> {
-        let (own, mut progress) = (self.slice.pieces.start, self.progress(driver).lock());
+    fn encode(&self, driver: &Driver) -> io::Result<Vec<u8>> {
+        let chain = self.chain(driver);
+        let (own, mut progress) = (self.slice.pieces.start, chain.lock());
         if let Some(code) = progress.codes.get(&own) {
             return Ok(code.clone());
         }
@@ -98,21 +151,22 @@ impl<'a> BlockSlice<'a> {
         let (quantised, mut code) = (progress.quantised[&own].clone(), Vec::new());
         drop(progress);
         quantised.encode(self.layer, &self.block, &mut code);
-        let mut progress = self.progress(driver).lock();
+        let mut progress = chain.lock();
         progress.quantised.remove(&own);
         progress.codes.insert(own, code.clone());
         Ok(code)
     }
 
     /// Lands and reports this block and those that waited for it, or else leaves it waiting.
-    pub fn decode(&self, code: &[u8], driver: &Driver) -> io::Result<()> {
+    fn decode(&self, code: &[u8], driver: &Driver) -> io::Result<()> {
         // The sender's refusal follows an empty one.
         if code.is_empty() {
             return Ok(());
         }
         let quantised = Quantised::decode(self.layer, &self.block, code).map_err(damaged)?;
         let (digest, job) = (coded_digest(&self.slice, code), self.slice.work.job);
-        let progress = &mut *self.progress(driver).lock();
+        let chain = self.chain(driver);
+        let progress = &mut *chain.lock();
         progress.early.insert(self.slice.pieces.start, (quantised, digest));
         while let Some((piece, (quantised, digest))) =
             progress.todo.front().and_then(|piece| progress.early.remove_entry(piece))
@@ -179,23 +233,16 @@ impl<'a> BlockSlice<'a> {
 
     fn sibling(&self, piece: u64, driver: &'a Driver) -> io::Result<Self> {
         let slice = Slice { work: self.slice.work.clone(), pieces: piece..piece + 1 };
-        Self::of(&slice, driver).expect("a chain lists only blocks")
+        Ok(self.coder.block(&slice, driver)?.expect("a chain lists only blocks"))
     }
 
-    fn progress(&self, driver: &Driver) -> &Mutex<Progress> {
-        let Work { codec_state, plan, .. } = &*self.slice.work;
-        let chains = codec_state.get_or_init(|| {
-            let mut chains = Chains::new();
-            for (piece, block) in (0..plan.pieces).filter_map(|it| Some((it, plan.block(it)?))) {
-                chains.entry(block.2).or_default().lock().todo.push_back(piece);
-            }
-            let transforms = driver.0.context().config.transforms.as_ref();
-            for progress in chains.values() {
-                progress.lock().external = transforms.map(|it| it.start_chain());
-            }
-            Box::new(chains)
-        });
-        &chains.downcast_ref::<Chains>().expect("only this codec has state")[&self.block.tokens]
+    fn chain(&self, driver: &Driver) -> Arc<Mutex<Progress>> {
+        let start = || {
+            let todo = self.slice.work.plan.blocks_of(&self.block.tokens).collect();
+            let external = driver.0.context().config.transforms.as_ref().map(|it| it.start_chain());
+            Arc::new(Mutex::new(Progress { todo, external, ..Progress::default() }))
+        };
+        self.coder.chains.lock().entry(self.block.tokens.clone()).or_insert_with(start).clone()
     }
 
     /// Where its bytes lie, and a buffer for them.
