@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
-use super::{Pull, Transfer, open_claim::OpenClaim};
-use crate::{Result, error::require, os::clock};
+use super::{Pull, Transfer};
+use crate::{Result, error::require, os::clock, runtime::OpenClaim};
 
 /// Variations on a claim.
 #[derive(Debug, Clone)]
@@ -40,12 +40,12 @@ impl Claim {
     pub fn gather(claims: impl IntoIterator<Item = Claim>, pull: Pull) -> Result<Transfer> {
         let (claims, began) = (Vec::from_iter(claims.into_iter().map(|it| it.0)), clock::now());
         require!(!claims.is_empty(), "a gather needs at least one claim");
-        let runtime = &claims[0].runtime;
-        let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.runtime, runtime));
+        let core = &claims[0].core;
+        let one_engine = claims.iter().all(|claim| Arc::ptr_eq(&claim.core, core));
         require!(one_engine, "the claims of a gather must belong to one engine");
         let sources: Vec<_> = claims.iter().map(|claim| &*claim.peer).collect();
-        let orders = pull.orders(&runtime.context, &sources, began)?;
-        runtime.pull(claims.iter().map(|claim| &*claim.status).zip(orders).collect())?;
+        let orders = pull.orders(&core.context, &sources, began)?;
+        OpenClaim::pull(&claims, orders)?;
         Ok(Transfer::new(claims, began))
     }
 }

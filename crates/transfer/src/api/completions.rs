@@ -91,7 +91,7 @@ impl CompletionQueue {
 
     /// Reports the offer's release under `key`.
     pub fn watch_offer(&self, offer: &Offer, key: u64) {
-        let status = offer.status.clone();
+        let status = offer.open.status.clone();
         self.watch(key, move |patience| status.wait(patience).map(Outcome::Offer));
     }
 

@@ -1,4 +1,4 @@
-use std::{fmt, net::SocketAddr, ops::Range, sync::Arc, thread::JoinHandle, time::Duration};
+use std::{fmt, net::SocketAddr, ops::Range, sync::Arc, time::Duration};
 
 use super::{Connecting, Offer, OfferOptions, Peer};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
     log::{Log, log},
     memory::offer_table::OfferTable,
     os::{clock, host},
-    runtime::EngineRuntime,
+    runtime::{Connector, EngineRuntime},
 };
 
 /// Serves one worker rank's cache: it offers pages to peers and pulls pages from them.
@@ -20,9 +20,8 @@ use crate::{
 /// In a forked child the engine and its handles are inert, and dropping them does nothing. Calls
 /// that can fail give [`Error::Forked`], and an offer reads as withdrawn.
 pub struct Engine {
-    pub(super) runtime: Arc<EngineRuntime>,
+    pub(super) runtime: EngineRuntime,
     address: SocketAddr,
-    threads: Vec<JoinHandle<()>>,
 }
 
 /// A peer's word that it has made an offer to this engine: a push. Pull it, or let it expire.
@@ -72,10 +71,10 @@ impl Engine {
         let (id, layout, offer_table) =
             (host::random(), Arc::new(layout), offer_table.and_then(Result::ok));
         let context = EngineContext { id, config, layout, pools, offer_table, clock_identity, log };
-        let (runtime, threads) = EngineRuntime::start(context, listener)?;
-        log!(runtime.context.log, INFO, %address, "listening");
-        runtime.context.log.flush();
-        Ok(Self { runtime, address, threads })
+        let runtime = EngineRuntime::start(context, listener)?;
+        log!(runtime.core.context.log, INFO, %address, "listening");
+        runtime.core.context.log.flush();
+        Ok(Self { runtime, address })
     }
 
     /// The one address that all of this engine's connections arrive on.
@@ -85,7 +84,7 @@ impl Engine {
 
     /// A random number that tells this engine from any other, a restarted one included.
     pub fn id(&self) -> u128 {
-        self.runtime.context.id
+        self.runtime.core.context.id
     }
 
     /// Connects to the engine at `HOST:PORT`, and readies every connection and mapping, so that
@@ -95,19 +94,24 @@ impl Engine {
     /// The link then works while any of them does, and uses the others again when they return.
     /// Each call makes a new link: keep the [`Peer`].
     pub fn connect(&self, address: &str) -> Result<Peer> {
-        connect(&self.runtime, address)
+        connect(&self.runtime.connector, address)
     }
 
     /// Like [`Engine::connect`], on a thread of its own.
     pub fn start_connecting(&self, address: &str) -> Result<Connecting> {
-        self.runtime.check_process()?;
-        let (runtime, address) = (self.runtime.clone(), address.to_owned());
-        Connecting::start(move || connect(&runtime, &address))
+        self.runtime.core.check_process()?;
+        let (connector, address) = (self.runtime.connector.clone(), address.to_owned());
+        Connecting::start(move || connect(&connector, &address))
     }
 
     /// The peers that are connected now, whichever side began, oldest first.
     pub fn peers(&self) -> Vec<Peer> {
-        self.runtime.peers().into_iter().map(|info| Peer::new(&self.runtime, info)).collect()
+        self.runtime
+            .core
+            .peers()
+            .into_iter()
+            .map(|info| Peer::new(&self.runtime.core, info))
+            .collect()
     }
 
     /// Offers pages to whoever holds the ticket. Keep them unchanged until the offer is released.
@@ -127,36 +131,22 @@ impl Engine {
 
     /// The oldest unread push, waiting up to `timeout` for one.
     pub fn next_notice(&self, timeout: Duration) -> Option<Notice> {
-        self.runtime.check_process().ok()?;
-        let (info, ticket, spans) = self.runtime.notices.pop(timeout)?;
+        self.runtime.core.check_process().ok()?;
+        let (info, ticket, spans) = self.runtime.core.notices.pop(timeout)?;
         let tokens = spans.into_iter().map(|span| (span.group, span.tokens)).collect();
-        Some(Notice { peer: Peer::new(&self.runtime, info), ticket, tokens })
+        Some(Notice { peer: Peer::new(&self.runtime.core, info), ticket, tokens })
     }
 
     /// The engine's metrics as OpenMetrics text, for a Prometheus endpoint to serve.
     pub fn metrics(&self) -> String {
-        self.runtime.render_metrics()
+        self.runtime.core.render_metrics()
     }
 }
 
-fn connect(runtime: &Arc<EngineRuntime>, address: &str) -> Result<Peer> {
+fn connect(connector: &Connector, address: &str) -> Result<Peer> {
     let addresses: Vec<_> = address.split(',').map(str::trim).collect();
     require!(addresses.len() <= MAX_LANES, "a peer has at most {MAX_LANES} addresses");
-    Ok(Peer::new(runtime, runtime.connect(&addresses)?))
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        if self.runtime.check_process().is_err() {
-            // The threads, and all that they hold, are the parent's.
-            return std::mem::forget(std::mem::take(&mut self.threads));
-        }
-        self.runtime.shut_down();
-        for thread in self.threads.drain(..) {
-            let _ = thread.join(); // A panic has already been reported.
-        }
-        self.runtime.context.log.close();
-    }
+    Ok(Peer::new(&connector.core, connector.connect(&addresses)?))
 }
 
 impl fmt::Debug for Engine {

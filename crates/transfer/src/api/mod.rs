@@ -6,7 +6,6 @@ mod completions;
 mod connecting;
 mod engine;
 mod offer;
-mod open_claim;
 mod peer;
 mod port;
 mod pull;

@@ -11,7 +11,7 @@ use crate::{
     CudaStream, Pages, Release, Result, Ticket,
     error::require,
     layout::PageMap,
-    runtime::{EngineRuntime, OfferStatus, WaitMode},
+    runtime::{EngineRuntime, GpuMarks, OpenOffer, WaitMode},
 };
 
 /// Variations on an offer.
@@ -30,47 +30,45 @@ pub struct OfferOptions {
 /// Dropping the handle withdraws the offer and waits for the release, which needs no peer.
 #[must_use = "dropping an offer withdraws it"]
 pub struct Offer {
-    runtime: Arc<EngineRuntime>,
-    pub(super) status: Arc<OfferStatus>,
+    pub(super) open: OpenOffer,
+    gpu_marks: Arc<GpuMarks>,
 }
 
 impl Offer {
     pub(super) fn open(
-        runtime: &Arc<EngineRuntime>,
+        EngineRuntime { core, gpu_marks, .. }: &EngineRuntime,
         ticket: Ticket,
         pages: impl IntoIterator<Item = Pages>,
         OfferOptions { push_to, layer_by_layer }: &OfferOptions,
     ) -> Result<Self> {
-        let ours = push_to.as_ref().is_none_or(|peer| Arc::ptr_eq(&peer.runtime, runtime));
+        let ours = push_to.as_ref().is_none_or(|peer| Arc::ptr_eq(&peer.core, core));
         require!(ours, "the peer to push to belongs to another engine");
-        let pages = Arc::new(PageMap::new(&runtime.context.layout, pages)?);
+        let pages = Arc::new(PageMap::new(&core.context.layout, pages)?);
         let layers = if *layer_by_layer { 0 } else { u32::MAX };
         let push_to = push_to.as_ref().map(|peer| &*peer.info);
-        Ok(Self {
-            runtime: runtime.clone(),
-            status: runtime.offer(ticket, pages, layers, push_to)?,
-        })
+        let open = OpenOffer::new(core, ticket, pages, layers, push_to)?;
+        Ok(Self { open, gpu_marks: gpu_marks.clone() })
     }
 
     /// The ticket that it was made under.
     pub fn ticket(&self) -> Ticket {
-        self.status.ticket
+        self.open.status.ticket
     }
 
     /// Says that all layers up to and including `layer` are final. This renews the lease too.
     pub fn mark_ready(&self, layer: u32) {
-        self.runtime.mark_ready(&self.status, layer.saturating_add(1));
+        self.open.mark_ready(layer.saturating_add(1));
     }
 
     /// Like [`Offer::mark_ready`], once the work queued on `stream` so far has ended. It does not
     /// wait, or hold up the stream. The engine's pools must be on that stream's GPU.
     pub fn mark_ready_after(&self, layer: u32, stream: CudaStream) -> Result<()> {
-        self.runtime.mark_ready_after(self.status.clone(), layer.saturating_add(1), stream)
+        self.gpu_marks.mark_ready_after(self.open.clone(), layer.saturating_add(1), stream)
     }
 
     /// Takes the offer back: unfinished pulls fail, and the release follows within milliseconds.
     pub fn withdraw(&self) {
-        self.runtime.withdraw(&self.status);
+        self.open.withdraw();
     }
 
     /// Waits for the release.
@@ -80,7 +78,7 @@ impl Offer {
 
     /// Waits up to `timeout` for the release. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Release> {
-        self.status.wait(WaitMode::for_at_most(timeout))
+        self.open.status.wait(WaitMode::for_at_most(timeout))
     }
 }
 
@@ -89,7 +87,7 @@ impl Future for Offer {
     type Output = Release;
 
     fn poll(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Release> {
-        self.status.wait(WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
+        self.open.status.wait(WaitMode::Wake(task.waker())).map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -102,6 +100,6 @@ impl Drop for Offer {
 
 impl fmt::Debug for Offer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Offer").field(&self.status.ticket).finish()
+        f.debug_tuple("Offer").field(&self.open.status.ticket).finish()
     }
 }

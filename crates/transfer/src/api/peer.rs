@@ -1,24 +1,24 @@
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use super::{Claim, ClaimOptions, Pull, Transfer, open_claim::OpenClaim};
+use super::{Claim, ClaimOptions, Pull, Transfer};
 use crate::{
     Result, Ticket, Transport,
     error::require,
     os::{clock, host},
     protocol::PullOrder,
-    runtime::{ClaimParameters, EngineRuntime, PeerInfo},
+    runtime::{ClaimParameters, Core, OpenClaim, PeerInfo},
 };
 
 /// A link to another engine. Clones share it, and it stays open until either side closes it.
 #[derive(Clone)]
 pub struct Peer {
-    pub(super) runtime: Arc<EngineRuntime>,
+    pub(super) core: Arc<Core>,
     pub(super) info: Arc<PeerInfo>,
 }
 
 impl Peer {
-    pub(super) fn new(runtime: &Arc<EngineRuntime>, info: Arc<PeerInfo>) -> Self {
-        Self { runtime: runtime.clone(), info }
+    pub(super) fn new(core: &Arc<Core>, info: Arc<PeerInfo>) -> Self {
+        Self { core: core.clone(), info }
     }
 
     /// The peer's [`Engine::id`](crate::Engine::id). It changes when the peer restarts.
@@ -61,7 +61,7 @@ impl Peer {
     /// Pulls an offer that has one reader. Returns at once.
     pub fn pull(&self, ticket: Ticket, pull: Pull) -> Result<Transfer> {
         let began = clock::now();
-        let order = pull.orders(&self.runtime.context, &[&self.info], began)?.pop();
+        let order = pull.orders(&self.core.context, &[&self.info], began)?.pop();
         Ok(Transfer::new(vec![self.open_claim(ticket, &ClaimOptions::default(), order)?], began))
     }
 
@@ -77,7 +77,7 @@ impl Peer {
 
     /// Closes the link. Its open requests fail on both sides.
     pub fn close(&self) {
-        self.runtime.disconnect(&self.info);
+        self.core.disconnect(&self.info);
     }
 
     fn open_claim(
@@ -88,8 +88,7 @@ impl Peer {
     ) -> Result<OpenClaim> {
         require!(readers > 0, "readers must be at least 1");
         let terms = ClaimParameters { ticket, readers, wait_for_offer };
-        let status = self.runtime.claim(&self.info, terms, order)?;
-        Ok(OpenClaim { runtime: self.runtime.clone(), peer: self.info.clone(), status })
+        OpenClaim::new(&self.core, &self.info, terms, order)
     }
 }
 

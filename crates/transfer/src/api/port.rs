@@ -14,7 +14,7 @@ use super::Engine;
 use crate::{
     Config, Error, Result,
     link::{Call, Listener, Socket},
-    runtime::{EngineRuntime, MAX_HANDSHAKES, serve},
+    runtime::{Connector, MAX_HANDSHAKES},
     sync::Mutex,
 };
 
@@ -30,7 +30,7 @@ pub struct Port {
 
 struct Shared {
     config: Config,
-    borrower: Mutex<Weak<EngineRuntime>>,
+    borrower: Mutex<Weak<Connector>>,
     /// It has no room, so it takes a call only while the owner waits for one.
     calls: mpsc::SyncSender<Call>,
 }
@@ -69,7 +69,7 @@ impl Port {
 
     /// Gives new connections to `engine`, which checks them under its own settings.
     pub fn lend(&self, engine: &Engine) {
-        *self.shared.borrower.lock() = Arc::downgrade(&engine.runtime);
+        *self.shared.borrower.lock() = Arc::downgrade(&engine.runtime.connector);
     }
 }
 
@@ -98,7 +98,7 @@ impl Shared {
     fn answer(&self, socket: Socket) {
         let borrower = self.borrower.lock().upgrade();
         if let Some(runtime) = borrower {
-            return serve(&runtime, socket);
+            return runtime.serve(socket);
         }
         let Ok(peer) = socket.peer_addr() else { return }; // It has left already.
         let answered =

@@ -6,15 +6,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::open_claim::OpenClaim;
 use crate::{
     Error, Result,
     os::clock::{self, Time},
     protocol::PullTimeline,
-    runtime::{PeerInfo, RequestStatus, WaitMode},
+    runtime::{OpenClaim, PeerInfo, RequestStatus, WaitMode},
 };
 
-/// How long after the call a waiter stays awake.
+/// How long after the call a waiter stays awake, to help copy a small transfer.
 const SPIN_TIME: Time = 600_000;
 
 /// A pull in progress. It is also a future of its end.
@@ -61,7 +60,8 @@ impl Transfer {
     /// Waits up to `timeout` for the end. A zero timeout polls.
     pub fn wait_timeout(&self, timeout: Duration) -> Option<Result<Receipt>> {
         let patience = WaitMode::for_at_most(timeout);
-        self.spin_and_copy(timeout);
+        let until = clock::now().saturating_add(clock::nanos(timeout));
+        OpenClaim::help_copy(&self.claims, until.min(self.progress.began + SPIN_TIME));
         self.progress.end(patience)
     }
 
@@ -94,19 +94,8 @@ impl Transfer {
     }
 
     pub(super) fn watch_layers(&self) -> &Progress {
-        self.claims.iter().for_each(|claim| claim.runtime.watch_layers(&claim.status));
+        self.claims.iter().for_each(OpenClaim::watch_layers);
         &self.progress
-    }
-
-    /// Stays awake through a small transfer, to help copy it. Where it cannot help, it would only
-    /// take a CPU from those that do the work.
-    fn spin_and_copy(&self, timeout: Duration) {
-        let OpenClaim { runtime, peer, .. } = &self.claims[0];
-        if peer.caller_can_copy {
-            let until = (self.progress.began + SPIN_TIME)
-                .min(clock::now().saturating_add(clock::nanos(timeout)));
-            runtime.help_copy(until, || self.claims.iter().any(|it| !it.status.has_ended()));
-        }
     }
 }
 

@@ -1,27 +1,18 @@
 //! Starting and stopping an engine's threads.
 
 use std::{
-    any::Any,
     io,
-    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
     thread::{self, JoinHandle},
 };
 
 use mio::Poll;
 
-use super::{
-    EngineRuntime,
-    acceptor::Acceptor,
-    mailbox::{Command, Mailboxes},
-    worker::Worker,
-};
+use super::{Connector, Core, GpuMarks, acceptor::Acceptor, mailbox::Mailboxes, worker::Worker};
 use crate::{
     Error, Result,
     link::{EngineContext, Listener},
-    log::log,
     os,
-    payload::Runtime,
     protocol::Class,
     transport::Transports,
 };
@@ -36,103 +27,95 @@ enum Role {
     Bulk(usize),
 }
 
+/// An engine's parts, and the threads that run them until it is dropped.
+pub(crate) struct EngineRuntime {
+    pub core: Arc<Core>,
+    pub connector: Arc<Connector>,
+    pub gpu_marks: Arc<GpuMarks>,
+    threads: Vec<JoinHandle<()>>,
+}
+
 impl EngineRuntime {
     /// Starts the workers, and the threads that transports ask for.
-    pub fn start(
-        context: EngineContext,
-        listener: Listener,
-    ) -> Result<(Arc<Self>, Vec<JoinHandle<()>>)> {
+    pub fn start(context: EngineContext, listener: Listener) -> Result<Self> {
         let context = Arc::new(context);
         let transports = Transports::open(&context)?;
         let start = || {
             let (mailboxes, polls) =
                 Mailboxes::new(context.config.threads, context.device().is_some())?;
-            let acceptor = Acceptor::new(listener, polls[0].registry())?;
-            let runtime = Arc::new(Self::new(context, transports, mailboxes));
-            let threads =
-                runtime.spawn_all(polls, acceptor).inspect_err(|_| runtime.shut_down())?;
-            io::Result::Ok((runtime, threads))
+            let core = Arc::new(Core::new(context, mailboxes));
+            let mut runtime = Self {
+                connector: Arc::new(Connector::new(core.clone(), transports)),
+                gpu_marks: Arc::new(GpuMarks::new(core.clone())),
+                core,
+                threads: Vec::new(),
+            };
+            runtime.spawn_all(polls, listener).map(|()| runtime)
         };
         start().map_err(Error::system("start the engine's threads"))
     }
 
-    fn spawn_all(
-        self: &Arc<Self>,
-        polls: Vec<Poll>,
-        acceptor: Acceptor,
-    ) -> io::Result<Vec<JoinHandle<()>>> {
-        let (mut threads, mut acceptor) = (Vec::new(), Some(acceptor));
-        let first_bulk = polls.len() - self.context.config.threads;
+    fn spawn_all(&mut self, polls: Vec<Poll>, listener: Listener) -> io::Result<()> {
+        let (core, connector) = (self.core.clone(), self.connector.clone());
+        let mut acceptor = Some(Acceptor::new(listener, connector.clone(), polls[0].registry())?);
+        let first_bulk = polls.len() - core.context.config.threads;
         for (index, poll) in polls.into_iter().enumerate() {
-            let mut worker = Worker::new(self.clone(), index, poll, acceptor.take());
-            let (name, role) = match self.mailboxes.role_of(index).slices {
+            let mut worker = Worker::new(core.clone(), index, poll, acceptor.take());
+            let (name, role) = match core.mailboxes.role_of(index).slices {
                 None => ("control", Role::Control),
                 Some(Class::Express) => ("express", Role::Prompt),
                 Some(Class::Bulk) => ("bulk", Role::Bulk(index - first_bulk)),
             };
-            threads.push(self.spawn(name, role, move || worker.run())?);
+            self.spawn(name, role, move || worker.run())?;
         }
-        if self.context.device().is_some() {
-            let runtime = self.clone();
-            threads.push(self.spawn("events", Role::Prompt, move || runtime.follow_events())?);
+        if core.context.device().is_some() {
+            let marks = self.gpu_marks.clone();
+            self.spawn("events", Role::Prompt, move || marks.run())?;
         }
-        for (name, transport) in self.transports.iter() {
+        for (name, transport) in connector.transports.iter() {
             for (index, run) in transport.threads().into_iter().enumerate() {
-                threads.push(self.spawn(name, Role::Bulk(index), run)?);
+                self.spawn(name, Role::Bulk(index), run)?;
             }
         }
-        Ok(threads)
+        Ok(())
     }
 
     fn spawn(
-        self: &Arc<Self>,
+        &mut self,
         name: &str,
         role: Role,
         mut run: impl FnMut() + Send + 'static,
-    ) -> io::Result<JoinHandle<()>> {
-        let runtime = self.clone();
-        thread::Builder::new().name(format!("kvferry-{name}")).spawn(move || {
+    ) -> io::Result<()> {
+        let core = self.core.clone();
+        let thread = thread::Builder::new().name(format!("kvferry-{name}")).spawn(move || {
             os::thread::block_sigpipe();
             match role {
                 Role::Bulk(index) => {
-                    os::thread::pin_if_one_per_cpu(index, runtime.context.config.threads)
+                    os::thread::pin_if_one_per_cpu(index, core.context.config.threads)
                 }
                 Role::Control | Role::Prompt => os::thread::ask_for_short_turns(),
             }
             // Entered once and for all. If that fails, each later use tries again and says why.
-            let device = runtime.context.device().filter(|_| role != Role::Control);
+            let device = core.context.device().filter(|_| role != Role::Control);
             let _entered = device.map(|device| device.enter());
-            while runtime.catch_panic(&mut run).is_none()
-                && !runtime.step(|state, _| state.shut_down)
-            {}
-        })
-    }
-
-    /// Catches a panic. What was under way may be half done, so every link is then closed, which
-    /// fails the open requests. The engine keeps its port and its unclaimed offers.
-    pub(super) fn catch_panic<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
-        let recover = |payload: Box<dyn Any + Send>| {
-            let error = Error::panicked(Some(&*payload));
-            for peer in self.peers() {
-                let _ =
-                    catch_unwind(AssertUnwindSafe(|| self.close_link(peer.link, error.clone())));
-            }
-            log!(self.context.log, ERROR, %error, "closed every link");
-        };
-        catch_unwind(AssertUnwindSafe(work)).map_err(recover).ok()
-    }
-
-    /// Ends every request and offer, and stops the threads.
-    pub fn shut_down(&self) {
-        self.step(|state, _| {
-            state.shut_down = true;
-            state.offers.keys().for_each(|&ticket| state.machine.withdraw(ticket));
+            while core.catch_panic(&mut run).is_none() && !core.step(|state, _| state.shut_down) {}
         });
-        for peer in self.peers() {
-            self.close_link(peer.link, Error::ShutDown);
+        thread.map(|thread| self.threads.push(thread))
+    }
+}
+
+impl Drop for EngineRuntime {
+    fn drop(&mut self) {
+        if self.core.check_process().is_err() {
+            // The threads, and all that they hold, are the parent's.
+            return std::mem::forget(std::mem::take(&mut self.threads));
         }
-        self.mailboxes.send_to_all(|| Command::Stop);
-        self.readiness.stop();
-        self.transports.iter().for_each(|(_, transport)| transport.stop());
+        self.core.shut_down();
+        self.gpu_marks.stop();
+        self.connector.transports.iter().for_each(|(_, transport)| transport.stop());
+        for thread in self.threads.drain(..) {
+            let _ = thread.join(); // A panic has already been reported.
+        }
+        self.core.context.log.close();
     }
 }

@@ -3,9 +3,9 @@
 //! A peer is pinged whenever it has been quiet, which also finds a frozen process or
 //! a proxy that has stopped forwarding. For every connection the kernel's own probes are read too.
 
-use std::{os::fd::AsFd, sync::Arc, time::Duration};
+use std::{collections::HashMap, os::fd::AsFd, sync::Arc, time::Duration};
 
-use super::{EngineRuntime, link::Link};
+use super::{Core, link::Link};
 use crate::{
     Cause, Error, Result,
     link::Socket,
@@ -14,6 +14,7 @@ use crate::{
         tcp::path_health,
     },
     payload::Runtime,
+    protocol::LinkId,
 };
 
 /// How often the links are looked at, at the least and with failover.
@@ -31,23 +32,26 @@ const RESUME_PATIENCE: Duration = Duration::from_secs(3);
 pub(super) struct Watchdog {
     /// When it last looked, and how long it then meant to wait.
     last: Option<(Time, Duration)>,
+    links: HashMap<LinkId, Liveness>,
 }
 
 impl Watchdog {
     /// Looks if that is due, and returns when it is due next.
-    pub fn tick(&mut self, runtime: &Arc<EngineRuntime>, now: Time) -> Option<Time> {
+    pub fn tick(&mut self, core: &Arc<Core>, now: Time) -> Option<Time> {
         let due = |(at, tick): (Time, Duration)| at + clock::nanos(tick);
         if self.last.is_none_or(|last| due(last) <= now) {
-            let links = runtime.links();
+            let links = core.links();
             let failover = links.iter().any(|link| link.has_failover);
-            let tick = runtime.context.config.peer_timeout / 10;
+            let tick = core.context.config.peer_timeout / 10;
             let tick = tick.min(if failover { FAILOVER_TICK } else { LONGEST_TICK });
             let passed = |(at, meant)| Duration::from_nanos(now - at).min(2 * meant);
+            let (passed, mut known) =
+                (self.last.map_or(Duration::ZERO, passed), std::mem::take(&mut self.links));
             for link in &links {
-                if let Err(error) =
-                    runtime.check_liveness(link, self.last.map_or(Duration::ZERO, passed), tick)
-                {
-                    runtime.close_link(link.info.link, error);
+                let mut liveness = known.remove(&link.info.link).unwrap_or_default();
+                match liveness.check(core, link, passed, tick) {
+                    Ok(()) => _ = self.links.insert(link.info.link, liveness),
+                    Err(error) => core.close_link(link.info.link, error),
                 }
             }
             self.last = (!links.is_empty()).then_some((now, tick));
@@ -61,28 +65,39 @@ impl Watchdog {
     }
 }
 
-impl EngineRuntime {
-    fn check_liveness(
-        self: &Arc<Self>,
+/// Times are sums of ticks rather than readings of the clock, so that a pause of this process is
+/// not held against the peer.
+#[derive(Debug, Default)]
+struct Liveness {
+    received: u64,
+    silent: Duration,
+    since_ping: Duration,
+    interrupted: Duration,
+}
+
+impl Liveness {
+    fn check(
+        &mut self,
+        core: &Arc<Core>,
         link: &Arc<Link>,
         passed: Duration,
         tick: Duration,
     ) -> Result<()> {
-        let timeout = self.context.config.peer_timeout;
+        let timeout = core.context.config.peer_timeout;
         // The last sign of life may be a tick older than our knowledge of it.
-        let (limit, mut liveness) = (timeout - tick, link.liveness.lock());
+        let limit = timeout - tick;
         let silence = || Cause::Silent.peer_lost(format_args!("no answer for {timeout:?}"));
 
         let received = link.control.received();
-        let heard = std::mem::replace(&mut liveness.received, received) != received;
-        liveness.silent = if heard { Duration::ZERO } else { liveness.silent + passed };
-        liveness.since_ping += passed;
-        if liveness.silent >= limit {
+        let heard = std::mem::replace(&mut self.received, received) != received;
+        self.silent = if heard { Duration::ZERO } else { self.silent + passed };
+        self.since_ping += passed;
+        if self.silent >= limit {
             return Err(silence());
         }
-        let probing = link.failover.is_some() && liveness.since_ping >= FAILOVER_PING;
-        if probing || liveness.silent.min(liveness.since_ping) >= timeout / 5 {
-            liveness.since_ping = Duration::ZERO;
+        let probing = link.failover.is_some() && self.since_ping >= FAILOVER_PING;
+        if probing || self.silent.min(self.since_ping) >= timeout / 5 {
+            self.since_ping = Duration::ZERO;
             link.control.ping().map_err(|error| Error::PeerLost(error.into()))?;
         }
 
@@ -101,24 +116,24 @@ impl EngineRuntime {
         let stalled =
             |socket: &Socket| path_health(socket.as_fd()).unanswered >= FAILOVER_UNANSWERED;
         for (&id, _) in lanes.iter().filter(|(_, lane)| stalled(&lane.socket)) {
-            self.abandon_lane(link, id, Cause::Silent.peer_lost("no answer on a data lane"));
+            link.abandon_lane(core, id, Cause::Silent.peer_lost("no answer on a data lane"));
         }
         let interruption = link.control.interruption();
-        liveness.interrupted =
-            interruption.as_ref().map_or(Duration::ZERO, |_| liveness.interrupted + passed);
+        self.interrupted =
+            interruption.as_ref().map_or(Duration::ZERO, |_| self.interrupted + passed);
         let failure = interruption.map(Error::PeerLost);
         if let Some(error) = failure.as_ref().filter(|it| it.root_cause() == Cause::ClosedByPeer) {
             // A peer that has left has closed its lanes as well.
             let left = link.info.has_lanes && lanes.is_empty();
-            if left || liveness.interrupted >= RESUME_PATIENCE {
+            if left || self.interrupted >= RESUME_PATIENCE {
                 return Err(error.clone());
             }
         }
         let stall = || Cause::Silent.peer_lost("no answer on the control connection");
-        self.repair_if_needed(
-            link,
-            failure.or_else(|| stalled(&link.control.socket()).then(stall)),
-        );
+        let failure = failure.or_else(|| stalled(&link.control.socket()).then(stall));
+        if let Some(failover) = &link.failover {
+            failover.repair_if_needed(core, link, failure);
+        }
         Ok(())
     }
 }

@@ -100,7 +100,7 @@ impl Mailboxes {
         self.wake();
     }
 
-    /// Wakes the workers that a small request needs.
+    /// Wakes the workers that a small request needs, so that they are up for its answer.
     pub fn wake_express(&self) {
         self.all[..=self.express].iter().for_each(|mailbox| mailbox.post(Command::TimerChanged));
         self.wake();

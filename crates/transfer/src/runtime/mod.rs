@@ -2,28 +2,33 @@
 //!
 //! The express worker serves the listener, all control connections, the timers and small requests,
 //! so a small request crosses no thread inside an engine. Bulk workers move the large ones. Any
-//! thread, the caller's included, may step the state machine.
+//! thread, the caller's included, may step the state machine through the [`Core`]. The other parts
+//! keep their own state.
 
 mod acceptor;
+mod claims;
+mod connector;
 mod copying;
+mod core;
 mod failover;
-mod gpu_events;
+mod gpu_marks;
 mod lifecycle;
 mod link;
-mod links;
 mod liveness;
 mod mailbox;
 mod metrics;
 mod notices;
+mod offers;
 mod peer;
-mod readiness;
-mod requests;
-mod state;
 mod status;
 mod worker;
 
-pub(crate) use acceptor::{MAX_HANDSHAKES, serve};
+pub(crate) use self::core::Core;
+pub(crate) use acceptor::MAX_HANDSHAKES;
+pub(crate) use claims::{ClaimParameters, OpenClaim};
+pub(crate) use connector::Connector;
+pub(crate) use gpu_marks::GpuMarks;
+pub(crate) use lifecycle::EngineRuntime;
+pub(crate) use offers::OpenOffer;
 pub(crate) use peer::PeerInfo;
-pub(crate) use requests::ClaimParameters;
-pub(crate) use state::EngineRuntime;
 pub(crate) use status::{OfferStatus, RequestStatus, Signal, WaitMode};

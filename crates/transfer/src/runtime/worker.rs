@@ -12,8 +12,9 @@ use std::{
 use mio::{Events, Interest, Poll, Token, event::Event, unix::SourceFd};
 
 use super::{
-    EngineRuntime,
+    Core,
     acceptor::{Acceptor, LISTENER},
+    copying::copy_slice,
     liveness::Watchdog,
     mailbox::{Command, WorkerRole},
 };
@@ -32,7 +33,7 @@ use crate::{
 const CONTROL_READ_BYTES: usize = 64 << 10;
 
 pub(super) struct Worker {
-    runtime: Arc<EngineRuntime>,
+    core: Arc<Core>,
     index: usize,
     class: Class,
     serves_control: bool,
@@ -51,17 +52,12 @@ pub(super) struct Worker {
 }
 
 impl Worker {
-    pub fn new(
-        runtime: Arc<EngineRuntime>,
-        index: usize,
-        poll: Poll,
-        acceptor: Option<Acceptor>,
-    ) -> Self {
-        let WorkerRole { control, slices } = runtime.mailboxes.role_of(index);
+    pub fn new(core: Arc<Core>, index: usize, poll: Poll, acceptor: Option<Acceptor>) -> Self {
+        let WorkerRole { control, slices } = core.mailboxes.role_of(index);
         let class = slices.unwrap_or(Class::Express);
         Self {
-            lanes: transport::lanes(runtime.driver(), class),
-            runtime,
+            lanes: transport::lanes(core.driver(), class),
+            core,
             index,
             class,
             serves_control: control,
@@ -84,12 +80,12 @@ impl Worker {
             let timeout = self.choose_timeout(last_busy);
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
-                    log!(self.runtime.context.log, ERROR, %error, "cannot poll; shutting the engine down");
-                    return self.runtime.shut_down();
+                    log!(self.core.context.log, ERROR, %error, "cannot poll; shutting the engine down");
+                    return self.core.shut_down();
                 }
                 _ => events.iter().for_each(|event| self.handle_event(event)),
             }
-            self.runtime.mailboxes.all[self.index].collect(&mut commands);
+            self.core.mailboxes.all[self.index].collect(&mut commands);
             let busy = !commands.is_empty() || self.has_work();
             if commands.drain(..).try_for_each(|command| self.handle_command(command)).is_break() {
                 return;
@@ -109,9 +105,9 @@ impl Worker {
     fn choose_timeout(&mut self, last_busy: Time) -> Option<Duration> {
         let mut timeout = None;
         let stays_awake =
-            |now| !self.has_work() && now < last_busy + SPIN && self.runtime.spinner.pause(now);
+            |now| !self.has_work() && now < last_busy + SPIN && self.core.spinner.pause(now);
         if self.serves_control {
-            let (due, idle, now) = self.runtime.step(|state, now| {
+            let (due, idle, now) = self.core.step(|state, now| {
                 state.machine.handle_timeout(now);
                 let idle = state.offers.is_empty() && state.requests.is_empty();
                 (state.machine.next_timeout(), idle, now)
@@ -119,14 +115,13 @@ impl Worker {
             if !idle && stays_awake(now) {
                 return Some(Duration::ZERO);
             }
-            let retry = self.acceptor.as_mut().and_then(|it| it.retry(&self.runtime, now));
-            let due =
-                [due, retry, self.watchdog.tick(&self.runtime, now)].into_iter().flatten().min();
+            let retry = self.acceptor.as_mut().and_then(|it| it.retry(now));
+            let due = [due, retry, self.watchdog.tick(&self.core, now)].into_iter().flatten().min();
             timeout = due.map(|due| Duration::from_nanos(due.saturating_sub(now)));
         } else if self.class == Class::Express && stays_awake(clock::now()) {
             return Some(Duration::ZERO);
         }
-        let sleep = !self.has_work() && self.runtime.mailboxes.all[self.index].try_sleep();
+        let sleep = !self.has_work() && self.core.mailboxes.all[self.index].try_sleep();
         if sleep { timeout } else { Some(Duration::ZERO) }
     }
 
@@ -138,7 +133,7 @@ impl Worker {
             }
             (Some(&(link, None)), _) => _ = self.active.insert(link),
             (None, Some(acceptor)) if event.token() == LISTENER => {
-                acceptor.accept_all(&self.runtime);
+                acceptor.accept_all();
             }
             (None, _) => {}
         }
@@ -147,7 +142,7 @@ impl Worker {
     fn handle_command(&mut self, command: Command) -> ControlFlow<()> {
         match command {
             // The link may have closed while its control connection was being moved.
-            Command::AddControl(link, _) if self.runtime.link(link).is_none() => {}
+            Command::AddControl(link, _) if self.core.link(link).is_none() => {}
             Command::AddControl(link, control) => {
                 self.sockets.retain(|_, socket| *socket != (link, None));
                 self.register(control.socket().as_raw_fd(), link, None);
@@ -173,9 +168,9 @@ impl Worker {
             Command::Send(link) => self.lanes.wake(link),
             Command::LaneFailed(link, error) => {
                 if let Some(control) = self.controls.get(&link) {
-                    let _ = step_control(&self.runtime, link, control, &mut self.buffer);
+                    let _ = step_control(&self.core, link, control, &mut self.buffer);
                 }
-                self.runtime.close_link(link, error);
+                self.core.close_link(link, error);
             }
             Command::TimerChanged => {}
             Command::Stop => return ControlFlow::Break(()),
@@ -195,34 +190,34 @@ impl Worker {
                 _ => Err(error),
             });
         if let Err(error) = registered {
-            self.runtime.lose(link, error);
+            self.core.lose(link, error);
         }
     }
 
     fn take_turns(&mut self) {
-        let Self { runtime, controls, active, buffer, .. } = self;
+        let Self { core, controls, active, buffer, .. } = self;
         self.lanes.take_turns();
         active.retain(|&link| {
             let Some(control) = controls.get(&link) else { return false };
-            let more = step_control(runtime, link, control, buffer);
-            more.map_err(|error| runtime.lose(link, error)).unwrap_or(false)
+            let more = step_control(core, link, control, buffer);
+            more.map_err(|error| core.lose(link, error)).unwrap_or(false)
         });
         if self.has_copies {
-            self.has_copies = self.runtime.copy_slice(self.class);
+            self.has_copies = copy_slice(&self.core, self.class);
         }
     }
 }
 
 /// Handles one read's worth of messages. True if there may be more.
 fn step_control(
-    runtime: &EngineRuntime,
+    core: &Core,
     link: LinkId,
     control: &Control,
     buffer: &mut [u8],
 ) -> io::Result<bool> {
     let mut messages = Vec::new();
     let more = control.receive(buffer, &mut messages)?;
-    let handled = runtime.step(|state, now| {
+    let handled = core.step(|state, now| {
         messages.into_iter().try_for_each(|it| state.machine.handle_message(link, it, now))
     });
     handled?;

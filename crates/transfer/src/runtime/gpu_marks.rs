@@ -6,40 +6,62 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    EngineRuntime, OfferStatus,
-    readiness::{Inbox, Mark},
-};
-use crate::{CudaStream, Error, Result, log::log, memory::cuda::Event};
+use super::{Core, OpenOffer};
+use crate::{CudaStream, Error, Result, log::log, memory::cuda::Event, sync::Watch};
 
 /// Events are polled: a wait for one would hold up those of other streams, and the engine's end.
-pub(super) const POLL_INTERVAL: Duration = Duration::from_micros(25);
+const POLL_INTERVAL: Duration = Duration::from_micros(25);
 
-impl EngineRuntime {
+pub(crate) struct GpuMarks {
+    core: Arc<Core>,
+    inbox: Watch<Inbox>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    marks: Vec<Pending>,
+    stopped: bool,
+}
+
+struct Pending {
+    after: Event,
+    offer: OpenOffer,
+    layers: u32,
+}
+
+impl GpuMarks {
+    pub(super) fn new(core: Arc<Core>) -> Self {
+        Self { core, inbox: Watch::default() }
+    }
+
     pub fn mark_ready_after(
         &self,
-        offer: Arc<OfferStatus>,
+        offer: OpenOffer,
         layers: u32,
         stream: CudaStream,
     ) -> Result<()> {
-        self.check_process()?;
-        let device = self.context.device();
+        self.core.check_process()?;
+        let device = self.core.context.device();
         let device = device.ok_or_else(|| Error::Invalid("the pools are not on a GPU".into()))?;
         let after = Event::record(device, stream).map_err(Error::system("wait for a stream"))?;
-        self.readiness.0.update(|inbox| inbox.marks.push(Mark { after, offer, layers }));
+        self.inbox.update(|inbox| inbox.marks.push(Pending { after, offer, layers }));
         Ok(())
     }
 
-    /// Runs until the engine shuts down.
-    pub(super) fn follow_events(&self) {
-        let mut streams = HashMap::<usize, VecDeque<Mark>>::new();
+    pub(super) fn stop(&self) {
+        self.inbox.update(|inbox| inbox.stopped = true);
+    }
+
+    /// Runs until it is stopped.
+    pub(super) fn run(&self) {
+        let mut streams = HashMap::<usize, VecDeque<Pending>>::new();
         loop {
             let patience = if streams.is_empty() { Duration::MAX } else { POLL_INTERVAL };
             let news = |it: &mut Inbox| {
                 (it.stopped || !it.marks.is_empty())
                     .then(|| (it.stopped, std::mem::take(&mut it.marks)))
             };
-            let (stopped, marks) = self.readiness.0.wait(patience, news).unwrap_or_default();
+            let (stopped, marks) = self.inbox.wait(patience, news).unwrap_or_default();
             if stopped {
                 return;
             }
@@ -53,13 +75,13 @@ impl EngineRuntime {
         }
     }
 
-    pub(super) fn mark_if_due(&self, Mark { after, offer, layers }: &Mark) -> bool {
+    fn mark_if_due(&self, Pending { after, offer, layers }: &Pending) -> bool {
         match after.has_happened() {
             Ok(false) => return false,
-            Ok(true) => self.mark_ready(offer, *layers),
+            Ok(true) => offer.mark_ready(*layers),
             Err(error) => {
-                log!(self.context.log, ERROR, %error, "withdrew an offer whose pages were not written");
-                self.withdraw(offer);
+                log!(self.core.context.log, ERROR, %error, "withdrew an offer whose pages were not written");
+                offer.withdraw();
             }
         }
         true

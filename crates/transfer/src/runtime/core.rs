@@ -1,7 +1,10 @@
 //! The state under the engine's lock, and what becomes of the state machine's outputs.
 
 use std::{
+    any::Any,
     collections::{BTreeMap, HashMap},
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
 };
 
@@ -10,34 +13,34 @@ use super::{
     mailbox::{Command, Mailboxes},
     metrics::Metrics,
     notices::Notices,
-    readiness::Readiness,
+    peer::PeerInfo,
     status::{OfferStatus, RequestStatus},
 };
 use crate::{
-    Error, Release, Result, Ticket,
-    link::{Control, EngineContext, Handshakes},
+    Cause, Error, Release, Result, Ticket,
+    link::{Control, EngineContext},
     log::log,
     os::{
         clock::{self, Time},
         fork::Process,
         spin::Spinner,
     },
-    protocol::{Limits, LinkId, Machine, Output, PullTimeline, Queue, RequestId, SLICE_BYTES},
+    payload::{Driver, Runtime},
+    protocol::{
+        LaneId, Limits, LinkId, Machine, Output, PullTimeline, Queue, RequestId, SLICE_BYTES, Slice,
+    },
     sync::Mutex,
-    transport::{QueuedReader, Reader, Transports},
+    transport::{QueuedReader, Reader},
 };
 
-/// What all threads and handles of one engine share. Each file of this folder adds its methods.
-pub(crate) struct EngineRuntime {
+/// What all threads and handles of one engine share: the state machine, and who hears of its outputs.
+pub(crate) struct Core {
     pub context: Arc<EngineContext>,
     pub notices: Notices,
     pub(super) process: Process,
-    pub(super) handshakes: Handshakes,
-    pub(super) transports: Transports,
     pub(super) metrics: Metrics,
     pub(super) spinner: Spinner,
     pub(super) mailboxes: Mailboxes,
-    pub(super) readiness: Readiness,
     state: Mutex<State>,
 }
 
@@ -69,12 +72,8 @@ struct Deferred {
     wake: bool,
 }
 
-impl EngineRuntime {
-    pub(super) fn new(
-        context: Arc<EngineContext>,
-        transports: Transports,
-        mailboxes: Mailboxes,
-    ) -> Self {
+impl Core {
+    pub(super) fn new(context: Arc<EngineContext>, mailboxes: Mailboxes) -> Self {
         let limits = Limits {
             lease: clock::nanos(context.config.lease),
             max_requests: context.config.max_requests,
@@ -94,12 +93,9 @@ impl EngineRuntime {
             context,
             notices: Notices::default(),
             process: Process::current(),
-            handshakes: Handshakes::default(),
-            transports,
             metrics: Metrics::new(),
             spinner: Spinner::default(),
             mailboxes,
-            readiness: Readiness::default(),
             state: Mutex::new(state),
         }
     }
@@ -125,6 +121,12 @@ impl EngineRuntime {
         drop(state);
         self.run_deferred(later);
         answer
+    }
+
+    pub(super) fn step_unless_forked(&self, input: impl FnOnce(&mut State, Time)) {
+        if self.process.is_current() {
+            self.step(input);
+        }
     }
 
     fn route(&self, state: &mut State, output: Output, later: &mut Deferred) {
@@ -215,6 +217,60 @@ impl EngineRuntime {
         }
     }
 
+    pub(super) fn driver(self: &Arc<Self>) -> Driver {
+        Driver(self.clone())
+    }
+
+    pub(super) fn link(&self, id: LinkId) -> Option<Arc<Link>> {
+        self.step(|state, _| state.links.get(&id).cloned())
+    }
+
+    pub(super) fn links(&self) -> Vec<Arc<Link>> {
+        self.step(|state, _| state.links.values().cloned().collect())
+    }
+
+    /// The open links, oldest first.
+    pub fn peers(&self) -> Vec<Arc<PeerInfo>> {
+        let links = if self.process.is_current() { self.links() } else { Vec::new() };
+        links.iter().map(|link| link.info.clone()).collect()
+    }
+
+    pub fn disconnect(&self, peer: &PeerInfo) {
+        if self.process.is_current() {
+            self.close_link(peer.link, Cause::ClosedHere.peer_lost("this side closed the link"));
+        }
+    }
+
+    pub(super) fn lose(&self, link: LinkId, cause: io::Error) {
+        self.close_link(link, Error::PeerLost(cause.into()));
+    }
+
+    /// Catches a panic. What was under way may be half done, so every link is then closed, which
+    /// fails the open requests. The engine keeps its port and its unclaimed offers.
+    pub(super) fn catch_panic<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        let recover = |payload: Box<dyn Any + Send>| {
+            let error = Error::panicked(Some(&*payload));
+            for peer in self.peers() {
+                let _ =
+                    catch_unwind(AssertUnwindSafe(|| self.close_link(peer.link, error.clone())));
+            }
+            log!(self.context.log, ERROR, %error, "closed every link");
+        };
+        catch_unwind(AssertUnwindSafe(work)).map_err(recover).ok()
+    }
+
+    /// Ends every request and offer, and stops the workers.
+    pub(super) fn shut_down(&self) {
+        self.step(|state, _| {
+            state.shut_down = true;
+            state.offers.keys().for_each(|&ticket| state.machine.withdraw(ticket));
+        });
+        for peer in self.peers() {
+            self.close_link(peer.link, Error::ShutDown);
+        }
+        self.mailboxes.send_to_all(|| Command::Stop);
+    }
+
     /// The engine's metrics as OpenMetrics text.
     pub fn render_metrics(&self) -> String {
         if !self.process.is_current() {
@@ -223,5 +279,51 @@ impl EngineRuntime {
         self.metrics.render(self.step(|State { offers, requests, links, .. }, _| {
             [("offers", offers.len()), ("requests", requests.len()), ("links", links.len())]
         }))
+    }
+}
+
+impl Runtime for Core {
+    fn context(&self) -> &EngineContext {
+        &self.context
+    }
+
+    fn with_machine(&self, input: &mut dyn FnMut(&mut Machine, Time)) {
+        self.step(|state, now| input(&mut state.machine, now));
+    }
+
+    fn close_link(&self, link: LinkId, error: Error) {
+        let closed = self.step(|state, _| {
+            let closed = state.links.remove(&link)?;
+            closed.info.closed.get_or_init(|| error.clone());
+            state.machine.close_link(link, &error);
+            Some((closed, state.readers.remove(&link)))
+        });
+        let Some((closed, reader)) = closed else { return };
+        let _ = closed.control.flush(); // The last `Done` may still be queued.
+        closed.control.shut_down();
+        closed.lanes.lock().clear();
+        self.mailboxes.send_to_all(|| Command::Close(link));
+        if let Some(Reader::Queued(reader)) = &reader {
+            reader.wake();
+        }
+        let peer = closed.info.address;
+        log!(self.context.log, INFO, %peer, %error, "disconnected");
+        // Unmapping many gigabytes takes a while, and closing a GPU's handle waits for the GPU.
+        self.mailboxes.for_lane(0, 1).post(Command::Dispose(Box::new(reader)));
+        self.mailboxes.wake();
+    }
+
+    fn lane_failed(&self, id: LinkId, lane: LaneId, unfinished: Option<Slice>, cause: io::Error) {
+        let Some(link) = self.link(id) else { return };
+        let error = Error::PeerLost(cause.into());
+        if link.has_failover
+            && !matches!(error.root_cause(), Cause::ProtocolViolation | Cause::Other)
+        {
+            link.abandon_lane(self, lane, error);
+            self.step(|state, _| state.machine.lose_lane(id, lane, unfinished.as_ref()));
+        } else {
+            // The control worker closes the link, after reading what the peer said before it left.
+            self.mailboxes.send_to_control(Command::LaneFailed(id, error));
+        }
     }
 }
