@@ -72,11 +72,7 @@ pub use ticket::Ticket;
 pub use transport::Transport;
 
 #[doc(hidden)]
-pub use api::Port;
-#[doc(hidden)]
 pub use config::transforms;
-#[doc(hidden)]
-pub use link::Call;
 
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

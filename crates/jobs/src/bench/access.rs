@@ -27,12 +27,9 @@ pub struct Access {
 }
 
 impl Access {
-    /// For a listener's port, or with no `listen` for a call to one.
-    pub(super) fn config(&self, listen: Option<&str>) -> Config {
+    /// For an engine that carries only messages.
+    pub(super) fn config(&self) -> Config {
         let mut config = Config::default();
-        if let Some(listen) = listen {
-            config.listen = listen.into();
-        }
         config.secret.clone_from(&self.secret);
         config.tls.clone_from(&self.tls);
         config.allow_unauthenticated = self.allow_unauthenticated;
@@ -40,9 +37,13 @@ impl Access {
         config
     }
 
+    pub(super) fn allows_other_hosts(&self) -> bool {
+        self.secret.is_some() || self.tls.is_some() || self.allow_unauthenticated
+    }
+
     /// For an engine that is timed.
     pub(super) fn config_for(&self, transport: Transport, codebook: Option<&Codebook>) -> Config {
-        let mut config = self.config(None);
+        let mut config = self.config();
         config.codebook = codebook.cloned();
         config.same_host = transport != Transport::Tcp;
         if transport == Transport::Ucx {

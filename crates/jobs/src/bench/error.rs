@@ -33,9 +33,9 @@ pub enum Error {
         "{0} is busy with another client, or is not a `kvferry bench --listen`; try again later"
     )]
     Busy(String),
-    /// The connection failed before the first request.
-    #[error("the set-up with the other side broke off: {0}")]
-    SetUp(#[source] io::Error),
+    /// The port cannot be opened.
+    #[error("cannot listen on {0:?} (HOST:PORT): {1}")]
+    Listen(String, #[source] io::Error),
     /// The sender will not serve this sweep.
     #[error("the sender refused the sweep: {0}")]
     Refused(String),

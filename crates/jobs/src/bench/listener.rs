@@ -1,20 +1,22 @@
 //! The sending side: it fills a pool for each client, and offers the pages of each request.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use kvferry_codecs::calibrated::Synthetic;
 use kvferry_transfer::{
-    Call, Capabilities, Codebook, CompletionQueue, Engine, OfferOptions, Outcome, Peer, Port,
-    Release,
+    Capabilities, Codebook, CompletionQueue, Engine, Notice, OfferOptions, Outcome, Peer, Release,
 };
 
 use super::access::TIMEOUT;
 use super::cache::Cache;
 use super::error::{Error, Result};
-use super::order::{self, MESSAGE_TIME, Order, Reply};
+use super::messenger::{MESSAGE_TIME, Messenger};
+use super::order::{Order, Reply};
+use super::port::Port;
 use super::rotation::{Rotation, Side, Stream};
 use super::sizes::usable_bytes;
 use super::{Access, Transport, calibrated};
@@ -26,6 +28,7 @@ const MAX_OPEN_PAGES: usize = 1 << 18;
 /// Serves sweeps, to one client after another.
 pub struct Listener {
     port: Port,
+    messenger: Messenger,
     access: Access,
     max_pool_bytes: u64,
     codebook: Option<Codebook>,
@@ -44,7 +47,7 @@ pub struct ClientOutcome {
 struct Service {
     order: Order,
     cache: Cache,
-    engine: Engine,
+    engine: Arc<Engine>,
 }
 
 impl Listener {
@@ -56,38 +59,46 @@ impl Listener {
         max_pool_bytes: u64,
         codebook: Option<Codebook>,
     ) -> Result<Self> {
-        let port = Port::open(access.config(Some(address))).map_err(|error| match error {
-            // The address is the only setting of a port that is the caller's.
-            kvferry_transfer::Error::Invalid(_) if access.secret.is_none() => Error::Unguarded,
-            other => other.into(),
-        })?;
-        Ok(Self { port, access, max_pool_bytes, codebook })
+        let failed = |error| Error::Listen(address.into(), error);
+        let addresses = Vec::from_iter(address.to_socket_addrs().map_err(failed)?);
+        if !(access.allows_other_hosts() || addresses.iter().all(|it| it.ip().is_loopback())) {
+            return Err(Error::Unguarded);
+        }
+        let messenger = Messenger::new(&access)?;
+        let port =
+            TcpListener::bind(&addresses[..]).and_then(|it| Port::open(it, &messenger.engine));
+        Ok(Self { port: port.map_err(failed)?, messenger, access, max_pool_bytes, codebook })
     }
 
     /// The address, with the port that the system picked in place of 0.
     pub fn address(&self) -> SocketAddr {
-        self.port.address()
+        self.port.address
     }
 
     /// Serves for ever, whatever clients do.
     pub fn serve(self, mut report: impl FnMut(ClientOutcome)) -> ! {
         loop {
-            let call = self.port.next_call();
-            let client = call.address();
-            report(ClientOutcome { client, outcome: self.admit(call).and_then(Service::serve) });
+            let notice = self.messenger.engine.next_notice(Duration::MAX);
+            // A client that came while another was being served may have given up.
+            let Some(notice) = notice.filter(|it| it.peer.is_connected()) else { continue };
+            let service = self.admit(&notice);
+            let outcome = service.as_ref().map_or(Ok(()), Service::serve);
+            self.port.hand_to(&self.messenger.engine);
+            report(ClientOutcome { client: notice.peer.address(), outcome: service.and(outcome) });
         }
     }
 
-    fn admit(&self, mut call: Call) -> Result<Service> {
-        let service = order::receive(&mut call, MESSAGE_TIME).and_then(|it| self.prepare(it));
+    fn admit(&self, notice: &Notice) -> Result<Service> {
+        let service = self.messenger.read(notice).and_then(|order| self.prepare(order));
         let reply = match &service {
             Ok(it) => {
                 Reply::Ready { pages: it.cache.extent.pages.clone(), machine: host::describe() }
             }
             Err(error) => Reply::Refused(error.to_string()),
         };
-        let sent = order::send(&mut call, &reply);
-        service.and_then(|service| sent.map(|()| service))
+        let heard = self.messenger.send(&notice.peer, &reply).unwrap_or(false);
+        let unheard = Error::OtherSide("asked for a sweep and then left");
+        service.and_then(|service| if heard { Ok(service) } else { Err(unheard) })
     }
 
     fn prepare(&self, order: Order) -> Result<Service> {
@@ -110,17 +121,17 @@ impl Listener {
         let cache = Cache::new(&geometry, pages, order.transport == Transport::Shm, order.gpu)?;
         // The engine comes first, since it checks that the codebook fits the cache.
         let config = self.access.config_for(order.transport, synthetic.map(|it| it.codebook));
-        let engine = cache.engine(config)?;
+        let engine = Arc::new(cache.engine(config)?);
         cache.fill()?;
         synthetic.into_iter().try_for_each(|it| calibrated::fill(&cache, it, order.placement))?;
-        self.port.lend(&engine);
+        self.port.hand_to(&engine);
         Ok(Service { order, cache, engine })
     }
 }
 
 impl Service {
-    fn serve(self) -> Result<()> {
-        let (this, links) = (&self, &self.order.links);
+    fn serve(&self) -> Result<()> {
+        let links = &self.order.links;
         let all_came = || Some(self.engine.peers()).filter(|peers| peers.len() >= links.len());
         let clients = poll(MESSAGE_TIME * links.len() as u32, all_came)
             .ok_or(Error::OtherSide("asked for a sweep and then did not connect"))?;
@@ -128,11 +139,11 @@ impl Service {
             if let Some(tokens) = self.order.beside {
                 // It ends when the link closes. The client reports a failure before then.
                 let (client, endless) = (&clients[0], std::iter::repeat(tokens));
-                scope.spawn(move || this.offer(client, Stream::Beside, endless));
+                scope.spawn(move || self.offer(client, Stream::Beside, endless));
             }
             let start = |(link, (client, requests)): (u32, (_, &Vec<u32>))| {
                 let requests = requests.clone().into_iter();
-                scope.spawn(move || this.offer(client, Stream::Timed(link), requests))
+                scope.spawn(move || self.offer(client, Stream::Timed(link), requests))
             };
             let streams: Vec<_> = (0..).zip(clients.iter().zip(links)).map(start).collect();
             let outcome = streams.into_iter().try_for_each(|it| it.join().expect("none panics"));
@@ -216,12 +227,13 @@ mod tests {
             (Some(Order { pools: [vec![], vec![0]], ..order.clone() }), "limits"),
             (Some(Order { pools: [vec![7], vec![6]], ..order }), "only 8 MiB"),
         ] {
-            let call = &mut order::dial(&Access::default(), &address).unwrap();
-            match message {
-                Some(order) => order::send(call, &order).unwrap(),
-                None => order::send(call, &"hello").unwrap(),
-            }
-            let reply = order::receive(call, TIMEOUT).unwrap();
+            let messenger = Messenger::new(&Access::default()).unwrap();
+            let peer = messenger.dial(&address).unwrap();
+            assert!(match message {
+                Some(order) => messenger.send(&peer, &order).unwrap(),
+                None => messenger.send(&peer, &"hello").unwrap(),
+            });
+            let reply = messenger.receive(&peer, TIMEOUT).unwrap();
             assert!(matches!(&reply, Reply::Refused(why) if why.contains(reason)), "{reply:?}");
             assert!(ended.recv().unwrap().is_err());
         }

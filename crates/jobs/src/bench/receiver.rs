@@ -10,7 +10,8 @@ use kvferry_transfer::{Ticket, Transport as Carrier};
 use super::cache::Cache;
 use super::child::start_sender;
 use super::error::{Error, Result, require};
-use super::order::{self, MAX_AHEAD, Order, Reply};
+use super::messenger::Messenger;
+use super::order::{MAX_AHEAD, Order, Reply};
 use super::session::{Link, Session};
 use super::sizes::usable_bytes;
 use super::{Access, Sweep, Transport, arrivals, calibrated, notes, timing};
@@ -138,13 +139,16 @@ fn place(
     session: &Session,
     access: &Access,
 ) -> Result<(Vec<Link>, String)> {
-    let call = &mut order::dial(access, address)?;
+    let messenger = Messenger::new(access)?;
+    let listener = messenger.dial(address)?;
     // Whether shared pools can be mapped shows later, and may be so across containers too.
-    if order.transport == Transport::PrivateMemory && !host_is_ours(call.address().ip()) {
+    if order.transport == Transport::PrivateMemory && !host_is_ours(listener.address().ip()) {
         return Err(Error::NoSharedMemory);
     }
-    order::send(call, order)?;
-    let (pages, machine) = match order::receive(call, FILL_TIME)? {
+    if !messenger.send(&listener, order)? {
+        return Err(Error::Busy(address.into()));
+    }
+    let (pages, machine) = match messenger.receive(&listener, FILL_TIME)? {
         Reply::Ready { pages, machine } if order.pools.contains(&pages) => (pages, machine),
         Reply::Ready { .. } => return Err(Error::OtherSide("made a pool that was not asked for")),
         Reply::Refused(reason) => return Err(Error::Refused(reason)),

@@ -1,11 +1,17 @@
-use std::{fmt, net::SocketAddr, ops::Range, sync::Arc, time::Duration};
+use std::{
+    fmt,
+    net::{SocketAddr, TcpStream},
+    ops::Range,
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{Connecting, Offer, OfferOptions, Peer};
 use crate::{
     Config, Error, Layout, Pages, Pool, Result, Ticket,
     config::MAX_LANES,
     error::require,
-    link::{EngineContext, Listener},
+    link::{EngineContext, Listener, adopt},
     log::{Log, log},
     memory::offer_table::OfferTable,
     os::{clock, host},
@@ -20,7 +26,7 @@ use crate::{
 /// In a forked child the engine and its handles are inert, and dropping them does nothing. Calls
 /// that can fail give [`Error::Forked`], and an offer reads as withdrawn.
 pub struct Engine {
-    pub(super) runtime: EngineRuntime,
+    runtime: EngineRuntime,
     address: SocketAddr,
 }
 
@@ -102,6 +108,14 @@ impl Engine {
         self.runtime.core.check_process()?;
         let (connector, address) = (self.runtime.connector.clone(), address.to_owned());
         Connecting::start(move || connect(&connector, &address))
+    }
+
+    /// Answers a connection that the program has accepted itself, as if it had come to this
+    /// engine's port. A link is several connections, which must all go to one engine.
+    pub fn accept(&self, connection: TcpStream) -> Result<()> {
+        self.runtime.core.check_process()?;
+        let socket = adopt(connection, &self.runtime.core.context.config)?;
+        self.runtime.connector.accept(socket).map_err(Error::system("accept a connection"))
     }
 
     /// The peers that are connected now, whichever side began, oldest first.

@@ -7,7 +7,6 @@ mod connecting;
 mod engine;
 mod offer;
 mod peer;
-mod port;
 mod pull;
 mod transfer;
 
@@ -18,6 +17,5 @@ pub use connecting::Connecting;
 pub use engine::{Engine, Notice};
 pub use offer::{Offer, OfferOptions};
 pub use peer::Peer;
-pub use port::Port;
 pub use pull::Pull;
 pub use transfer::{Receipt, Transfer};

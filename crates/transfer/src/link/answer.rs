@@ -23,8 +23,6 @@ pub(crate) enum Answer<R> {
     Lane,
     Rejoin(Rejoining),
     Resume(Resuming),
-    /// A call, which has been told that the port is busy.
-    Call,
 }
 
 /// A lane that asks to join a link that is up.
@@ -95,7 +93,6 @@ pub(crate) fn answer<N: Negotiator>(
         Opening::Resume { token, attempt, received } => {
             Ok(Answer::Resume(Resuming { connection, token, attempt, received }))
         }
-        Opening::Call => connection.send(&false).map(|()| Answer::Call),
     }
 }
 

@@ -28,8 +28,6 @@ pub(super) enum Opening {
         attempt: u32,
         received: u64,
     },
-    /// No part of a link: see [`Call`](super::Call).
-    Call,
 }
 
 #[derive(BorshSerialize, BorshDeserialize)]

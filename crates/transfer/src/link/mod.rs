@@ -1,7 +1,6 @@
 //! Connections, and the handshake that turns several of them into a link.
 
 mod answer;
-mod call;
 mod congestion;
 mod context;
 mod control;
@@ -18,7 +17,6 @@ mod timed;
 mod tls;
 
 pub(crate) use answer::{Answer, Rejoining, Resuming, answer};
-pub use call::Call;
 pub(crate) use context::EngineContext;
 pub(crate) use control::Control;
 pub(crate) use dial::dial;
@@ -27,5 +25,5 @@ pub(crate) use handshake::Redial;
 pub(crate) use handshake::{Established, Handshakes, NewLane};
 pub(crate) use negotiator::{Advert, Negotiator, Path, RemoteEngine};
 pub(crate) use socket::BATCH_BYTES;
-pub(crate) use socket::{Listener, Socket};
+pub(crate) use socket::{Listener, Socket, adopt};
 pub(crate) use stream::Stream;

@@ -12,11 +12,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use socket2::{Domain, SockRef, TcpKeepalive, Type};
 
 use super::congestion;
-use crate::{
-    Cause, Config, Error, Result,
-    error::require,
-    os::{self, fork::CloseOnFork},
-};
+use crate::{Cause, Config, Error, Result, error::require, os::fork::CloseOnFork};
 
 /// Encrypted bytes pass the socket this many at a time: few calls, and all of it in the cache.
 pub(crate) const BATCH_BYTES: usize = 128 << 10;
@@ -40,13 +36,7 @@ impl Listener {
         let action = || format!("listen on {:?} (HOST:PORT)", config.listen);
         let addresses: Vec<_> =
             config.listen.to_socket_addrs().map_err(Error::system(action()))?.collect();
-        let guarded = config.authenticates() || config.allow_unauthenticated;
-        require!(
-            guarded || addresses.iter().all(is_loopback),
-            "listening on {} lets other hosts in: set a shared secret, use TLS, or explicitly allow \
-             unauthenticated peers",
-            config.listen
-        );
+        addresses.iter().try_for_each(|address| check_guarded(address, config))?;
         let listener = CloseOnFork::open(|| {
             let listener = TcpListener::bind(&addresses[..])?;
             SockRef::from(&listener).listen(BACKLOG)?;
@@ -70,11 +60,6 @@ impl Listener {
     pub fn accept(&self) -> io::Result<Socket> {
         CloseOnFork::open(|| self.0.accept().map(|(socket, _)| socket)).map(Arc::new)
     }
-
-    pub fn accept_within(&self, timeout: Duration) -> io::Result<Option<Socket>> {
-        poll(&mut [PollFd::new(&*self.0, PollFlags::IN)], timeout.try_into().ok().as_ref())?;
-        os::unless_blocked(self.accept())
-    }
 }
 
 /// Frees the port even if a child that was just forked has yet to close its copy.
@@ -82,6 +67,22 @@ impl Drop for Listener {
     fn drop(&mut self) {
         let _ = SockRef::from(&*self.0).shutdown(Shutdown::Both);
     }
+}
+
+/// Takes over a connection that another listener has accepted.
+pub(crate) fn adopt(connection: TcpStream, config: &Config) -> Result<Socket> {
+    let failed = || Error::system("accept a connection");
+    check_guarded(&connection.local_addr().map_err(failed())?, config)?;
+    CloseOnFork::open(|| Ok(connection)).map(Arc::new).map_err(failed())
+}
+
+fn check_guarded(address: &SocketAddr, config: &Config) -> Result<()> {
+    require!(
+        config.authenticates() || config.allow_unauthenticated || is_loopback(address),
+        "listening on {address} lets other hosts in: set a shared secret, use TLS, or explicitly \
+         allow unauthenticated peers"
+    );
+    Ok(())
 }
 
 /// Tries each address that the name has.

@@ -1,6 +1,6 @@
-//! Accepting connections. Each handshake blocks, so it gets a short-lived thread.
+//! Accepting connections. Those that cannot be answered yet wait in the kernel's backlog.
 
-use std::{io, sync::Arc, thread};
+use std::{io, sync::Arc};
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
 
@@ -15,17 +15,13 @@ use crate::{
 };
 
 pub(super) const LISTENER: Token = Token(usize::MAX - 1);
-/// Further connections wait in the kernel's backlog.
-pub(crate) const MAX_HANDSHAKES: usize = 1024;
 /// The listener reports each connection once, so after a shortage only a timer gets back to it.
 const RETRY: Time = 50_000_000;
 
 pub(super) struct Acceptor {
     listener: Listener,
     connector: Arc<Connector>,
-    /// Each handshake holds a clone, which counts them.
-    tally: Arc<()>,
-    /// A connection for which no thread could be had.
+    /// A connection that could not be answered yet.
     waiting: Option<Socket>,
     retry_at: Option<Time>,
 }
@@ -37,7 +33,7 @@ impl Acceptor {
         registry: &Registry,
     ) -> io::Result<Self> {
         registry.register(&mut SourceFd(&listener.fd()), LISTENER, Interest::READABLE)?;
-        Ok(Self { listener, connector, tally: Arc::default(), waiting: None, retry_at: None })
+        Ok(Self { listener, connector, waiting: None, retry_at: None })
     }
 
     pub fn accept_all(&mut self) {
@@ -60,9 +56,6 @@ impl Acceptor {
 
     fn try_accept_all(&mut self) -> io::Result<()> {
         loop {
-            if Arc::strong_count(&self.tally) > MAX_HANDSHAKES {
-                return Err(io::Error::other("too many handshakes are unfinished"));
-            }
             let socket = match unless_blocked(
                 self.waiting.take().map_or_else(|| self.listener.accept(), Ok),
             ) {
@@ -71,11 +64,7 @@ impl Acceptor {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(error) => return Err(error),
             };
-            let (connector, tally) = (self.connector.clone(), self.tally.clone());
-            thread::Builder::new().name("kvferry-accept".into()).spawn(move || {
-                connector.serve(socket);
-                drop(tally);
-            })?;
+            self.connector.accept(socket)?;
             self.waiting = None;
         }
     }

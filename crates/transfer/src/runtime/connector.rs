@@ -3,11 +3,12 @@
 use std::{
     io,
     sync::{Arc, OnceLock},
+    thread,
 };
 
 use super::{Core, failover::Failover, link::Link, mailbox::Command, peer::PeerInfo};
 use crate::{
-    Error, Result, Transport,
+    Cause, Error, Result, Transport,
     config::MAX_LANES,
     link::{self, Answer, Control, Established, Handshakes, Rejoining, Resuming, Socket},
     log::log,
@@ -18,16 +19,19 @@ use crate::{
 
 /// Leaves room for every lane to be replaced while the old one is still open.
 const MAX_OPEN_LANES: usize = 4 * (1 + MAX_LANES);
+const MAX_HANDSHAKES: usize = 1024;
 
 pub(crate) struct Connector {
     pub core: Arc<Core>,
     pub(super) transports: Transports,
     handshakes: Handshakes,
+    /// Each accepted connection holds a clone during its handshake, which counts them.
+    tally: Arc<()>,
 }
 
 impl Connector {
     pub(super) fn new(core: Arc<Core>, transports: Transports) -> Self {
-        Self { core, transports, handshakes: Handshakes::default() }
+        Self { core, transports, handshakes: Handshakes::default(), tally: Arc::default() }
     }
 
     pub fn connect(&self, addresses: &[&str]) -> Result<Arc<PeerInfo>> {
@@ -38,8 +42,20 @@ impl Connector {
         peer
     }
 
-    /// Runs the handshake of a connection that has been accepted.
-    pub fn serve(&self, socket: Socket) {
+    /// Answers a connection. Its handshake blocks, so it gets a short-lived thread.
+    pub fn accept(self: &Arc<Self>, socket: Socket) -> io::Result<()> {
+        if Arc::strong_count(&self.tally) > MAX_HANDSHAKES {
+            return Err(Cause::Exhausted.io_error("too many handshakes are unfinished"));
+        }
+        let (connector, tally) = (self.clone(), self.tally.clone());
+        let answer = move || {
+            connector.answer(socket);
+            drop(tally);
+        };
+        thread::Builder::new().name("kvferry-accept".into()).spawn(answer).map(drop)
+    }
+
+    fn answer(&self, socket: Socket) {
         let Ok(peer) = socket.peer_addr() else { return }; // It has left already.
         let answer = link::answer(&self.core.context, &self.transports, &self.handshakes, socket);
         let served = answer.and_then(|answer| match answer {
@@ -48,7 +64,7 @@ impl Connector {
                 let _ = self.install(link, true);
                 Ok(())
             }
-            Answer::Lane | Answer::Call => Ok(()),
+            Answer::Lane => Ok(()),
             Answer::Rejoin(lane) => self.admit_lane(lane),
             Answer::Resume(control) => self.admit_control(control),
         });

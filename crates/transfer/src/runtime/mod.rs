@@ -24,7 +24,6 @@ mod status;
 mod worker;
 
 pub(crate) use self::core::Core;
-pub(crate) use acceptor::MAX_HANDSHAKES;
 pub(crate) use claims::{ClaimParameters, OpenClaim};
 pub(crate) use connector::Connector;
 pub(crate) use gpu_marks::GpuMarks;
