@@ -34,6 +34,8 @@
 //! - Once a pull is reported over, or its [`Transfer`] is dropped, nothing writes to its pages.
 //! - An offer is released exactly once, with a [`Release`] that says why.
 //!
+//! A cache that is still being computed is a [`Stream`].
+//!
 //! To wait without blocking, await a [`Transfer`] or an [`Offer`], or use a [`CompletionQueue`].
 //!
 //! The engine runs on Linux. The `tls` feature adds encryption.
@@ -55,7 +57,7 @@ mod transport;
 
 pub use api::{
     Capabilities, Claim, ClaimOptions, Completion, CompletionQueue, Connecting, Engine, Notice,
-    Offer, OfferOptions, Outcome, Peer, Pull, Receipt, Transfer,
+    Offer, OfferOptions, Outcome, Peer, Pull, Receipt, Stream, Transfer,
 };
 #[cfg(feature = "tls")]
 pub use config::Tls;
@@ -67,7 +69,7 @@ pub use kvferry_codecs::{
 pub use layout::{Layout, PageOrder, PagedCache, Pages, Region};
 pub use link::PROTOCOL_VERSION;
 pub use memory::{CudaStream, Pool};
-pub use protocol::Release;
+pub use protocol::{Release, StreamState};
 pub use ticket::Ticket;
 pub use transport::Transport;
 

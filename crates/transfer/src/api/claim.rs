@@ -34,6 +34,12 @@ impl Claim {
         Self::gather([self], pull)
     }
 
+    /// Gives the offer up. Unlike dropping the claim, this counts as one of its readers even if it
+    /// is yet to be made, so that the sender will not keep its pages for this one.
+    pub fn decline(self) {
+        self.0.decline();
+    }
+
     /// Fills one set of pages from several senders, which hold different heads or layers.
     ///
     /// A head that several of them hold is fetched once. If one part fails, all do.

@@ -13,13 +13,18 @@ use std::{
 
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Offer, Receipt, Transfer};
-use crate::{Error, Release, Result, os::fork::Process, runtime::WaitMode, sync::Watch};
+use super::{Claim, Offer, Receipt, Transfer};
+use crate::{
+    Error, Release, Result, StreamState,
+    os::fork::Process,
+    runtime::{RequestStatus, WaitMode},
+    sync::{Mutex, Watch},
+};
 
-/// Collects the ends of transfers, layers and offers, of any engines, for a serving loop.
+/// Collects the ends of transfers, layers and offers, and the news of streams, for a serving loop.
 ///
 /// Its descriptor is readable exactly while completions wait, so it fits into `poll` or an event
-/// loop. Each thing that is watched completes once, even if it had ended before. The queue does not
+/// loop. It serves any engines, and reports each end once, even if that came first. The queue does not
 /// hold the handles: one that is dropped completes as cancelled or withdrawn.
 ///
 /// ```
@@ -42,10 +47,38 @@ struct Queue {
     process: Process,
     /// Its count changes only under the lock of `ready`.
     event: OwnedFd,
-    ready: Watch<Vec<Completion>>,
+    ready: Watch<Ready>,
 }
 
-/// Something that was watched has ended.
+#[derive(Default)]
+struct Ready {
+    completions: Vec<Completion>,
+    /// How often they have been taken.
+    round: u64,
+}
+
+/// Where a completion waits: its round, and its index in that.
+type Place = (u64, usize);
+
+impl Queue {
+    /// It replaces the completion at `stale`, if that still waits.
+    fn push(&self, completion: Completion, stale: Option<Place>) -> Place {
+        self.ready.update(|Ready { completions, round }| {
+            if let Some(place) = stale.filter(|place| place.0 == *round) {
+                completions[place.1] = completion;
+                return place;
+            }
+            if completions.is_empty() {
+                // A count of 0 or 1 cannot overflow.
+                let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+            }
+            completions.push(completion);
+            (*round, completions.len() - 1)
+        })
+    }
+}
+
+/// Something that was watched has ended, or advanced.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Completion {
@@ -65,6 +98,10 @@ pub enum Outcome {
     Layer(u32, Result<()>),
     /// See [`Offer::wait`].
     Offer(Release),
+    /// A claimed stream has come this far. More may follow.
+    Stream(StreamState),
+    /// The claim on a watched stream is over: its pull has ended so, or it was refused or given up.
+    StreamEnded(Result<()>),
 }
 
 impl CompletionQueue {
@@ -95,6 +132,17 @@ impl CompletionQueue {
         self.watch(key, move |patience| status.wait(patience).map(Outcome::Offer));
     }
 
+    /// Reports under `key` when the claimed stream is opened, whenever it advances or restarts, and
+    /// at last the claim's end. That goes on while the claim is pulled.
+    ///
+    /// Only a stream's latest state waits in the queue. An offer that is no stream has no states.
+    pub fn watch_stream(&self, claim: &Claim, key: u64) {
+        if self.0.process.is_current() {
+            let (queue, status) = (Arc::downgrade(&self.0), claim.0.status.clone());
+            Arc::new(StreamWatcher { queue, key, status, told: Mutex::default() }).wake();
+        }
+    }
+
     /// Takes all completions, oldest first, waiting up to `timeout` for one. A zero timeout polls.
     /// It fails only in a forked child.
     pub fn wait(&self, timeout: Duration) -> Result<Vec<Completion>> {
@@ -102,10 +150,11 @@ impl CompletionQueue {
         if !process.is_current() {
             return Err(Error::Forked);
         }
-        let take = |ready: &mut Vec<_>| {
-            (!ready.is_empty()).then(|| {
+        let take = |ready: &mut Ready| {
+            (!ready.completions.is_empty()).then(|| {
                 let _ = rustix::io::read(event, &mut [0; 8]);
-                std::mem::take(ready)
+                ready.round += 1;
+                std::mem::take(&mut ready.completions)
             })
         };
         Ok(ready.wait(timeout, take).unwrap_or_default())
@@ -136,13 +185,40 @@ impl<F: Fn(WaitMode<'_>) -> Option<Outcome> + Send + Sync + 'static> Wake for Wa
         let Some(queue) = self.queue.upgrade() else { return };
         let outcome = (self.check)(WaitMode::Wake(&Waker::from(self.clone())));
         let Some(outcome) = outcome.filter(|_| !self.done.swap(true, SeqCst)) else { return };
-        queue.ready.update(|ready| {
-            if ready.is_empty() {
-                // A count of 0 or 1 cannot overflow.
-                let _ = rustix::io::write(&queue.event, &1u64.to_ne_bytes());
+        queue.push(Completion { key: self.key, outcome }, None);
+    }
+}
+
+struct StreamWatcher {
+    queue: Weak<Queue>,
+    key: u64,
+    status: Arc<RequestStatus>,
+    told: Mutex<Told>,
+}
+
+#[derive(Default)]
+struct Told {
+    state: Option<StreamState>,
+    place: Option<Place>,
+    end: bool,
+}
+
+impl Wake for StreamWatcher {
+    fn wake(self: Arc<Self>) {
+        let Some(queue) = self.queue.upgrade() else { return };
+        let (waker, key, mut told) = (Waker::from(self.clone()), self.key, self.told.lock());
+        while !told.end
+            && let Some((state, end)) = self.status.stream_news(told.state, WaitMode::Wake(&waker))
+        {
+            if let Some(state) = state.filter(|_| state != told.state) {
+                let completion = Completion { key, outcome: Outcome::Stream(state) };
+                (told.state, told.place) = (Some(state), Some(queue.push(completion, told.place)));
             }
-            ready.push(Completion { key: self.key, outcome });
-        });
+            if let Some(end) = end {
+                queue.push(Completion { key, outcome: Outcome::StreamEnded(end) }, None);
+                told.end = true;
+            }
+        }
     }
 }
 

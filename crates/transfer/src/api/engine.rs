@@ -6,16 +6,18 @@ use std::{
     time::Duration,
 };
 
-use super::{Connecting, Offer, OfferOptions, Peer};
+use super::{Connecting, Offer, OfferOptions, Peer, Stream};
 use crate::{
-    Config, Error, Layout, Pages, Pool, Result, Ticket,
+    Config, CudaStream, Error, Layout, Pages, Pool, Result, Ticket,
     config::MAX_LANES,
     error::require,
+    layout::PageMap,
     link::{EngineContext, Listener, adopt},
     log::{Log, log},
     memory::offer_table::OfferTable,
     os::{clock, host},
-    runtime::{Connector, EngineRuntime},
+    protocol::OfferKind,
+    runtime::{Connector, EngineRuntime, OpenOffer},
 };
 
 /// Serves one worker rank's cache: it offers pages to peers and pulls pages from them.
@@ -140,7 +142,37 @@ impl Engine {
         pages: impl IntoIterator<Item = Pages>,
         options: &OfferOptions,
     ) -> Result<Offer> {
-        Offer::open(&self.runtime, ticket, pages, options)
+        let pages = PageMap::new(&self.runtime.core.context.layout, pages)?;
+        let kind = if options.layer_by_layer { OfferKind::LayerByLayer } else { OfferKind::Ready };
+        Offer::open(&self.runtime, ticket, kind(pages), options.push_to.as_ref())
+    }
+
+    /// Opens an offer that has no pages yet, and grows.
+    pub fn open_stream(&self, ticket: Ticket) -> Result<Stream> {
+        Offer::open(&self.runtime, ticket, OfferKind::Stream, None).map(Stream)
+    }
+
+    /// [`Offer::mark_ready`] for all the offers and streams of a step at once.
+    pub fn mark_ready(&self, offers: &[&Offer], layer: u32) -> Result<()> {
+        OpenOffer::mark(&self.runtime.core, &self.own(offers)?, Some(layer.saturating_add(1)));
+        Ok(())
+    }
+
+    /// [`Offer::mark_ready_after`] for all of them, with one event on the GPU.
+    pub fn mark_ready_after(
+        &self,
+        offers: &[&Offer],
+        layer: u32,
+        stream: CudaStream,
+    ) -> Result<()> {
+        self.runtime.gpu_marks.mark_after(&self.own(offers)?, Some(layer.saturating_add(1)), stream)
+    }
+
+    fn own<'a>(&self, offers: &[&'a Offer]) -> Result<Vec<&'a OpenOffer>> {
+        self.runtime.core.check_process()?;
+        let ours = offers.iter().all(|offer| Arc::ptr_eq(&offer.open.core, &self.runtime.core));
+        require!(ours, "an offer to mark belongs to another engine");
+        Ok(offers.iter().map(|offer| &offer.open).collect())
     }
 
     /// The oldest unread push, waiting up to `timeout` for one.

@@ -8,6 +8,7 @@ mod engine;
 mod offer;
 mod peer;
 mod pull;
+mod stream;
 mod transfer;
 
 pub use capabilities::Capabilities;
@@ -18,4 +19,5 @@ pub use engine::{Engine, Notice};
 pub use offer::{Offer, OfferOptions};
 pub use peer::Peer;
 pub use pull::Pull;
+pub use stream::Stream;
 pub use transfer::{Receipt, Transfer};

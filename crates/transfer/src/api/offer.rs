@@ -8,9 +8,9 @@ use std::{
 
 use super::Peer;
 use crate::{
-    CudaStream, Pages, Release, Result, Ticket,
+    CudaStream, Release, Result, Ticket,
     error::require,
-    layout::PageMap,
+    protocol::OfferKind,
     runtime::{EngineRuntime, GpuMarks, OpenOffer, WaitMode},
 };
 
@@ -31,22 +31,19 @@ pub struct OfferOptions {
 #[must_use = "dropping an offer withdraws it"]
 pub struct Offer {
     pub(super) open: OpenOffer,
-    gpu_marks: Arc<GpuMarks>,
+    pub(super) gpu_marks: Arc<GpuMarks>,
 }
 
 impl Offer {
     pub(super) fn open(
         EngineRuntime { core, gpu_marks, .. }: &EngineRuntime,
         ticket: Ticket,
-        pages: impl IntoIterator<Item = Pages>,
-        OfferOptions { push_to, layer_by_layer }: &OfferOptions,
+        kind: OfferKind,
+        push_to: Option<&Peer>,
     ) -> Result<Self> {
-        let ours = push_to.as_ref().is_none_or(|peer| Arc::ptr_eq(&peer.core, core));
+        let ours = push_to.is_none_or(|peer| Arc::ptr_eq(&peer.core, core));
         require!(ours, "the peer to push to belongs to another engine");
-        let pages = Arc::new(PageMap::new(&core.context.layout, pages)?);
-        let layers = if *layer_by_layer { 0 } else { u32::MAX };
-        let push_to = push_to.as_ref().map(|peer| &*peer.info);
-        let open = OpenOffer::new(core, ticket, pages, layers, push_to)?;
+        let open = OpenOffer::new(core, ticket, kind, push_to.map(|peer| &*peer.info))?;
         Ok(Self { open, gpu_marks: gpu_marks.clone() })
     }
 
@@ -55,15 +52,16 @@ impl Offer {
         self.open.status.ticket
     }
 
-    /// Says that all layers up to and including `layer` are final. This renews the lease too.
+    /// Says that all layers up to and including `layer` are final, in the pages that it has
+    /// now. This renews the lease too.
     pub fn mark_ready(&self, layer: u32) {
-        self.open.mark_ready(layer.saturating_add(1));
+        OpenOffer::mark(&self.open.core, &[&self.open], Some(layer.saturating_add(1)));
     }
 
     /// Like [`Offer::mark_ready`], once the work queued on `stream` so far has ended. It does not
     /// wait, or hold up the stream. The engine's pools must be on that stream's GPU.
     pub fn mark_ready_after(&self, layer: u32, stream: CudaStream) -> Result<()> {
-        self.gpu_marks.mark_ready_after(self.open.clone(), layer.saturating_add(1), stream)
+        self.gpu_marks.mark_after(&[&self.open], Some(layer.saturating_add(1)), stream)
     }
 
     /// Takes the offer back: unfinished pulls fail, and the release follows within milliseconds.

@@ -1,6 +1,6 @@
 //! What to pull, and how that is shared out among its sources.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use kvferry_codecs::Coding;
 
@@ -16,6 +16,8 @@ use crate::{
     runtime::PeerInfo,
 };
 
+const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// Which of this engine's pages to fill, and how.
 #[derive(Debug, Clone)]
 pub struct Pull {
@@ -23,18 +25,21 @@ pub struct Pull {
     checksum: bool,
     codec: Codec,
     prompt_tokens: Option<u32>,
-    timeout: Duration,
+    timeout: Option<Duration>,
+    stall_timeout: Option<Duration>,
 }
 
 impl Pull {
-    /// Fills these pages in every region of their groups, within a minute, with no checksum.
+    /// Fills these pages in every region of their groups, with no checksum. Unless a timeout is
+    /// set, the pull fails after a minute without progress.
     pub fn new(pages: impl IntoIterator<Item = Pages>) -> Self {
         Self {
             pages: pages.into_iter().collect(),
             checksum: false,
             codec: Codec::Raw,
             prompt_tokens: None,
-            timeout: Duration::from_secs(60),
+            timeout: None,
+            stall_timeout: None,
         }
     }
 
@@ -58,9 +63,16 @@ impl Pull {
         self
     }
 
-    /// Fails the pull with [`Error::DeadlineExceeded`] if it takes longer. At most a year.
+    /// Fails the pull with [`DeadlineExceeded`](crate::Error::DeadlineExceeded) if it takes longer
+    /// in all. At most a year.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout.min(MAX_DURATION);
+        self.timeout = Some(timeout.min(MAX_DURATION));
+        self
+    }
+
+    /// Fails it in the same way if for this long no byte lands and its stream does not advance.
+    pub fn stall_timeout(mut self, timeout: Duration) -> Self {
+        self.stall_timeout = Some(timeout.min(MAX_DURATION));
         self
     }
 
@@ -71,9 +83,9 @@ impl Pull {
         sources: &[&PeerInfo],
         began: Time,
     ) -> Result<Vec<PullOrder>> {
-        let Self { pages, checksum, codec, prompt_tokens, timeout } = self;
+        let Self { pages, checksum, codec, prompt_tokens, timeout, stall_timeout } = self;
         let layout = &context.layout;
-        let pages = Arc::new(PageMap::new(layout, pages)?);
+        let pages = PageMap::new(layout, pages)?;
         pages.check_distinct(layout)?;
         let routes: Vec<_> = sources.iter().map(|peer| &*peer.inbound).collect();
         let spans = pages.spans();
@@ -90,10 +102,12 @@ impl Pull {
                  TCP, so use raw, or set same_host to false and ucx to never"
             );
         }
-        let deadline = began + clock::nanos(timeout);
+        let (pages, deadline) = (pages.shared(), timeout.map(|it| began + clock::nanos(it)));
+        let stall_timeout = stall_timeout.or(timeout.is_none().then_some(DEFAULT_STALL_TIMEOUT));
+        let stall_timeout = stall_timeout.map(clock::nanos);
         let order = |selection| {
             let (pages, coding) = (pages.clone(), coding.clone());
-            PullOrder { pages, selection, checksum, coding, deadline }
+            PullOrder { pages, selection, checksum, coding, deadline, stall_timeout }
         };
         Ok(selections.into_iter().map(order).collect())
     }

@@ -42,6 +42,9 @@ pub struct Receipt {
     pub wire: Duration,
     /// From then until the sender had confirmed its lease.
     pub completion: Duration,
+    /// From the call until its stream was finished, which overlaps the phases. Zero if it had been
+    /// by then, or if the offer is no stream.
+    pub streaming: Duration,
     /// When the first payload copy or send began, by the wall clock of the host that did it.
     pub send_started: SystemTime,
 }
@@ -152,6 +155,9 @@ impl Progress {
             queue: Duration::from_nanos(first.started - self.began),
             wire: Duration::from_nanos(landed - first.started),
             completion: Duration::from_nanos(confirmed - landed),
+            streaming: Duration::from_nanos(
+                parts().map(|(it, _)| it.finished - it.asked).max().unwrap_or(0),
+            ),
             send_started: SystemTime::UNIX_EPOCH + Duration::from_nanos(unix),
         })
     }

@@ -10,7 +10,7 @@ mod route;
 
 pub use paged::{PageOrder, PagedCache};
 pub use pages::Pages;
-pub(crate) use pages::{PageMap, PageRun, Span};
+pub(crate) use pages::{PageMap, PageRun, SharedPages, Span, TokenEnds};
 pub(crate) use plan::{Plan, Segment, Side};
 pub(crate) use region::Geometry;
 pub use region::Region;
@@ -137,6 +137,11 @@ impl Layout {
             );
         }
         Ok(())
+    }
+
+    /// One more than the number of its last layer.
+    pub(crate) fn layers(&self) -> u32 {
+        self.regions.last().map_or(0, |region| region.layer.saturating_add(1))
     }
 
     pub(crate) fn group(&self, group: u32) -> Option<Group> {

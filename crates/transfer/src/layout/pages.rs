@@ -1,11 +1,11 @@
 //! A request's page lists.
 
-use std::ops::Range;
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use super::Layout;
-use crate::{Error, Result, error::require};
+use crate::{Error, Result, error::require, sync::RwLock};
 
 const MAX_PAGES: usize = 1 << 19;
 const MAX_RUNS: usize = 1 << 16;
@@ -46,7 +46,7 @@ impl Pages {
     /// For pages that must move whole: the request has only this many tokens.
     ///
     /// A lossy codec then disregards what the last page's other slots hold. The calibrated codec
-    /// takes this from the pull, and the others from the offer.
+    /// takes this from the pull, and the others from the offer or from a stream's latest pages.
     pub fn written(mut self, tokens: u32) -> Self {
         self.written = tokens;
         self
@@ -81,12 +81,37 @@ pub(crate) struct PageRun {
     pub ids: Vec<u32>,
 }
 
+/// By group: where some tokens end. A group that is absent has none.
+pub(crate) type TokenEnds = BTreeMap<u32, u32>;
+
+/// A stream's pages grow while other threads look them up.
+pub(crate) type SharedPages = Arc<RwLock<PageMap>>;
+
 /// Page lists that were checked against a layout: every address they give lies in its region.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct PageMap {
     runs: Vec<PageRun>,
+    page_count: usize,
     /// See [`Pages::written`].
     pub written: u32,
+}
+
+impl Default for PageMap {
+    fn default() -> Self {
+        Self { runs: Vec::new(), page_count: 0, written: u32::MAX }
+    }
+}
+
+fn page_tokens(layout: &Layout, group: u32) -> u32 {
+    layout.group(group).map_or(1, |group| group.page_tokens)
+}
+
+fn check_size(runs: usize, pages: usize) -> Result<()> {
+    require!(
+        runs <= MAX_RUNS && pages <= MAX_PAGES,
+        "a request has at most {MAX_PAGES} pages, in at most {MAX_RUNS} lists"
+    );
+    Ok(())
 }
 
 impl PageMap {
@@ -94,8 +119,8 @@ impl PageMap {
         let mut written = u32::MAX;
         let run = |Pages { ids, group, tokens, written: end }| {
             written = written.min(end);
-            let page_tokens = layout.group(group).map_or(1, |group| group.page_tokens);
-            let tokens = tokens.unwrap_or(0..(ids.len() as u32).saturating_mul(page_tokens));
+            let tokens =
+                tokens.unwrap_or(0..(ids.len() as u32).saturating_mul(page_tokens(layout, group)));
             PageRun { span: Span { group, tokens }, ids }
         };
         let runs = lists.into_iter().take(MAX_RUNS + 1).map(run);
@@ -105,10 +130,8 @@ impl PageMap {
     }
 
     pub fn from_runs(layout: &Layout, mut runs: Vec<PageRun>) -> Result<Self> {
-        require!(
-            runs.len() <= MAX_RUNS && runs.iter().map(|r| r.ids.len()).sum::<usize>() <= MAX_PAGES,
-            "a request has at most {MAX_PAGES} pages, in at most {MAX_RUNS} lists"
-        );
+        let page_count = runs.iter().map(|run| run.ids.len()).sum();
+        check_size(runs.len(), page_count)?;
         for PageRun { span, ids } in &runs {
             let group = layout.group(span.group).ok_or_else(|| {
                 Error::Invalid(format!("the layout has no region in group {}", span.group))
@@ -125,7 +148,7 @@ impl PageMap {
             require!(last < group.pages, "page {last} is beyond the region's {}", group.pages);
         }
         runs.sort_by_key(|run| (run.span.group, run.span.tokens.start));
-        let map = Self { runs, written: u32::MAX };
+        let map = Self { runs, page_count, written: u32::MAX };
         require!(
             Span::well_formed(&map.spans()),
             "page lists of one group overlap or are empty; give each its own range of tokens"
@@ -133,12 +156,80 @@ impl PageMap {
         Ok(map)
     }
 
+    pub fn shared(self) -> SharedPages {
+        Arc::new(RwLock::new(self))
+    }
+
+    /// Adds later tokens of the same request. On an error nothing has changed.
+    pub fn append(&mut self, layout: &Layout, more: Self) -> Result<()> {
+        check_size(self.runs.len() + more.runs.len(), self.page_count + more.page_count)?;
+        let ends = self.ends();
+        for Span { group, tokens } in more.runs.iter().map(|run| &run.span) {
+            let end = ends.get(group).copied().unwrap_or(0);
+            require!(
+                end <= tokens.start,
+                "the stream has group {group} up to token {end}, and these pages start at token {}; \
+                 give each addition its own range of tokens",
+                tokens.start
+            );
+        }
+        self.written = if more.runs.is_empty() { self.written } else { more.written };
+        self.page_count += more.page_count;
+        for run in more.runs {
+            let Span { group, tokens } = &run.span;
+            let after = self.runs.partition_point(|it| it.span.group <= *group);
+            let in_page = !tokens.start.is_multiple_of(page_tokens(layout, *group));
+            let continued = self.runs[..after].last_mut().filter(|last| {
+                (last.span.group, last.span.tokens.end) == (*group, tokens.start)
+                    && (!in_page || last.ids.last() == run.ids.first())
+            });
+            match continued {
+                Some(last) => {
+                    last.ids.extend(&run.ids[usize::from(in_page)..]);
+                    last.span.tokens.end = tokens.end;
+                    self.page_count -= usize::from(in_page);
+                }
+                None => self.runs.insert(after, run),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn ends(&self) -> TokenEnds {
+        let (mut ends, mut runs) = (TokenEnds::new(), &self.runs[..]);
+        while let Some(PageRun { span, .. }) = runs.last() {
+            ends.insert(span.group, span.tokens.end);
+            runs = &runs[..runs.partition_point(|run| run.span.group < span.group)];
+        }
+        ends
+    }
+
+    /// For each group of these sorted spans, the pages from its first token to its last.
+    pub fn around(&self, layout: &Layout, spans: &[Span]) -> Vec<PageRun> {
+        let of_group = |spans: &[Span]| {
+            let (group, size) = (spans[0].group, page_tokens(layout, spans[0].group));
+            let (start, end) = (spans[0].tokens.start, spans[spans.len() - 1].tokens.end);
+            let first =
+                self.runs.partition_point(|r| (r.span.group, r.span.tokens.end) <= (group, start));
+            let runs = self.runs[first..].iter();
+            runs.take_while(move |r| r.span.group == group && r.span.tokens.start < end).map(
+                move |run| {
+                    let held = &run.span.tokens;
+                    let span = Span { group, tokens: held.start.max(start)..held.end.min(end) };
+                    let pages = span.page_positions(size);
+                    let ids = &run.ids[(pages.start - held.start / size) as usize..][..pages.len()];
+                    PageRun { span, ids: ids.to_vec() }
+                },
+            )
+        };
+        spans.chunk_by(|a, b| a.group == b.group).flat_map(of_group).collect()
+    }
+
     /// Refuses a destination that would hold two places of the request in one page.
     pub fn check_distinct(&self, layout: &Layout) -> Result<()> {
         let mut places = Vec::new();
         for PageRun { span, ids } in &self.runs {
-            let page_tokens = layout.group(span.group).map_or(1, |group| group.page_tokens);
-            let positions = span.page_positions(page_tokens);
+            let positions = span.page_positions(page_tokens(layout, span.group));
             places.extend(ids.iter().zip(positions).map(|(&id, at)| (span.group, id, at)));
         }
         places.sort_unstable();

@@ -15,7 +15,7 @@ use std::{
 use kvferry_codecs::{Coding, Content, Piece};
 
 use super::{
-    Geometry, PageMap, Route, Span,
+    Geometry, PageMap, Route, Span, TokenEnds,
     codebook::{MAX_BLOCK_TOKENS, MAX_PAGE_TOKENS},
 };
 
@@ -49,6 +49,8 @@ pub(crate) struct Plan {
     steps: Vec<Step>,
     /// Each span, with the number of its group's pieces that come before it in a region.
     spans: Vec<(Span, u64)>,
+    /// Those of each group that has a step.
+    moved: BTreeMap<u32, Range<usize>>,
     pub pieces: u64,
     pub bytes: u64,
     pub has_blocks: bool,
@@ -94,8 +96,8 @@ impl Plan {
         let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
         let coded_groups = route.source.regions.iter().filter(|it| is_coded(it)).map(|it| it.group);
         let coded_groups = BTreeSet::from_iter(coded_groups);
-        let (steps, pieces, bytes) = (Vec::new(), 0, 0);
-        let mut plan = Self { route, steps, spans: Vec::new(), pieces, bytes, has_blocks };
+        let (steps, moved, pieces, bytes) = Default::default();
+        let mut plan = Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_blocks };
         let mut groups = BTreeMap::<u32, GroupTotals>::new();
         for span in spans {
             let Some(group) = plan.route.source.group(span.group) else { continue };
@@ -140,6 +142,7 @@ impl Plan {
             let pieces = plan.pieces..plan.pieces + totals.pieces;
             plan.pieces = pieces.end;
             let (spans, piece_tokens) = (totals.spans.clone(), totals.piece_tokens);
+            plan.moved.entry(region.group).or_insert_with(|| spans.clone());
             plan.steps.push(Step {
                 pair: index,
                 heads,
@@ -156,12 +159,52 @@ impl Plan {
         self.spans.len()
     }
 
-    /// Whether `pages` hold every token that the plan moves.
-    pub fn covered_by(&self, pages: &PageMap) -> bool {
-        let mut used: Vec<_> = self.steps.iter().map(|s| (s.spans.start, s.spans.end)).collect();
-        used.sort_unstable();
-        used.dedup();
-        used.into_iter().flat_map(|(from, to)| &self.spans[from..to]).all(|s| pages.covers(&s.0))
+    /// The tokens that move, from `from` on and, if it is given, below `to`.
+    pub fn spans_between(&self, from: &TokenEnds, to: Option<&TokenEnds>) -> Vec<Span> {
+        let groups = self.moved.keys().map(|&group| {
+            (group, end_of(from, group)..to.map_or(u32::MAX, |to| end_of(to, group)))
+        });
+        groups.flat_map(|(group, tokens)| self.spans_within(group, tokens)).collect()
+    }
+
+    fn spans_within(
+        &self,
+        group: u32,
+        Range { start, end }: Range<u32>,
+    ) -> impl Iterator<Item = Span> {
+        let spans = &self.spans[self.moved[&group].clone()];
+        let rest = spans[spans.partition_point(|it| it.0.tokens.end <= start)..].iter();
+        rest.map(move |(it, _)| Span {
+            group,
+            tokens: it.tokens.start.max(start)..it.tokens.end.min(end),
+        })
+        .take_while(|span| !span.tokens.is_empty())
+    }
+
+    /// For each region of the layers below `layers`, in order: its pieces that lie wholly below
+    /// `ends`, or all of them.
+    pub fn ready_pieces(
+        &self,
+        layers: u32,
+        ends: Option<&TokenEnds>,
+    ) -> impl Iterator<Item = Range<u64>> {
+        let source = |step: &Step| self.region(step.pair, Side::Source);
+        let is_block = move |step: &Step| self.has_blocks && source(step).content != Content::Exact;
+        // A block is coded after those of the same tokens in earlier layers, whatever their group.
+        let first_missing = |step| {
+            let group = source(step).group;
+            Some(self.spans_within(group, end_of(ends?, group)..u32::MAX).next()?.tokens.start)
+        };
+        let blocks_end =
+            self.steps.iter().filter(|it| is_block(it)).filter_map(first_missing).min();
+        self.steps.iter().take_while(move |step| source(step).layer < layers).map(move |step| {
+            let end = if is_block(step) {
+                blocks_end
+            } else {
+                ends.map(|it| end_of(it, source(step).group))
+            };
+            step.pieces.start..end.map_or(step.pieces.end, |end| self.pieces_before(step, end))
+        })
     }
 
     fn region(&self, pair: usize, side: Side) -> &Geometry {
@@ -302,6 +345,10 @@ impl Plan {
             })
         })
     }
+}
+
+fn end_of(ends: &TokenEnds, group: u32) -> u32 {
+    ends.get(&group).copied().unwrap_or(0)
 }
 
 /// Lists the bytes of one region.

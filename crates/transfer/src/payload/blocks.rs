@@ -29,7 +29,7 @@ impl Coder for BlockCoder {
         driver: &Driver,
     ) -> io::Result<()> {
         os::resize(coded, self.most_coded_bytes(slice, driver)?)?;
-        let (end, mut written) = (slice.work.pages.written, 0);
+        let (end, mut written) = (slice.work.pages.read().written, 0);
         for piece in slice.work.plan.shapes(slice.pieces.clone()) {
             let (own, rest) = raw.split_at_mut(piece.raw_bytes());
             if !self.0.is_exact() {

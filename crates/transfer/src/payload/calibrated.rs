@@ -225,8 +225,8 @@ impl<'a> BlockSlice<'a> {
         let (work, Block { tokens, heads, .. }) = (&*self.slice.work, &self.block);
         [0, 1].map(|half| {
             let mut regions = work.plan.block_regions(self.slice.pieces.start, work.side());
-            let cells =
-                regions.find_map(|it| it.cells(half, &work.pages, tokens.clone(), heads.start));
+            let cells = regions
+                .find_map(|it| it.cells(half, &work.pages.read(), tokens.clone(), heads.start));
             cells.expect("a layout with a codebook has each layer's keys and values")
         })
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{
-    Class, Digest, LaneId, Limits, LinkId, LinkParameters, Machine, Message, PullOrder, Queue,
-    ReadBy, Slice, SliceHeader, read_frame,
+    Class, Digest, LaneId, Limits, LinkId, LinkParameters, Machine, Message, OfferKind, PullOrder,
+    Queue, ReadBy, Slice, SliceHeader, read_frame,
 };
 use crate::{
     Layout, PagedCache, Pages, Ticket,
-    layout::{Geometry, PageMap, Route, Side},
+    layout::{Geometry, PageMap, Route},
 };
 
 /// Plays `input` as a peer's layout, and as its frames to an engine in mid-transfer.
@@ -27,11 +27,15 @@ pub fn feed(input: &[u8]) {
     let mut machine = Machine::new(Limits {
         lease: 1 << 30,
         max_requests: 8,
+        layers: 2,
         slice_bytes: 4096,
         pools_on_gpu: false,
     });
-    let pages = Arc::new(PageMap::new(&ours, [Pages::new([7, 0, 3])]).expect("valid pages"));
-    machine.offer(Ticket(0), pages.clone(), 1, None, 0).expect("a first offer");
+    let pages = || PageMap::new(&ours, [Pages::new([7, 0, 3])]).expect("valid pages");
+    machine.offer(Ticket(0), OfferKind::Ready(pages()), None, 0).expect("a first offer");
+    machine.offer(Ticket(1), OfferKind::Stream, None, 0).expect("a second offer");
+    machine.add_pages(Ticket(1), &ours, pages()).expect("first pages");
+    machine.mark_ready(Ticket(1), &machine.mark_for(Ticket(1), 1), 0);
     for (link, we_read) in [(LinkId(0), false), (LinkId(1), true)] {
         let (outbound, inbound) = (outbound.clone(), inbound.clone());
         let terms = LinkParameters {
@@ -49,11 +53,12 @@ pub fn feed(input: &[u8]) {
         machine.open_lane(link, LaneId(0));
         let id = machine.claim(link, Ticket(0), 1, false, 0).expect("a first claim");
         let order = PullOrder {
-            pages: pages.clone(),
+            pages: pages().shared(),
             selection: Vec::new(),
             checksum: false,
             coding: None,
-            deadline: 1 << 31,
+            deadline: Some(1 << 31),
+            stall_timeout: None,
         };
         machine.pull(id, order, 0);
         machine.watch_layers(id);
@@ -94,8 +99,8 @@ pub fn feed(input: &[u8]) {
 fn check_bounds(Slice { work, pieces }: &Slice, ours: &Layout, theirs: &Layout) {
     let (mut own, mut remote) = (Vec::new(), Vec::new());
     work.segments(pieces.clone(), &mut own);
-    if let Some(pages) = &work.remote_pages {
-        work.plan.segments(Side::Source, pages, pieces.clone(), &mut remote);
+    if work.remote_pages.is_some() {
+        work.remote_segments(pieces.clone(), &mut remote);
     }
     for (segments, layout) in [(own, ours), (remote, theirs)] {
         assert!(segments.iter().all(|s| s.offset + s.len <= layout.pool_bytes(s.pool as usize)));
@@ -109,7 +114,7 @@ mod tests {
     use super::*;
     use crate::{
         layout::{PageRun, Span},
-        protocol::{PullRequest, Refusal, RequestId, Violation, write_frame},
+        protocol::{Mark, PullRequest, Refusal, RequestId, StreamState, Violation, write_frame},
     };
 
     fn conversation() -> Vec<Message> {
@@ -127,11 +132,15 @@ mod tests {
             Message::Grant {
                 id: RequestId(1),
                 pages: vec![PageRun { span: span.clone(), ids: vec![1, 2, 7] }],
-                layers: 1,
             },
-            Message::Claim { id: RequestId(5), ticket: 0, readers: 2, wait: false },
+            Message::Ready {
+                id: RequestId(1),
+                mark: Mark { layers: 1, ends: Some([(0, 40)].into()) },
+            },
+            Message::Claim { id: RequestId(5), ticket: 1, readers: 2, wait: false },
             Message::Pull { id: RequestId(5), request: request(false) },
-            Message::Ready { id: RequestId(1), layers: 2 },
+            Message::Ready { id: RequestId(1), mark: Mark::EVERYTHING },
+            Message::Stream { id: RequestId(0), state: StreamState::default() },
             Message::Heartbeat,
             Message::Check { id: RequestId(5), layers: 1 },
             Message::Checked { id: RequestId(1), digest: 0 },
@@ -139,6 +148,9 @@ mod tests {
             Message::LaneLost { lane: LaneId(0), slices: 0 },
             Message::Confirm { id: RequestId(1), digest: 0 },
             Message::Done { id: RequestId(5) },
+            Message::Restart { id: RequestId(1) },
+            Message::Claim { id: RequestId(6), ticket: 2, readers: 2, wait: true },
+            Message::Decline { id: RequestId(6) },
             Message::Cancel { id: RequestId(4) },
             Message::Refuse { id: RequestId(0), why: Refusal::Busy },
             Message::Notice { ticket: 9, spans: vec![span] },
@@ -160,8 +172,8 @@ mod tests {
     #[test]
     fn the_encoding_is_the_documented_one() {
         let mut bytes = Vec::new();
-        write_frame(&Message::Ready { id: RequestId(0x0102), layers: 3 }, &mut bytes);
-        assert_eq!(bytes, [13, 0, 0, 0, 6, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0]);
+        write_frame(&Message::Check { id: RequestId(0x0102), layers: 3 }, &mut bytes);
+        assert_eq!(bytes, [13, 0, 0, 0, 10, 2, 1, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0]);
     }
 
     #[test]

@@ -59,7 +59,7 @@ impl Machine {
         let Some(pull) = self.pull_on(link, header.id) else { return Ok(None) };
         let (pieces, plan) = (header.pieces.clone(), &pull.work.plan);
         if pull.cut_short.extract_if(.., |slice| *slice == pieces).count() == 0 {
-            let valid = !pull.one_sided
+            let valid = pull.slicer.is_none()
                 && !pieces.is_empty()
                 && pieces.end <= plan.pieces
                 && pieces.end <= plan.slice_end(pieces.start, most_bytes)

@@ -10,6 +10,8 @@ pub(super) const EXPRESS_BACKLOG: usize = 2;
 pub(crate) struct Limits {
     pub lease: Time,
     pub max_requests: usize,
+    /// One more than the last layer in the pools.
+    pub layers: u32,
     pub slice_bytes: u64,
     /// Each visit to the pools costs a kernel launch, so slices are cut coarser.
     pub pools_on_gpu: bool,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use borsh::{BorshDeserialize, BorshSerialize};
 use kvferry_codecs::Coding;
 
-use super::{LaneId, RequestId, Time, Violation};
+use super::{LaneId, Mark, RequestId, StreamState, Time, Violation};
 use crate::{
     Error,
     layout::{PageRun, Selection, Span},
@@ -27,11 +27,11 @@ pub(crate) enum Message {
     Done { id: RequestId },
     /// Receiver: I give the claim up.
     Cancel { id: RequestId },
-    /// Sender: read these pages yourself, in the layers below `layers`.
-    Grant { id: RequestId, pages: Vec<PageRun>, layers: u32 },
-    /// Sender: the layers below `layers` may now be read.
-    Ready { id: RequestId, layers: u32 },
-    /// Sender: the lease held to the end.
+    /// Sender: these are the pages, or further pages, that you are to read yourself.
+    Grant { id: RequestId, pages: Vec<PageRun> },
+    /// Sender: this much of them may now be read.
+    Ready { id: RequestId, mark: Mark },
+    /// Sender: the lease held until the last byte had left the pages.
     Confirm { id: RequestId, digest: u64 },
     /// Sender: the claim is over, and what landed is not to be used.
     Refuse { id: RequestId, why: Refusal },
@@ -47,6 +47,12 @@ pub(crate) enum Message {
     Pong { received: u64 },
     /// Either side: I read no more of this lane, and got this many whole slices from it.
     LaneLost { lane: LaneId, slices: u64 },
+    /// Sender: the claim is on a stream, which has come this far.
+    Stream { id: RequestId, state: StreamState },
+    /// Sender: the stream begins anew. Pull again, under the claim's next number.
+    Restart { id: RequestId },
+    /// Receiver: I give the claim up, and count as a reader even if the offer is yet to come.
+    Decline { id: RequestId },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

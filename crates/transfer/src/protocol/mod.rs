@@ -8,6 +8,7 @@
 //! [`Machine::finish_slice`]. No request is reported over, and no offer released, while a thread
 //! is between `enter` and `leave`; so those stretches must end whatever the peer does.
 
+mod claims;
 mod digest;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzzing;
@@ -18,9 +19,10 @@ mod message;
 mod offers;
 mod parameters;
 mod ranges;
+mod readiness;
 mod receiver;
+mod recent;
 mod request;
-mod sender;
 #[cfg(test)]
 mod simulation;
 mod slice;
@@ -33,8 +35,11 @@ pub(crate) use ids::{JobId, LaneId, LinkId, RequestId};
 pub(crate) use message::{
     Message, PullRequest, Refusal, SliceHeader, frame_length, read_frame, write_frame,
 };
+pub(crate) use offers::OfferKind;
 pub use offers::Release;
 pub(crate) use parameters::{Generation, LinkParameters, OfferDirectory, ReadBy};
+pub(crate) use readiness::Mark;
+pub use readiness::StreamState;
 pub(crate) use request::{PullOrder, PullTimeline};
 pub(crate) use slice::{Class, Queue, SLICE_BYTES, Slice, Work};
 
@@ -74,8 +79,16 @@ impl Machine {
 
     /// Link ids are never used twice.
     pub fn open_link(&mut self, link: LinkId, terms: LinkParameters, now: Time) {
-        let (claims, lanes, just_ended) = Default::default();
-        let state = Link { terms, last_heard: now, next_heartbeat: 0, claims, lanes, just_ended };
+        let (claims, pulled_spans, lanes, just_ended) = Default::default();
+        let state = Link {
+            terms,
+            last_heard: now,
+            next_heartbeat: 0,
+            claims,
+            pulled_spans,
+            lanes,
+            just_ended,
+        };
         self.links.insert(link, state);
     }
 
@@ -85,7 +98,8 @@ impl Machine {
 
     /// Fails our requests on the link with `error`, and ends the peer's claims.
     pub fn close_link(&mut self, link: LinkId, error: &Error) {
-        self.drop_claims_of(link);
+        self.end_claims_of(link);
+        self.close_offers_for(link);
         self.links.remove(&link);
         self.queues.retain(
             |queue, _| !matches!(queue, Queue::Wire(to, _) | Queue::Reader(to) if *to == link),
@@ -112,8 +126,11 @@ impl Machine {
             Message::Pull { id, request } => self.on_pull(link, id, request, now)?,
             Message::Done { id } => self.on_done(link, id)?,
             Message::Cancel { id } => self.end_claim(link, id, Release::Cancelled),
-            Message::Grant { id, pages, layers } => self.on_grant(link, id, pages, layers)?,
-            Message::Ready { id, layers } => self.on_ready(link, id, layers),
+            Message::Decline { id } => self.on_decline(link, id),
+            Message::Grant { id, pages } => self.on_grant(link, id, pages)?,
+            Message::Ready { id, mark } => self.on_ready(link, id, &mark)?,
+            Message::Stream { id, state } => self.on_stream(link, id, state, now),
+            Message::Restart { id } => self.on_restart(link, id, now),
             Message::Confirm { id, digest } => self.on_confirm(link, id, digest, now)?,
             Message::Refuse { id, why } => self.on_refuse(link, id, why),
             Message::Check { id, layers } => self.on_check(link, id, layers)?,
@@ -129,7 +146,8 @@ impl Machine {
     pub fn handle_timeout(&mut self, now: Time) {
         if self.timer.is_some_and(|due| due <= now) {
             self.timer = None;
-            self.expire_leases(now);
+            self.expire_claims(now);
+            self.expire_offers(now);
             self.expire_requests(now);
             self.timer = self.timer.map(|due| due.max(now + TIMER_GRAIN));
         }
@@ -156,7 +174,7 @@ impl Machine {
 
     /// Asks to touch the job's pages. `None` if it has ended; otherwise call `leave` soon.
     pub fn enter(&mut self, job: JobId) -> Option<PagePermit> {
-        let open = if job.sending { self.enter_offer(job) } else { self.enter_request(job.id) };
+        let open = if job.sending { self.enter_offer(job) } else { self.enter_request(job) };
         open.then_some(PagePermit(job))
     }
 

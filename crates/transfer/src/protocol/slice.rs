@@ -2,14 +2,15 @@
 
 use std::{
     any::Any,
+    collections::VecDeque,
     ops::Range,
     sync::{Arc, OnceLock},
 };
 
 use kvferry_codecs::Coding;
 
-use super::{EXPRESS_BYTES, JobId, Limits, LinkId};
-use crate::layout::{PageMap, Plan, Segment, Side};
+use super::{EXPRESS_BYTES, JobId, Limits, LinkId, Mark};
+use crate::layout::{Plan, Segment, SharedPages, Side};
 
 /// A slice takes about 100 µs at memory speed, so nothing waits long behind one.
 pub(crate) const SLICE_BYTES: u64 = 1 << 20;
@@ -37,9 +38,9 @@ pub(crate) enum Queue {
 pub(crate) struct Work {
     pub job: JobId,
     pub plan: Arc<Plan>,
-    pub pages: Arc<PageMap>,
+    pub pages: SharedPages,
     /// The sender's pages, in a one-sided read.
-    pub remote_pages: Option<PageMap>,
+    pub remote_pages: Option<SharedPages>,
     pub checksum: bool,
     pub coding: Option<Coding>,
     /// What carries `coding` out. The payload stage makes it for the first slice.
@@ -62,7 +63,7 @@ impl Slice {
 impl Work {
     /// Replaces `out` with where these pieces lie in this engine's pools.
     pub fn segments(&self, pieces: Range<u64>, out: &mut Vec<Segment>) {
-        self.plan.segments(self.side(), &self.pages, pieces, out);
+        self.plan.segments(self.side(), &self.pages.read(), pieces, out);
     }
 
     pub fn side(&self) -> Side {
@@ -72,34 +73,49 @@ impl Work {
     /// Replaces `out` with where these pieces of a one-sided read lie in the sender's pools.
     pub fn remote_segments(&self, pieces: Range<u64>, out: &mut Vec<Segment>) {
         let pages = self.remote_pages.as_ref().expect("only granted reads have remote pages");
-        self.plan.segments(Side::Source, pages, pieces, out);
+        self.plan.segments(Side::Source, &pages.read(), pieces, out);
     }
 }
 
-/// Cuts a job into slices, as far as its layers are ready.
+/// Cuts a job into slices, as far as its pages are ready.
 #[derive(Debug)]
 pub(super) struct Slicer {
     pub work: Arc<Work>,
     pub queue: Queue,
-    next: u64,
-    ready: u64,
+    /// For each region: where its pieces end that have become ready.
+    opened: Vec<u64>,
+    /// Ready, and yet to be cut.
+    ready: VecDeque<Range<u64>>,
     /// Slices that were lost with a lane. They go again exactly as they were cut.
     lost: Vec<Range<u64>>,
 }
 
 impl Slicer {
-    pub fn new(work: Work, queue: Queue) -> Self {
-        Self { work: Arc::new(work), queue, next: 0, ready: 0, lost: Vec::new() }
+    pub fn new(work: Arc<Work>, queue: Queue) -> Self {
+        Self { work, queue, opened: Vec::new(), ready: VecDeque::new(), lost: Vec::new() }
     }
 
     pub fn has_slice(&self) -> bool {
-        self.next < self.ready || !self.lost.is_empty()
+        !self.ready.is_empty() || !self.lost.is_empty()
     }
 
-    /// Opens the layers below `layers`. True if the job had run dry and must be queued again.
-    pub fn open(&mut self, layers: u32) -> bool {
+    /// True if the job had run dry and must be queued again.
+    pub fn open(&mut self, Mark { layers, ends }: &Mark) -> bool {
         let was_dry = !self.has_slice();
-        self.ready = self.ready.max(self.work.plan.pieces_below(layers));
+        for (region, pieces) in self.work.plan.ready_pieces(*layers, ends.as_ref()).enumerate() {
+            if region == self.opened.len() {
+                self.opened.push(pieces.start);
+            }
+            let new = self.opened[region]..pieces.end;
+            if new.is_empty() {
+                continue;
+            }
+            self.opened[region] = new.end;
+            match self.ready.back_mut() {
+                Some(last) if last.end == new.start => last.end = new.end,
+                _ => self.ready.push_back(new),
+            }
+        }
         was_dry && self.has_slice()
     }
 
@@ -129,8 +145,12 @@ impl Slicer {
     pub fn cut(&mut self, limits: Limits) -> Slice {
         let bytes = self.slice_bytes(limits);
         let pieces = self.lost.pop().unwrap_or_else(|| {
-            let end = self.work.plan.slice_end(self.next, bytes).min(self.ready);
-            std::mem::replace(&mut self.next, end)..end
+            let ready = self.ready.pop_front().expect("it has a slice");
+            let end = self.work.plan.slice_end(ready.start, bytes).min(ready.end);
+            if end < ready.end {
+                self.ready.push_front(end..ready.end);
+            }
+            ready.start..end
         });
         Slice { work: self.work.clone(), pieces }
     }

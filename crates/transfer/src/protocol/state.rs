@@ -1,23 +1,22 @@
-//! The machine's state and outputs. `receiver`, `sender`, `verification` and `lanes` change them.
+//! The machine's state and outputs. The other files of this folder change them.
 
-use std::{
-    collections::{BTreeMap, VecDeque},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, VecDeque};
 
 use super::{
+    claims::Claim,
     ids::{JobId, LaneId, LinkId, RequestId},
     limits::Limits,
     message::Message,
-    offers::{Claim, Offers, Release},
+    offers::{Offers, Release},
     parameters::LinkParameters,
     ranges::RangeSet,
+    readiness::StreamState,
     request::{PullTimeline, Request},
     slice::Queue,
 };
 use crate::{
     Result, Ticket,
-    layout::{PageMap, Span},
+    layout::{SharedPages, Span},
     os::clock::Time,
 };
 
@@ -28,13 +27,17 @@ pub(crate) enum Output {
     Wake(Queue),
     /// All layers below this one have landed, and are as right as those of a finished pull.
     Landed(RequestId, u32),
+    /// The claimed stream has come this far.
+    Streamed(RequestId, StreamState),
     /// Once for each claim. Nothing writes to its pages any more.
     Ended(RequestId, Result<PullTimeline>),
     /// Once for each offer. No success depends on its pages any more.
     Released(Ticket, Release),
+    /// No success depends on the pages that the stream had before its restart.
+    Emptied(Ticket),
     Notice(LinkId, Ticket, Vec<Span>),
     /// Peers that can see an [`super::OfferDirectory`], or only this link's, may read these pages.
-    Publish(Ticket, Arc<PageMap>, Option<LinkId>),
+    Publish(Ticket, SharedPages, Option<LinkId>),
     /// Undoes a publication. It must take effect before any later output does.
     Retract(Ticket),
     /// Stop using this lane, and call [`Machine::lose_lane`] if that is yet to be done.
@@ -57,8 +60,10 @@ pub(super) struct Link {
     pub(super) terms: LinkParameters,
     pub(super) last_heard: Time,
     pub(super) next_heartbeat: Time,
-    /// The peer's claims on our offers.
+    /// The peer's claims on our offers, by [`RequestId::claim`].
     pub(super) claims: BTreeMap<RequestId, Claim>,
+    /// How many token ranges their pulls have together.
+    pub(super) pulled_spans: usize,
     pub(super) lanes: Lanes,
     /// The tickets of our last claims to end, which the peer's directory may not reflect yet.
     pub(super) just_ended: VecDeque<Ticket>,
@@ -70,6 +75,7 @@ pub(crate) struct Machine {
     pub(super) limits: Limits,
     pub(super) links: BTreeMap<LinkId, Link>,
     pub(super) offers: Offers,
+    /// By [`RequestId::claim`].
     pub(super) requests: BTreeMap<RequestId, Request>,
     pub(super) next_request: RequestId,
     pub(super) queues: BTreeMap<Queue, VecDeque<JobId>>,

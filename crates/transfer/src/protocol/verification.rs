@@ -1,11 +1,12 @@
 //! How a receiver learns that what landed is right.
 //!
-//! A one-sided read may come after a release, and a sender pads a slice whose offer has ended. So only
-//! evidence from after the last byte landed counts, and no clock is evidence. It is either the sender's
-//! answer to a later question, or the offer's generation still standing in the sender's directory.
+//! A one-sided read may come after a release, and a sender pads a slice whose offer has ended. So
+//! only evidence from after the last byte left the sender's pages counts, and no clock is evidence.
+//! It is either the sender's word, or the offer's generation still standing in its directory.
 
 use super::{
     Digest, JobId, LinkId, Machine, Message, Output, Release, RequestId, Slice, Time, Violation,
+    claims::Claim,
 };
 use crate::Error;
 
@@ -13,16 +14,17 @@ use crate::Error;
 impl Machine {
     /// From now on, reports the pull's layers as they become certain.
     pub fn watch_layers(&mut self, id: RequestId) {
-        let Some(link) = self.requests.get(&id).map(|request| request.link) else { return };
-        if let Some(pull) = self.pull_on(link, id) {
-            pull.layers.wanted = true;
-            self.verify_layers(link, id);
-        }
+        let Some(request) = self.requests.get_mut(&id) else { return };
+        request.watches_layers = true;
+        let (link, id) = (request.link, request.id);
+        self.verify_layers(link, id);
     }
 
     pub(super) fn finish_landed(&mut self, slice: &Slice, digest: Digest, now: Time) {
         let JobId { link, id, .. } = slice.work.job;
-        let Some(pull) = self.pull_on(link, id) else { return };
+        let Some(request) = self.request_on(link, id) else { return };
+        request.progress_at = now;
+        let Some(pull) = &mut request.pull else { return };
         pull.landed.insert(slice.pieces.clone());
         pull.digest.merge(digest);
         self.verify_if_landed(link, id, now);
@@ -36,7 +38,10 @@ impl Machine {
         };
         pull.landed_at = Some(now);
         match self.is_still_published(link, id) {
-            None => self.send(link, Message::Done { id }),
+            None => {
+                self.send(link, Message::Done { id });
+                self.succeed_if_confirmed(link, id, now);
+            }
             Some(true) => {
                 self.send(link, Message::Done { id });
                 self.succeed(id, now, now);
@@ -47,9 +52,14 @@ impl Machine {
     }
 
     fn verify_layers(&mut self, link: LinkId, id: RequestId) {
-        let Some(pull) = self.pull_on(link, id).filter(|it| it.landed_at.is_none()) else { return };
+        let request = self.request_on(link, id).filter(|request| request.watches_layers);
+        let Some(pull) =
+            request.and_then(|it| it.pull.as_mut()).filter(|it| it.landed_at.is_none())
+        else {
+            return;
+        };
         let landed = pull.work.plan.layer_of(pull.landed.prefix());
-        if !pull.layers.wanted || landed <= pull.layers.verified {
+        if landed <= pull.layers.verified {
             return;
         }
         match self.is_still_published(link, id) {
@@ -96,7 +106,7 @@ impl Machine {
     fn report_layers(&mut self, link: LinkId, id: RequestId, layers: u32) {
         if let Some(pull) = self.pull_on(link, id) {
             pull.layers.verified = layers;
-            self.outputs.push_back(Output::Landed(id, layers));
+            self.outputs.push_back(Output::Landed(id.claim(), layers));
         }
     }
 
@@ -108,14 +118,23 @@ impl Machine {
         now: Time,
     ) -> Result<(), Violation> {
         let Some(pull) = self.pull_on(link, id) else { return Ok(()) };
-        let landed = pull.landed_at.filter(|_| pull.published.is_none());
-        let landed = landed.ok_or(Violation("a confirmation that was not asked for"))?;
+        // A sender cannot know when a reader that copies has ended, unless it is told.
+        if pull.slicer.is_some() && (pull.landed_at.is_none() || pull.published.is_some()) {
+            return Err(Violation("a confirmation that was not asked for"));
+        }
+        pull.confirmation = Some(digest);
+        self.succeed_if_confirmed(link, id, now);
+        Ok(())
+    }
+
+    fn succeed_if_confirmed(&mut self, link: LinkId, id: RequestId, now: Time) {
+        let Some(pull) = self.pull_on(link, id) else { return };
+        let Some((landed, digest)) = pull.landed_at.zip(pull.confirmation) else { return };
         if digest == pull.digest.total() {
             self.succeed(id, landed, now);
         } else {
             self.fail(id, Error::ChecksumMismatch);
         }
-        Ok(())
     }
 }
 
@@ -147,7 +166,7 @@ impl Machine {
         let JobId { link, id, .. } = slice.work.job;
         // A slice that is sent again has been summed already.
         if let Some(pull) = self.pull_mut(link, id)
-            && pull.summed.insert(slice.pieces.clone())
+            && pull.handled.insert(slice.pieces.clone())
         {
             pull.digest.merge(digest);
             self.confirm_if_due(link, id);
@@ -156,17 +175,24 @@ impl Machine {
 
     /// A claim that still exists has held its offer all along, so what the reader has is right.
     pub(super) fn confirm_if_due(&mut self, link: LinkId, id: RequestId) {
-        let claim = self.claim_mut(link, id).filter(|claim| claim.attached);
-        let Some(pull) = claim.and_then(|claim| claim.pull.as_mut()) else { return };
-        let summed = if pull.checksum { pull.summed.prefix() } else { pull.plan.pieces };
-        if pull.done && summed == pull.plan.pieces {
-            let digest = pull.digest.total();
-            self.send(link, Message::Confirm { id, digest });
+        let Some(state) = self.links.get_mut(&link) else { return };
+        let claim = state.claims.get_mut(&id.claim()).filter(|claim| claim.attached);
+        let Some(Claim { ticket, pull: Some(pull), .. }) = claim else { return };
+        let (pieces, handled) = (pull.plan.pieces, pull.handled.prefix());
+        let summed = if pull.checksum { handled } else { pieces };
+        // What was sent is a copy, so the reader need not ask. With failover it may be sent again.
+        let is_sent = !pull.one_sided && !state.terms.failover && handled == pieces;
+        let is_due =
+            (is_sent || (pull.done && summed == pieces)) && !self.offers.open[ticket].is_growing();
+        let check = pull.check.take_if(|it| summed >= pull.plan.pieces_below(*it));
+        let checked =
+            check.map(|layers| Message::Checked { id, digest: pull.digest.below(layers) });
+        let confirms = is_due && !std::mem::replace(&mut pull.confirmed, true);
+        let confirm = confirms.then(|| Message::Confirm { id, digest: pull.digest.total() });
+        let is_over = pull.done && pull.confirmed;
+        checked.into_iter().chain(confirm).for_each(|message| self.send(link, message));
+        if is_over {
             self.end_claim(link, id, Release::Delivered);
-        } else if let Some(layers) = pull.check.take_if(|it| summed >= pull.plan.pieces_below(*it))
-        {
-            let digest = pull.digest.below(layers);
-            self.send(link, Message::Checked { id, digest });
         }
     }
 }

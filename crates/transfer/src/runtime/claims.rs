@@ -68,6 +68,10 @@ impl OpenClaim {
             .step_unless_forked(|state, _| state.machine.fail(self.status.id, Error::Cancelled));
     }
 
+    pub fn decline(&self) {
+        self.core.step_unless_forked(|state, _| state.machine.decline(self.status.id));
+    }
+
     /// From now on the request's layers are verified, and reported, as they land.
     pub fn watch_layers(&self) {
         if self.status.begin_watching_layers() {

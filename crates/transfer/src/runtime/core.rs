@@ -66,6 +66,8 @@ pub(super) struct Request {
 struct Deferred {
     flush: Vec<(LinkId, Arc<Control>)>,
     landed: Vec<(Arc<RequestStatus>, u32)>,
+    streamed: Vec<Arc<RequestStatus>>,
+    emptied: Vec<Arc<OfferStatus>>,
     ended: Vec<(Arc<RequestStatus>, Result<PullTimeline>)>,
     released: Vec<(Arc<OfferStatus>, Release)>,
     readers: Vec<Arc<dyn QueuedReader>>,
@@ -77,6 +79,7 @@ impl Core {
         let limits = Limits {
             lease: clock::nanos(context.config.lease),
             max_requests: context.config.max_requests,
+            layers: context.layout.layers(),
             slice_bytes: SLICE_BYTES,
             pools_on_gpu: context.device().is_some(),
         };
@@ -156,6 +159,13 @@ impl Core {
             Output::Landed(id, layers) => {
                 later.landed.extend(state.requests.get(&id).map(|it| (it.status.clone(), layers)));
             }
+            Output::Streamed(id, stream) => {
+                let Some(Request { status, .. }) = state.requests.get(&id) else { return };
+                // Under the lock, so that two threads cannot store states out of order.
+                status.store_stream_state(stream);
+                later.streamed.push(status.clone());
+            }
+            Output::Emptied(ticket) => later.emptied.extend(state.offers.get(&ticket).cloned()),
             Output::Ended(id, result) => {
                 let Some(Request { status, siblings }) = state.requests.remove(&id) else { return };
                 if let Err(error) = &result {
@@ -168,7 +178,10 @@ impl Core {
             }
             Output::Publish(ticket, pages, only_for) => {
                 let only_for = only_for.map(|link| state.links[&link].info.token);
-                self.context.offer_table.iter().for_each(|it| it.publish(ticket, &pages, only_for));
+                self.context
+                    .offer_table
+                    .iter()
+                    .for_each(|it| it.publish(ticket, &pages.read(), only_for));
             }
             Output::Retract(ticket) => {
                 self.context.offer_table.iter().for_each(|it| it.retract(ticket))
@@ -198,6 +211,8 @@ impl Core {
         for (status, layers) in later.landed {
             status.set_landed(layers);
         }
+        later.streamed.iter().for_each(|status| status.announce());
+        later.emptied.iter().for_each(|status| status.set_emptied());
         for (status, result) in later.ended {
             self.metrics.count_request(&result, &self.context.log);
             status.set_ended(result);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::{Core, OpenOffer};
+use super::{Core, OpenOffer, offers::Promise};
 use crate::{CudaStream, Error, Result, log::log, memory::cuda::Event, sync::Watch};
 
 /// Events are polled: a wait for one would hold up those of other streams, and the engine's end.
@@ -25,8 +25,7 @@ struct Inbox {
 
 struct Pending {
     after: Event,
-    offer: OpenOffer,
-    layers: u32,
+    promises: Vec<Promise>,
 }
 
 impl GpuMarks {
@@ -34,17 +33,19 @@ impl GpuMarks {
         Self { core, inbox: Watch::default() }
     }
 
-    pub fn mark_ready_after(
+    /// Like [`OpenOffer::mark`], once the work queued on `stream` so far has ended.
+    pub fn mark_after(
         &self,
-        offer: OpenOffer,
-        layers: u32,
+        offers: &[&OpenOffer],
+        layers: Option<u32>,
         stream: CudaStream,
     ) -> Result<()> {
         self.core.check_process()?;
         let device = self.core.context.device();
         let device = device.ok_or_else(|| Error::Invalid("the pools are not on a GPU".into()))?;
         let after = Event::record(device, stream).map_err(Error::system("wait for a stream"))?;
-        self.inbox.update(|inbox| inbox.marks.push(Pending { after, offer, layers }));
+        let promises = OpenOffer::promise_all(&self.core, offers, layers);
+        self.inbox.update(|inbox| inbox.marks.push(Pending { after, promises }));
         Ok(())
     }
 
@@ -75,13 +76,13 @@ impl GpuMarks {
         }
     }
 
-    fn mark_if_due(&self, Pending { after, offer, layers }: &Pending) -> bool {
+    fn mark_if_due(&self, Pending { after, promises }: &Pending) -> bool {
         match after.has_happened() {
             Ok(false) => return false,
-            Ok(true) => offer.mark_ready(*layers),
+            Ok(true) => Promise::keep_all(&self.core, promises),
             Err(error) => {
                 log!(self.core.context.log, ERROR, %error, "withdrew an offer whose pages were not written");
-                offer.withdraw();
+                promises.iter().for_each(Promise::break_off);
             }
         }
         true

@@ -30,4 +30,4 @@ pub(crate) use gpu_marks::GpuMarks;
 pub(crate) use lifecycle::EngineRuntime;
 pub(crate) use offers::OpenOffer;
 pub(crate) use peer::PeerInfo;
-pub(crate) use status::{OfferStatus, RequestStatus, Signal, WaitMode};
+pub(crate) use status::{RequestStatus, Signal, WaitMode};

@@ -13,7 +13,7 @@ use crate::{
         clock::{self, Time},
         fork::Process,
     },
-    protocol::{PullTimeline, RequestId},
+    protocol::{PullTimeline, RequestId, StreamState},
     sync::Watch,
 };
 
@@ -62,6 +62,11 @@ impl<T> Signal<T> {
         wakers.into_iter().for_each(|waker| _ = catch_unwind(AssertUnwindSafe(|| waker.wake())));
     }
 
+    /// Wakes nobody, and so runs none of the application's code.
+    fn update_quietly(&self, change: impl FnOnce(&mut T)) {
+        self.state.update_quietly(|(value, _)| change(value));
+    }
+
     /// In a forked child nothing will ever change, so the answer is `if_forked`.
     pub fn wait<R>(
         &self,
@@ -94,20 +99,40 @@ impl<T> Signal<T> {
 #[derive(Debug)]
 pub(crate) struct OfferStatus {
     pub ticket: Ticket,
-    release: Signal<Option<Release>>,
+    fate: Signal<Fate>,
+}
+
+#[derive(Debug, Default)]
+struct Fate {
+    /// A stream has restarted, and threads may still be inside its earlier pages.
+    emptying: bool,
+    release: Option<Release>,
 }
 
 impl OfferStatus {
     pub(super) fn new(ticket: Ticket) -> Self {
-        Self { ticket, release: Signal::default() }
+        Self { ticket, fate: Signal::default() }
     }
 
     pub(super) fn set_released(&self, why: Release) {
-        self.release.update(|release| *release = Some(why));
+        self.fate.update(|fate| fate.release = Some(why));
     }
 
     pub fn wait(&self, patience: WaitMode<'_>) -> Option<Release> {
-        self.release.wait(patience, Release::Withdrawn, |release| *release)
+        self.fate.wait(patience, Release::Withdrawn, |fate| fate.release)
+    }
+
+    pub(super) fn begin_emptying(&self) {
+        self.fate.update_quietly(|fate| fate.emptying = true);
+    }
+
+    pub(super) fn set_emptied(&self) {
+        self.fate.update(|fate| fate.emptying = false);
+    }
+
+    pub(super) fn wait_until_emptied(&self) {
+        let is_empty = |fate: &mut Fate| (!fate.emptying || fate.release.is_some()).then_some(());
+        self.fate.wait(WaitMode::Forever, (), is_empty);
     }
 }
 
@@ -122,6 +147,7 @@ pub(crate) struct RequestStatus {
 struct Progress {
     /// The layers below this one have landed and are right.
     layers: u32,
+    stream: Option<StreamState>,
     ended: Option<Result<PullTimeline>>,
 }
 
@@ -137,6 +163,31 @@ impl RequestStatus {
 
     pub(super) fn set_landed(&self, layers: u32) {
         self.progress.update(|progress| progress.layers = progress.layers.max(layers));
+    }
+
+    /// Follow with [`RequestStatus::announce`].
+    pub(super) fn store_stream_state(&self, state: StreamState) {
+        self.progress.update_quietly(|progress| progress.stream = Some(state));
+    }
+
+    pub(super) fn announce(&self) {
+        self.progress.update(|_| {});
+    }
+
+    /// The stream's state, and how the request has ended, once either differs from what is known.
+    pub fn stream_news(
+        &self,
+        known: Option<StreamState>,
+        patience: WaitMode<'_>,
+    ) -> Option<(Option<StreamState>, Option<Result<()>>)> {
+        self.progress.wait(
+            patience,
+            (None, Some(Err(Error::Forked))),
+            |Progress { stream, ended, .. }| {
+                (*stream != known || ended.is_some())
+                    .then(|| (*stream, ended.clone().map(|it| it.map(drop))))
+            },
+        )
     }
 
     pub(super) fn set_ended(&self, result: Result<PullTimeline>) {

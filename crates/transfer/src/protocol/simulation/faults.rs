@@ -28,7 +28,10 @@ impl World {
             (0..2, _) => {
                 if let Some(&id) = node.pulls.keys().chain(node.claims.keys()).choose(&mut self.rng)
                 {
-                    node.machine.fail(id, Error::Cancelled);
+                    match self.rng.random() {
+                        true => node.machine.decline(id),
+                        false => node.machine.fail(id, Error::Cancelled),
+                    }
                 }
             }
             (2..4, _) => {

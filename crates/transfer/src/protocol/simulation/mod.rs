@@ -1,5 +1,5 @@
 //! Seeded schedules of three engines: drops, stalls of any length, reordering, cancels, restarts,
-//! the shortest leases and lost NICs.
+//! the shortest leases, lost NICs, and streams that are aborted or preempted at any point.
 //!
 //! The engines are real [`Machine`](super::Machine)s; sockets, threads and the clock are simulated.
 //! A failure prints its seed, and `KVFERRY_SEED` replays that one schedule. `KVFERRY_SCHEDULES`
@@ -8,6 +8,7 @@
 mod directory;
 mod faults;
 mod node;
+mod prefill;
 mod scenario;
 mod wire;
 mod world;
@@ -53,6 +54,9 @@ fn faulty_schedules_have_no_wrong_byte_hang_or_leak() {
         "offer PeerLost",
         "offer Withdrawn",
         "layers verified",
+        "stream aborted",
+        "stream pulled before its end",
+        "stream pulled across a preemption",
         "generation current",
         "generation stale",
         "lane lost in mid-slice",
@@ -63,11 +67,12 @@ fn faulty_schedules_have_no_wrong_byte_hang_or_leak() {
 }
 
 #[test]
-fn with_no_fault_but_lost_nics_every_request_succeeds() {
+fn with_no_fault_but_lost_nics_and_preemptions_every_request_succeeds() {
     let outcomes = run(1000, Scenario { faults: false, short_leases: false, shortcut: false });
     let ends = outcomes.keys().filter(|it| it.starts_with("offer") || it.starts_with("pull"));
     assert_eq!(ends.collect::<Vec<_>>(), ["offer Delivered", "pull Ok"]);
     assert!(outcomes["lane lost in mid-slice"] > 20);
+    assert!(outcomes["stream pulled across a preemption"] > 20);
 }
 
 /// Shows that the simulation can fail, on a fault that needs both a short lease and a short stall.
@@ -75,7 +80,7 @@ fn with_no_fault_but_lost_nics_every_request_succeeds() {
 fn trusting_a_shared_clock_is_caught_once_leases_are_short() {
     let shortcut = Scenario { shortcut: true, ..FAULTY };
     run(2000, Scenario { short_leases: false, ..shortcut });
-    let caught = (0..100_000)
+    let caught = (0..20_000)
         .find_map(|seed| catch_unwind(|| World::new(seed, shortcut).run()).err().zip(Some(seed)));
     let (failure, seed) = caught.expect("the simulation misses the fault");
     println!("caught by schedule {seed}");

@@ -10,6 +10,7 @@ use rand::{Rng, rngs::SmallRng, seq::SliceRandom};
 
 use super::{
     directory::Table,
+    prefill::Prefill,
     scenario::{Scenario, TICK},
 };
 use crate::{
@@ -36,12 +37,11 @@ pub struct Node {
     pub layout: Arc<Layout>,
     pub memory: Vec<u8>,
     free: Vec<u32>,
-    /// Each with the number of layers that are ready.
-    pub offers: BTreeMap<Ticket, (Holding, u32)>,
-    /// Claims that are not pulled yet, with the tokens on offer.
-    pub claims: BTreeMap<RequestId, (Ticket, u32)>,
+    pub offers: BTreeMap<Ticket, Prefill>,
+    /// Claims that are not pulled yet, with the tokens on offer and whether they are a stream.
+    pub claims: BTreeMap<RequestId, (Ticket, u32, bool)>,
     /// Each with its deadline.
-    pub pulls: BTreeMap<RequestId, (Holding, Time)>,
+    pub pulls: BTreeMap<RequestId, (Holding, Option<Time>)>,
     /// When each pull without a checksum began.
     pub unchecked_since: BTreeMap<RequestId, Time>,
     pub frozen_until: Time,
@@ -67,6 +67,7 @@ impl Node {
             machine: Machine::new(Limits {
                 lease,
                 max_requests: 64,
+                layers: LAYERS,
                 slice_bytes: 2048,
                 pools_on_gpu: false,
             }),
@@ -85,7 +86,7 @@ impl Node {
         }
     }
 
-    fn page_tokens(&self) -> u32 {
+    pub fn page_tokens(&self) -> u32 {
         self.layout.regions[0].page_tokens
     }
 
@@ -94,13 +95,13 @@ impl Node {
         rng: &mut SmallRng,
         ticket: Ticket,
         tokens: Range<u32>,
-    ) -> Option<(Holding, Arc<PageMap>)> {
+    ) -> Option<(Holding, PageMap)> {
         let count = tokens.end.div_ceil(self.page_tokens()) - tokens.start / self.page_tokens();
         self.free.shuffle(rng);
         let ids = self.free.split_off(self.free.len().checked_sub(count as usize)?);
         let map =
             PageMap::new(&self.layout, [Pages::new(ids.clone()).tokens(tokens.clone())]).unwrap();
-        Some((Holding { ticket, tokens, ids }, Arc::new(map)))
+        Some((Holding { ticket, tokens, ids }, map))
     }
 
     /// The address and the right value of each byte, worked out without the engine's arithmetic.
@@ -131,10 +132,14 @@ impl Node {
     }
 
     /// Freed pages are overwritten at once, as under load.
-    fn release(&mut self, holding: Holding) {
-        for (address, _) in self.cells(&holding, 0..LAYERS) {
+    pub fn scribble(&mut self, holding: &Holding) {
+        for (address, _) in self.cells(holding, 0..LAYERS) {
             self.memory[address] = SCRIBBLE;
         }
+    }
+
+    fn release(&mut self, holding: Holding) {
+        self.scribble(&holding);
         self.free.extend(holding.ids);
     }
 
@@ -143,14 +148,17 @@ impl Node {
     }
 
     pub fn write(&mut self, id: RequestId, segments: &[Segment], bytes: &[u8]) {
-        assert!(self.pulls.contains_key(&id), "a write after the request was reported over");
+        assert!(
+            self.pulls.contains_key(&id.claim()),
+            "a write after the request was reported over"
+        );
         let addresses = segments.iter().flat_map(|s| s.offset..s.offset + s.len);
         assert_eq!(addresses.clone().count(), bytes.len());
         addresses.zip(bytes).for_each(|(address, &byte)| self.memory[address] = byte);
     }
 
     pub fn on_released(&mut self, ticket: Ticket, held_until: Option<Time>) {
-        let (holding, _) = self.offers.remove(&ticket).expect("an offer is released once");
+        let holding = self.offers.remove(&ticket).expect("an offer is released once").holding;
         self.last_released = Some(ticket);
         match held_until {
             Some(until) => self.held.push((holding, until)),
@@ -187,7 +195,10 @@ impl Node {
     /// A request may outlast its deadline only while a thread is inside its pages.
     pub fn check_deadlines(&self, now: Time, inside: impl Fn(RequestId) -> bool) {
         for (&id, (_, deadline)) in &self.pulls {
-            assert!(now < deadline + TIMER_GRAIN || inside(id), "request {id:?} is overdue");
+            assert!(
+                deadline.is_none_or(|it| now < it + TIMER_GRAIN) || inside(id),
+                "request {id:?} is overdue"
+            );
         }
     }
 
@@ -196,6 +207,10 @@ impl Node {
         assert!(self.memory.iter().all(|&byte| byte == SCRIBBLE), "a stray write");
         let machine = &self.machine;
         assert!(machine.requests.is_empty() && machine.links.values().all(|l| l.claims.is_empty()));
+        assert!(
+            machine.offers.waiting.is_empty()
+                && machine.links.values().all(|l| l.pulled_spans == 0)
+        );
         assert!(self.table.lock().unwrap().offers.is_empty(), "an offer is still published");
         assert!(machine.queues.values().all(|jobs| jobs.is_empty()));
     }

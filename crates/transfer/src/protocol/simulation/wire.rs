@@ -7,7 +7,7 @@ use std::{
 
 use super::node::Node;
 use crate::{
-    layout::{Segment, Side},
+    layout::Segment,
     protocol::{
         Class, Digest, JobId, LaneId, LinkId, PagePermit, RequestId, Slice, SliceHeader, Time,
         read_frame,
@@ -115,7 +115,7 @@ impl Direction {
         self.arrivals
             .iter()
             .flatten()
-            .any(|arrival| arrival.inside.is_some() && arrival.slice.work.job.id == id)
+            .any(|arrival| arrival.inside.is_some() && arrival.slice.work.job.id.claim() == id)
     }
 
     /// The node's threads die with it.
@@ -179,13 +179,8 @@ impl Direction {
     }
 
     pub fn begin_read(&mut self, thread: usize, slice: Slice) {
-        let (work, mut from) = (&slice.work, Vec::new());
-        work.plan.segments(
-            Side::Source,
-            work.remote_pages.as_ref().unwrap(),
-            slice.pieces.clone(),
-            &mut from,
-        );
+        let mut from = Vec::new();
+        slice.work.remote_segments(slice.pieces.clone(), &mut from);
         self.arrivals[thread] =
             Some(Arrival { slice, payload: Payload::InPool(from), inside: None });
     }

@@ -1,12 +1,13 @@
 //! One schedule: applications, faults and threads act in a random order, then all must settle.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use rand::{Rng, SeedableRng, rngs::SmallRng, seq::IteratorRandom};
 
 use super::{
     directory::Directory,
     node::{LAYERS, Node},
+    prefill::Prefill,
     scenario::{Scenario, TICK},
     wire::{ACTORS, Direction, LANES, LaneState, digest},
 };
@@ -14,8 +15,8 @@ use crate::{
     Cause, Error, Release, Ticket,
     layout::Route,
     protocol::{
-        Class, LinkId, LinkParameters, Message, Output, PullOrder, Queue, ReadBy, RequestId, Time,
-        write_frame,
+        Class, LinkId, LinkParameters, Message, OfferKind, Output, PullOrder, Queue, ReadBy,
+        RequestId, Time, write_frame,
     },
 };
 
@@ -34,6 +35,10 @@ pub struct World {
     /// Link `n` is entries `2n` and `2n + 1`.
     pub directions: Vec<Direction>,
     tickets: u128,
+    /// The tickets of which an offer has been complete at some time.
+    complete: BTreeSet<Ticket>,
+    /// The requests, each with its node, that have been pulled more than once.
+    repeated: BTreeSet<(usize, RequestId)>,
     outcomes: Vec<String>,
 }
 
@@ -41,9 +46,20 @@ impl World {
     pub fn new(seed: u64, scenario: Scenario) -> Self {
         let mut rng = SmallRng::seed_from_u64(seed);
         let nodes = (0..NODES).map(|_| Node::new(&mut rng, scenario)).collect();
-        let (directions, outcomes) = (Vec::new(), Vec::new());
+        let (directions, complete, repeated, outcomes) = Default::default();
         let pace = if rng.random() { TICK / 20 } else { TICK / 2 };
-        Self { rng, now: 0, scenario, pace, nodes, directions, tickets: 0, outcomes }
+        Self {
+            rng,
+            now: 0,
+            scenario,
+            pace,
+            nodes,
+            directions,
+            tickets: 0,
+            complete,
+            repeated,
+            outcomes,
+        }
     }
 
     /// Returns how each offer and request ended.
@@ -54,9 +70,10 @@ impl World {
             match self.rng.random_range(0..100) {
                 _ if self.nodes[node].frozen_until > self.now => {}
                 0..5 => self.begin_request(node),
-                5..25 => self.advance_application(node),
+                5..25 | 32..44 => self.advance_application(node),
                 25..29 if self.scenario.faults => self.inject_fault(node),
                 29..32 => self.lose_nic(),
+                44..46 => self.nodes[node].preempt(&mut self.rng, self.scenario.faults),
                 _ => {}
             }
             self.drain_outputs();
@@ -91,7 +108,7 @@ impl World {
             let waiting = self
                 .nodes
                 .iter()
-                .any(|n| !n.claims.is_empty() || n.offers.values().any(|o| o.1 < LAYERS));
+                .any(|n| !n.claims.is_empty() || n.offers.values().any(|o| !o.finished));
             let timers = self.nodes.iter().filter_map(|n| n.machine.next_timeout());
             let stalls = self.directions.iter().flat_map(|d| d.stalled_until);
             let thaws =
@@ -114,6 +131,9 @@ impl World {
         }
         let link = LinkId(self.directions.len() as u64 / 2);
         let (reads, one_host, failover): ([bool; 2], bool, bool) = self.rng.random();
+        // The shortcut exists only there.
+        let (reads, one_host) =
+            if self.scenario.shortcut { ([true; 2], true) } else { (reads, one_host) };
         for (side, (us, them)) in [(a, b), (b, a)].into_iter().enumerate() {
             let (outbound, inbound) =
                 Route::between(&self.nodes[us].layout, &self.nodes[them].layout).unwrap();
@@ -155,8 +175,13 @@ impl World {
         let readers = self.rng.random_range(1..NODES);
         let links: Vec<_> =
             (1..=readers).map(|i| self.link_between(sender, (sender + i) % NODES)).collect();
-        let ready = if self.rng.random() { LAYERS } else { 0 };
-        let only_for = (readers == 1 && self.rng.random()).then_some(links[0]);
+        let kind = match self.rng.random_range(0..if self.scenario.shortcut { 2 } else { 4 }) {
+            0 => OfferKind::Ready(pages),
+            1 => OfferKind::LayerByLayer(pages),
+            _ => OfferKind::Stream,
+        };
+        let is_stream = matches!(kind, OfferKind::Stream);
+        let only_for = (readers == 1 && !is_stream && self.rng.random()).then_some(links[0]);
 
         for (index, &link) in links.iter().enumerate() {
             if self.scenario.faults && self.rng.random_ratio(1, 10) {
@@ -165,32 +190,24 @@ impl World {
             let wait = !self.scenario.faults || self.rng.random();
             let node = &mut self.nodes[(sender + 1 + index) % NODES];
             let id = node.machine.claim(link, ticket, readers as u32, wait, self.now).unwrap();
-            node.claims.insert(id, (ticket, tokens));
+            node.claims.insert(id, (ticket, tokens, is_stream));
             self.drain_outputs();
             if self.rng.random_ratio(1, 5) {
                 self.act(2 * link.0 as usize, 0); // The claim may overtake its offer.
                 self.act(2 * link.0 as usize + 1, 0);
             }
         }
-        let node = &mut self.nodes[sender];
-        node.compute(&holding, 0..ready);
-        node.offers.insert(ticket, (holding, ready));
-        let ready = if ready == LAYERS { u32::MAX } else { ready };
-        node.machine.offer(ticket, pages, ready, only_for, self.now).unwrap();
+        self.complete.extend(matches!(kind, OfferKind::Ready(_)).then_some(ticket));
+        self.nodes[sender].open_offer(holding, kind, only_for, self.now);
     }
 
-    /// Computes a layer of one offer, and finds pages for one claim.
+    /// Takes one offer a step further, and finds pages for one claim.
     fn advance_application(&mut self, index: usize) {
+        self.complete.extend(self.nodes[index].advance_prefill(&mut self.rng, self.now));
+        self.drain_outputs();
         let node = &mut self.nodes[index];
-        if let Some((holding, ready)) =
-            node.offers.values_mut().filter(|o| o.1 < LAYERS).choose(&mut self.rng)
-        {
-            *ready += 1;
-            let (holding, ready) = (holding.clone(), *ready);
-            node.compute(&holding, ready - 1..ready);
-            node.machine.mark_ready(holding.ticket, ready, self.now);
-        }
-        let Some((&id, &(ticket, tokens))) = node.claims.iter().choose(&mut self.rng) else {
+        let Some((&id, &(ticket, tokens, is_stream))) = node.claims.iter().choose(&mut self.rng)
+        else {
             return;
         };
         let prefix_hit = self.rng.random_range(0..tokens);
@@ -198,26 +215,30 @@ impl World {
         else {
             return self.give_up_if_starved(index, id);
         };
-        let deadline = self.now
-            + if self.scenario.faults { self.rng.random_range(5..80) * TICK } else { 2000 * TICK };
+        let timeout = if self.scenario.faults { self.rng.random_range(5..80) } else { 2000 } * TICK;
+        let deadline = self.rng.random::<bool>().then_some(self.now + timeout);
         node.claims.remove(&id);
         node.pulls.insert(id, (holding, deadline));
         let order = PullOrder {
-            pages,
+            pages: pages.shared(),
             selection: Vec::new(),
             checksum: self.rng.random(),
             coding: None,
             deadline,
+            stall_timeout: deadline.is_none().then_some(timeout),
         };
         if !order.checksum {
             node.unchecked_since.insert(id, self.now);
         }
         node.machine.pull(id, order, self.now);
-        if self.rng.random() {
+        // A preemption fails a pull that has reported a layer.
+        if self.rng.random() && (self.scenario.faults || !is_stream) {
             node.machine.watch_layers(id);
         }
         // A reader that stalls with its pull under way is what puts a lease to the test.
-        if self.scenario.faults && self.rng.random_ratio(1, 12) {
+        if self.scenario.faults
+            && self.rng.random_ratio(1, if self.scenario.shortcut { 2 } else { 12 })
+        {
             self.nodes[index].frozen_until = self.now + self.any_length();
         }
     }
@@ -313,6 +334,11 @@ impl World {
             Output::Send(link, message) => {
                 let at = outbound(link);
                 write_frame(&message, &mut self.directions[at].control);
+                if let Message::Pull { id, .. } = message
+                    && id != id.claim()
+                {
+                    self.repeated.insert((index, id.claim()));
+                }
                 if let Message::Done { id } = message
                     && self.scenario.shortcut
                     && self.directions[at].one_host
@@ -326,18 +352,37 @@ impl World {
                 self.outcomes.push("layers verified".into());
             }
             Output::Ended(id, result) => {
+                let repeated = self.repeated.remove(&(index, id));
+                if let Ok(timeline) = &result {
+                    assert!(
+                        self.complete.contains(&node.pulls[&id].0.ticket),
+                        "success before the end"
+                    );
+                    let early = timeline.started < timeline.finished;
+                    self.outcomes.extend(early.then(|| "stream pulled before its end".into()));
+                    self.outcomes
+                        .extend(repeated.then(|| "stream pulled across a preemption".into()));
+                }
                 node.on_ended(id, &result);
                 let name = result.map_or_else(|error| format!("{error:?}"), |_| "Ok".into());
                 self.outcomes.push(format!("pull {}", name.split('(').next().unwrap()));
             }
+            Output::Streamed(_, state) => {
+                let is_ready = (state.ready_tokens, state.ready_layers) == (state.tokens, LAYERS);
+                assert!(state.ready_tokens <= state.tokens && (is_ready || !state.finished));
+            }
+            Output::Emptied(ticket) => node.on_emptied(ticket),
             Output::Released(ticket, why) => {
+                let Prefill { is_stream, finished, .. } = node.offers[&ticket];
+                let aborted = is_stream && !finished && why == Release::Withdrawn;
+                self.outcomes.extend(aborted.then(|| "stream aborted".into()));
                 let held =
                     self.scenario.shortcut && matches!(why, Release::Withdrawn | Release::PeerLost);
                 node.on_released(ticket, held.then_some(now + SHORTCUT));
                 self.outcomes.push(format!("offer {why:?}"));
             }
             Output::Publish(ticket, pages, only_for) => {
-                node.table.lock().unwrap().publish(ticket, pages.runs(), only_for);
+                node.table.lock().unwrap().publish(ticket, pages.read().runs(), only_for);
             }
             Output::Retract(ticket) => _ = node.table.lock().unwrap().offers.remove(&ticket),
             Output::CloseLane(link, id) => {
