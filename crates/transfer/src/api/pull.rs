@@ -8,7 +8,7 @@ use crate::{
     Codec, Pages, Result,
     config::MAX_DURATION,
     error::require,
-    layout::{PageMap, assign_heads},
+    layout::{MAX_RUNS, PageMap, assign_heads},
     link::EngineContext,
     os::clock::{self, Time},
     payload::coding_for,
@@ -34,7 +34,7 @@ impl Pull {
     /// set, the pull fails after a minute without progress.
     pub fn new(pages: impl IntoIterator<Item = Pages>) -> Self {
         Self {
-            pages: pages.into_iter().collect(),
+            pages: pages.into_iter().take(MAX_RUNS + 1).collect(),
             checksum: false,
             codec: Codec::Raw,
             prompt_tokens: None,

@@ -10,7 +10,7 @@ mod route;
 
 pub use paged::{PageOrder, PagedCache};
 pub use pages::Pages;
-pub(crate) use pages::{PageMap, PageRun, SharedPages, Span, TokenEnds};
+pub(crate) use pages::{MAX_RUNS, PageMap, PageRun, SharedPages, Span, TokenEnds};
 pub(crate) use plan::{Plan, Segment, Side};
 pub(crate) use region::Geometry;
 pub use region::Region;

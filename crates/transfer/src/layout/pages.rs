@@ -8,7 +8,7 @@ use super::Layout;
 use crate::{Error, Result, error::require, sync::RwLock};
 
 const MAX_PAGES: usize = 1 << 19;
-const MAX_RUNS: usize = 1 << 16;
+pub(crate) const MAX_RUNS: usize = 1 << 16;
 
 /// Pages that hold consecutive tokens of a request, in every region of one group.
 ///

@@ -7,6 +7,7 @@ use std::{
     collections::VecDeque,
     io::{self, Read, Write},
     net::Shutdown,
+    time::{Duration, Instant},
 };
 
 use super::{Socket, Stream};
@@ -17,7 +18,8 @@ use crate::{
     sync::Mutex,
 };
 
-/// A peer that leaves this much unread is cut off, rather than let the heap grow.
+/// With more than this unread, a peer is cut off if it stops reading, or provokes as much again in
+/// small answers. Page lists alone are no reason: a burst of requests may need any amount of them.
 const MAX_BACKLOG: usize = 16 << 20;
 /// What a buffer may keep after a burst.
 const IDLE_CAPACITY: usize = 64 << 10;
@@ -28,8 +30,24 @@ const REPORT_BYTES: u64 = 256 << 10;
 #[derive(Debug)]
 pub(crate) struct Control {
     resumable: bool,
-    queued: Mutex<Vec<u8>>,
+    peer_timeout: Duration,
+    queued: Mutex<Queued>,
     wire: Mutex<Wire>,
+}
+
+#[derive(Debug, Default)]
+struct Queued {
+    frames: Vec<u8>,
+    /// How many of those bytes are not page lists.
+    small: usize,
+}
+
+/// Since the backlog was last within its bound.
+#[derive(Debug)]
+struct Overflow {
+    small: usize,
+    /// When the peer last took bytes, and its count then.
+    progress: (Instant, u64),
 }
 
 #[derive(Debug)]
@@ -44,13 +62,14 @@ struct Wire {
     outgoing: VecDeque<u8>,
     forgotten: u64,
     written: usize,
+    overflow: Option<Overflow>,
     unparsed: Vec<u8>,
     received: u64,
     reported: u64,
 }
 
 impl Control {
-    pub fn new(stream: Stream, received: u64, resumable: bool) -> Self {
+    pub fn new(stream: Stream, received: u64, resumable: bool, peer_timeout: Duration) -> Self {
         let wire = Wire {
             stream,
             interruption: None,
@@ -58,11 +77,12 @@ impl Control {
             outgoing: VecDeque::new(),
             forgotten: 0,
             written: 0,
+            overflow: None,
             unparsed: Vec::new(),
             received,
             reported: received,
         };
-        Self { resumable, queued: Mutex::default(), wire: Mutex::new(wire) }
+        Self { resumable, peer_timeout, queued: Mutex::default(), wire: Mutex::new(wire) }
     }
 
     pub fn socket(&self) -> Socket {
@@ -80,7 +100,13 @@ impl Control {
     }
 
     pub fn queue(&self, message: &Message) {
-        write_frame(message, &mut self.queued.lock());
+        let Queued { frames, small } = &mut *self.queued.lock();
+        let before = frames.len();
+        write_frame(message, frames);
+        if !matches!(message, Message::Grant { .. } | Message::Notice { .. } | Message::Pull { .. })
+        {
+            *small += frames.len() - before;
+        }
     }
 
     /// Asks the peer for a sign of life.
@@ -92,13 +118,13 @@ impl Control {
     /// Writes what the socket takes. The express worker calls again when it takes more.
     pub fn flush(&self) -> io::Result<()> {
         let wire = &mut *self.wire.lock();
-        wire.outgoing.extend(&std::mem::take(&mut *self.queued.lock()));
+        let Queued { frames, small } = std::mem::take(&mut *self.queued.lock());
+        wire.outgoing.extend(&frames);
         self.use_socket(wire, Wire::write)?;
         if !self.resumable {
             wire.forget_before(wire.forgotten + wire.written as u64)?;
         }
-        let flooded = wire.outgoing.len() > MAX_BACKLOG;
-        if flooded { Err(Cause::Silent.io_error("it stopped reading")) } else { Ok(()) }
+        wire.check_backlog(small, self.peer_timeout)
     }
 
     /// Reads once and appends the complete messages. False when the socket had nothing.
@@ -191,6 +217,21 @@ impl Wire {
         self.stream.flush()
     }
 
+    fn check_backlog(&mut self, small: usize, patience: Duration) -> io::Result<()> {
+        if self.outgoing.len() <= MAX_BACKLOG {
+            self.overflow = None;
+            return Ok(());
+        }
+        let now = (Instant::now(), self.forgotten);
+        let overflow = self.overflow.get_or_insert(Overflow { small: 0, progress: now });
+        overflow.small += small;
+        if overflow.progress.1 != self.forgotten {
+            overflow.progress = now;
+        }
+        let stuck = overflow.small > MAX_BACKLOG || overflow.progress.0.elapsed() > patience;
+        if stuck { Err(Cause::Silent.io_error("it stopped reading")) } else { Ok(()) }
+    }
+
     /// Drops the bytes that the peer has counted.
     fn forget_before(&mut self, counted: u64) -> io::Result<()> {
         let bytes = counted.saturating_sub(self.forgotten) as usize;
@@ -202,5 +243,47 @@ impl Wire {
             self.outgoing.shrink_to(IDLE_CAPACITY);
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::{
+        Config,
+        layout::{PageRun, Span},
+        link::adopt,
+        protocol::RequestId,
+    };
+
+    /// With the other end, which reads nothing.
+    fn unread(patience: Duration) -> (Control, TcpStream) {
+        let (listener, config) = (TcpListener::bind("127.0.0.1:0").unwrap(), Config::default());
+        let peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = adopt(listener.accept().unwrap().0, &config).unwrap();
+        (Control::new(Stream::new(socket, None, &config).unwrap(), 0, false, patience), peer)
+    }
+
+    #[test]
+    fn only_a_peer_that_stops_reading_or_provokes_answers_is_cut_off() {
+        let pages = vec![PageRun { span: Span { group: 0, tokens: 0..1 }, ids: vec![0; 1 << 19] }];
+        let grant = Message::Grant { id: RequestId(0), pages };
+        let send = |control: &Control, message, times| {
+            (0..times).for_each(|_| control.queue(message));
+            control.flush()
+        };
+        let (patient, _peer) = unread(Duration::MAX);
+        (0..4).for_each(|_| send(&patient, &grant, 8).unwrap());
+        assert!(send(&patient, &Message::Pong { received: 0 }, MAX_BACKLOG / 8).is_err());
+
+        let (impatient, _peer) = unread(Duration::from_millis(1));
+        send(&impatient, &grant, 16).unwrap();
+        let is_cut = || {
+            std::thread::sleep(Duration::from_millis(5));
+            impatient.flush().is_err()
+        };
+        assert!(std::iter::repeat_with(is_cut).take(1000).any(|cut| cut));
     }
 }

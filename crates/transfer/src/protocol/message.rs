@@ -53,6 +53,8 @@ pub(crate) enum Message {
     Restart { id: RequestId },
     /// Receiver: I give the claim up, and count as a reader even if the offer is yet to come.
     Decline { id: RequestId },
+    /// Either side: I close the link. With failover, a connection that ends does not say so.
+    Goodbye,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

@@ -119,7 +119,8 @@ impl Machine {
         let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
         state.last_heard = now;
         match message {
-            Message::Heartbeat | Message::Ping { .. } | Message::Pong { .. } => {}
+            Message::Heartbeat | Message::Ping { .. } | Message::Pong { .. } | Message::Goodbye => {
+            }
             Message::Claim { id, ticket, readers, wait } => {
                 self.on_claim(link, id, Ticket(ticket), readers, wait, now)?;
             }

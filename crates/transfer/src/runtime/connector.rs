@@ -84,7 +84,12 @@ impl Connector {
             terms.directory = reader.directory();
         }
         let has_failover = terms.failover;
-        let control = Arc::new(Control::new(link.control, link.control_received, has_failover));
+        let control = Arc::new(Control::new(
+            link.control,
+            link.control_received,
+            has_failover,
+            core.context.config.peer_timeout,
+        ));
         if accepted {
             control.queue(&Message::Heartbeat);
         }

@@ -27,7 +27,8 @@ use crate::{
     },
     payload::{Driver, Runtime},
     protocol::{
-        LaneId, Limits, LinkId, Machine, Output, PullTimeline, Queue, RequestId, SLICE_BYTES, Slice,
+        LaneId, Limits, LinkId, Machine, Message, Output, PullTimeline, Queue, RequestId,
+        SLICE_BYTES, Slice,
     },
     sync::Mutex,
     transport::{QueuedReader, Reader},
@@ -314,7 +315,8 @@ impl Runtime for Core {
             Some((closed, state.readers.remove(&link)))
         });
         let Some((closed, reader)) = closed else { return };
-        let _ = closed.control.flush(); // The last `Done` may still be queued.
+        closed.control.queue(&Message::Goodbye);
+        let _ = closed.control.flush();
         closed.control.shut_down();
         closed.lanes.lock().clear();
         self.mailboxes.send_to_all(|| Command::Close(link));

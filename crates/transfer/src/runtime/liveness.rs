@@ -24,8 +24,6 @@ const FAILOVER_TICK: Duration = Duration::from_millis(100);
 const FAILOVER_PING: Duration = Duration::from_millis(300);
 /// With failover a connection is given up after this many retransmissions: 0.6 s on a short path.
 const FAILOVER_UNANSWERED: u8 = 2;
-/// How long a link waits for a new control connection after its own has closed.
-const RESUME_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The express worker's timer for looking at the links.
 #[derive(Debug, Default)]
@@ -72,7 +70,6 @@ struct Liveness {
     received: u64,
     silent: Duration,
     since_ping: Duration,
-    interrupted: Duration,
 }
 
 impl Liveness {
@@ -93,7 +90,8 @@ impl Liveness {
         self.silent = if heard { Duration::ZERO } else { self.silent + passed };
         self.since_ping += passed;
         if self.silent >= limit {
-            return Err(silence());
+            let closed = link.control.interruption().filter(|it| it.cause == Cause::ClosedByPeer);
+            return Err(closed.map_or_else(silence, Error::PeerLost));
         }
         let probing = link.failover.is_some() && self.since_ping >= FAILOVER_PING;
         if probing || self.silent.min(self.since_ping) >= timeout / 5 {
@@ -118,17 +116,7 @@ impl Liveness {
         for (&id, _) in lanes.iter().filter(|(_, lane)| stalled(&lane.socket)) {
             link.abandon_lane(core, id, Cause::Silent.peer_lost("no answer on a data lane"));
         }
-        let interruption = link.control.interruption();
-        self.interrupted =
-            interruption.as_ref().map_or(Duration::ZERO, |_| self.interrupted + passed);
-        let failure = interruption.map(Error::PeerLost);
-        if let Some(error) = failure.as_ref().filter(|it| it.root_cause() == Cause::ClosedByPeer) {
-            // A peer that has left has closed its lanes as well.
-            let left = link.info.has_lanes && lanes.is_empty();
-            if left || self.interrupted >= RESUME_PATIENCE {
-                return Err(error.clone());
-            }
-        }
+        let failure = link.control.interruption().map(Error::PeerLost);
         let stall = || Cause::Silent.peer_lost("no answer on the control connection");
         let failure = failure.or_else(|| stalled(&link.control.socket()).then(stall));
         if let Some(failover) = &link.failover {

@@ -19,6 +19,7 @@ use super::{
     mailbox::{Command, WorkerRole},
 };
 use crate::{
+    Cause,
     link::Control,
     log::log,
     os::{
@@ -26,7 +27,7 @@ use crate::{
         spin::SPIN,
     },
     payload::Runtime,
-    protocol::{Class, LaneId, LinkId},
+    protocol::{Class, LaneId, LinkId, Message},
     transport::{self, Lanes},
 };
 
@@ -217,9 +218,13 @@ fn step_control(
 ) -> io::Result<bool> {
     let mut messages = Vec::new();
     let more = control.receive(buffer, &mut messages)?;
+    let has_left = messages.contains(&Message::Goodbye);
     let handled = core.step(|state, now| {
         messages.into_iter().try_for_each(|it| state.machine.handle_message(link, it, now))
     });
     handled?;
+    if has_left {
+        return Err(Cause::ClosedByPeer.io_error("it closed the connection"));
+    }
     control.flush().map(|()| more)
 }

@@ -135,6 +135,27 @@ fn connect_makes_do_with_one_address_and_takes_up_the_other_later() {
 }
 
 #[test]
+fn an_address_that_was_down_is_tried_when_the_only_one_in_use_closes() {
+    for (used, dialler_pulls) in [(0, true), (1, true), (0, false)] {
+        let (listener, dialler, nics, both) = two_nics();
+        nics[1 - used].go_down();
+        let dialled = dialler.engine.connect(&both).unwrap();
+        let (sender, receiver, peer) = match dialler_pulls {
+            true => (&listener, &dialler, dialled),
+            false => (&dialler, &listener, listener.engine.peers().remove(0)),
+        };
+        let offer = sender.offer_half_ready(1, &[4, 2]);
+        let transfer = peer.pull(offer.ticket(), pull(&[0, 1])).unwrap();
+        transfer.wait_for_layer(0).unwrap();
+        nics[1 - used].down.store(false, SeqCst);
+        nics[used].go_down();
+        offer.mark_ready(3);
+        ended(&transfer).unwrap();
+        receiver.assert_holds(1, &[0, 1]);
+    }
+}
+
+#[test]
 fn a_peer_that_leaves_is_not_taken_for_a_failed_address() {
     for dialler_leaves in [true, false] {
         let (listener, dialler, _nics, both) = two_nics();

@@ -104,3 +104,17 @@ fn past_the_request_limit_both_sides_push_back_and_then_recover() {
     drop((claims, offers));
     assert_link_works(&small, &large, &peer);
 }
+
+/// Their page lists are 32 MiB together.
+#[test]
+fn a_burst_of_long_page_lists_spares_the_link() {
+    const TOKENS: u32 = 1 << 17;
+    let mut tiny = PagedCache::new(1, 1, 8, TOKENS);
+    tiny.page_tokens = 1;
+    let [sender, receiver] = [0; 2].map(|_| Rank::new(Transport::SharedMemory, tiny.clone()));
+    let offer = || sender.engine.offer(Ticket::random(), [Pages::new(0..TOKENS)]).unwrap();
+    let (peer, offers) = (receiver.connect(&sender), Vec::from_iter((0..64).map(|_| offer())));
+    let ends = [Pages::new([0]), Pages::new([1]).tokens(TOKENS - 1..TOKENS)];
+    let start = |offer: &Offer| peer.pull(offer.ticket(), Pull::new(ends.clone())).unwrap();
+    Vec::from_iter(offers.iter().map(start)).iter().for_each(|it| _ = ended(it).unwrap());
+}
