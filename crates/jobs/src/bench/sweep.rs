@@ -174,9 +174,9 @@ impl Sweep {
 
         let codec = self.codec()?;
         require(
-            codec == Codec::Raw || self.transport == Transport::Tcp,
+            codec == Codec::Raw || matches!(self.transport, Transport::Tcp | Transport::Ucx),
             format_args!(
-                "the {codec} codec acts only on tcp; elsewhere the receiver reads the pages itself"
+                "the {codec} codec acts only on tcp and ucx; elsewhere the receiver reads the pages itself"
             ),
         )?;
         geometry.layout(&geometry.extent(vec![1; geometry.groups.len()]))?.check_codec(&codec)?;

@@ -31,7 +31,7 @@ impl Peer {
         self.info.address
     }
 
-    /// How pulls from this peer travel. Those with a codec always take TCP.
+    /// How pulls from this peer travel. Those with a codec take UCX if both sides use it, or else TCP.
     pub fn transport(&self) -> Transport {
         self.info.transport
     }

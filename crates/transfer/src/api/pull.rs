@@ -49,7 +49,7 @@ impl Pull {
         self
     }
 
-    /// Has the sender shrink the pages. Codecs act over TCP, on regions that say what they
+    /// Has the sender shrink the pages. Codecs act over TCP and UCX, on regions that say what they
     /// [hold](crate::Region::holds); anywhere else the pull is refused.
     pub fn codec(mut self, codec: Codec) -> Self {
         self.codec = codec;
@@ -91,15 +91,15 @@ impl Pull {
         let spans = pages.spans();
         let selections = assign_heads(layout, &routes, &spans)?;
         let coding = coding_for(context, &codec, &pages, prompt_tokens)?;
-        for PeerInfo { transport, has_lanes, shares_codebook, .. } in sources {
+        for PeerInfo { transport, takes_slices, shares_codebook, .. } in sources {
             require!(
                 *shares_codebook || !coding.as_ref().is_some_and(Coding::needs_codebook),
                 "the {codec} codec needs the same codebook in both engines' settings"
             );
             require!(
-                coding.is_none() || *has_lanes,
+                coding.is_none() || *takes_slices,
                 "the {codec} codec cannot act on {transport}; codecs other than raw work only over \
-                 TCP, so use raw, or set same_host to false and ucx to never"
+                 TCP and UCX, so use raw, or set same_host to false"
             );
         }
         let (pages, deadline) = (pages.shared(), timeout.map(|it| began + clock::nanos(it)));

@@ -16,13 +16,17 @@ pub(crate) const MAX_RUNS: usize = 1 << 16;
 /// sides are matched by token position, so their page sizes may differ.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pages {
-    ids: Vec<u32>,
+    /// Shared, so that a request is not copied before its size is checked.
+    ids: Arc<[u32]>,
     group: u32,
     tokens: Option<Range<u32>>,
     written: u32,
 }
 
 impl Pages {
+    /// The most pages that a request may have, in all its lists together.
+    pub const MAX: usize = MAX_PAGES;
+
     /// Full pages of group 0, from the request's first token on.
     pub fn new(ids: impl IntoIterator<Item = u32>) -> Self {
         let ids = ids.into_iter().take(MAX_PAGES + 1).collect();
@@ -121,9 +125,11 @@ impl PageMap {
             written = written.min(end);
             let tokens =
                 tokens.unwrap_or(0..(ids.len() as u32).saturating_mul(page_tokens(layout, group)));
-            PageRun { span: Span { group, tokens }, ids }
+            PageRun { span: Span { group, tokens }, ids: ids.to_vec() }
         };
-        let runs = lists.into_iter().take(MAX_RUNS + 1).map(run);
+        let lists = Vec::from_iter(lists.into_iter().take(MAX_RUNS + 1));
+        check_size(lists.len(), lists.iter().map(|pages| pages.ids.len()).sum())?;
+        let runs = lists.into_iter().map(run);
         let runs = runs.filter(|run| !(run.ids.is_empty() && run.span.tokens.is_empty()));
         let map = Self::from_runs(layout, runs.collect())?;
         Ok(Self { written, ..map })

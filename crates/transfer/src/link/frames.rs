@@ -49,6 +49,8 @@ pub(super) struct Hello {
 #[derive(BorshSerialize, BorshDeserialize)]
 pub(super) struct Verdict {
     pub reads: bool,
+    /// Its reader can take the place of data lanes.
+    pub carries_slices: bool,
     /// It asks for data lanes even so.
     pub wants_lanes: bool,
 }

@@ -16,7 +16,7 @@ use super::{
     timed::Timed,
 };
 use crate::{
-    Cause, Error, Layout, Ucx,
+    Cause, Error, Layout,
     config::{MAX_DURATION, MIN_LEASE},
     layout::Route,
     os::{self, clock},
@@ -46,6 +46,8 @@ pub(crate) struct Established<R> {
     pub control_received: u64,
     /// The express lane, then the bulk lanes. None when each peer reads the other's memory.
     pub lanes: Vec<NewLane>,
+    /// Both readers carry slices, and so there are no lanes.
+    pub reader_carries_slices: bool,
     pub(super) needs_lanes: bool,
     /// Known to both peers; ties the lanes to the link.
     pub token: u128,
@@ -159,6 +161,7 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         }
         let round_trip = round_trip(&mut self.control, self.role)?;
 
+        let reader_carries_slices = ours.carries_slices && heard.carries_slices;
         let terms = LinkParameters {
             outbound: Arc::new(outbound),
             inbound: Arc::new(inbound),
@@ -181,7 +184,9 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
             control: self.control.stream,
             control_received: 0,
             lanes: Vec::new(),
-            needs_lanes: [ours, heard].iter().any(|it| !it.reads || it.wants_lanes),
+            reader_carries_slices,
+            needs_lanes: !reader_carries_slices
+                && [ours, heard].iter().any(|it| !it.reads || it.wants_lanes),
             token: self.token,
             redial: None,
         })
@@ -207,9 +212,9 @@ impl<'a, N: Negotiator> Handshake<'a, N> {
         let reader = self.transports.attach(adverts, peer)?;
         // Between network namespaces a program cannot tell that it will get a one-sided transport,
         // and may ask for a codec, which needs lanes.
-        let wants_lanes =
-            peer.path.same_host && !peer.path.loopback && self.us.config.ucx != Ucx::Always;
-        let ours = Verdict { reads: reader.is_some(), wants_lanes };
+        let wants_lanes = peer.path.same_host && !peer.path.loopback;
+        let carries_slices = reader.as_ref().is_some_and(N::carries_slices);
+        let ours = Verdict { reads: reader.is_some(), carries_slices, wants_lanes };
         self.control.restart_clock();
         self.control.send(&ours)?;
         Ok((reader, [ours, heard.map_or_else(|| self.control.receive(), Ok)?]))

@@ -39,6 +39,8 @@ pub(crate) trait Negotiator {
         peer: &RemoteEngine<'_>,
     ) -> io::Result<Option<Self::Reader>>;
 
+    fn carries_slices(reader: &Self::Reader) -> bool;
+
     /// Whether two engines must not attach to each other at the same moment.
     fn attaches_in_turn(&self) -> bool;
 }

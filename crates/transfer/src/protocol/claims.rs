@@ -180,7 +180,7 @@ impl Machine {
         let offer = &self.offers.open[&ticket];
         let (pages, marks) = (offer.pages.clone(), offer.readiness.marks().to_vec());
         if checksum || !one_sided {
-            let queue = self.choose_queue(plan.bytes, |class| {
+            let queue = self.choose_queue(&plan, |class| {
                 if one_sided { Queue::Local(class) } else { Queue::Wire(link, class) }
             });
             let job = JobId { link, id, sending: true };

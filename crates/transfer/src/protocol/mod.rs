@@ -45,7 +45,7 @@ pub(crate) use slice::{Class, Queue, SLICE_BYTES, Slice, Work};
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::{Error, Ticket, os::clock::Time};
+use crate::{Error, Ticket, layout::Plan, os::clock::Time};
 pub(crate) use limits::Limits;
 use limits::{EXPRESS_BACKLOG, EXPRESS_BYTES};
 use state::Link;
@@ -202,9 +202,10 @@ impl Machine {
         self.timer = Some(self.timer.map_or(due, |earlier| earlier.min(due)));
     }
 
-    fn choose_queue(&self, bytes: u64, queue: impl Fn(Class) -> Queue) -> Queue {
+    /// The express worker also serves the timers, so it takes no blocks, which can keep it long.
+    fn choose_queue(&self, plan: &Plan, queue: impl Fn(Class) -> Queue) -> Queue {
         let backlog = self.queues.get(&queue(Class::Express)).map_or(0, VecDeque::len);
-        let express = bytes <= EXPRESS_BYTES && backlog < EXPRESS_BACKLOG;
+        let express = plan.bytes <= EXPRESS_BYTES && !plan.has_blocks && backlog < EXPRESS_BACKLOG;
         queue(if express { Class::Express } else { Class::Bulk })
     }
 

@@ -94,7 +94,7 @@ impl Machine {
         let reads = terms.reads.filter(|_| coding.is_none());
         let queue = reads.map(|by| match by {
             ReadBy::Reader => Queue::Reader(link),
-            ReadBy::Workers => self.choose_queue(plan.bytes, Queue::Local),
+            ReadBy::Workers => self.choose_queue(&plan, Queue::Local),
         });
         // A checksum is the sender's to give, so such a pull has to ask anyway.
         let needs_no_answer = reads.is_some() && !checksum && plan.pieces > 0;

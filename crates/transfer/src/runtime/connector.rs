@@ -80,9 +80,7 @@ impl Connector {
         let transport = reader.as_ref().map_or(Transport::Tcp, |it| it.transport);
         let reader = reader.map(|it| it.reader);
         terms.reads = reader.as_ref().map(Reader::read_by);
-        if let Some(Reader::Inline(reader)) = &reader {
-            terms.directory = reader.directory();
-        }
+        terms.directory = reader.as_ref().and_then(Reader::directory);
         let has_failover = terms.failover;
         let control = Arc::new(Control::new(
             link.control,
@@ -107,7 +105,8 @@ impl Connector {
                 transport,
                 leaves_host: link.leaves_host,
                 encrypted: link.encrypted,
-                has_lanes: !lanes.is_empty(),
+                takes_slices: link.reader_carries_slices || !lanes.is_empty(),
+                reader_carries_slices: link.reader_carries_slices,
                 shares_codebook: terms.shares_codebook,
                 caller_can_copy: matches!(&reader, Some(Reader::Inline(_)))
                     && core.context.device().is_none(),
@@ -128,14 +127,17 @@ impl Connector {
             for (slot, lane) in lanes.into_iter().enumerate() {
                 link.add_lane(core, state, LaneId(slot as u32), slot, lane);
             }
+            if info.reader_carries_slices {
+                state.machine.open_lane(id, Feed::LANE);
+            }
+            if let Some(Reader::Queued(reader)) = &reader {
+                reader.start(Feed::new(core.driver(), id, token, accepted));
+            }
             core.mailboxes.control().post(Command::AddControl(id, link.control.clone()));
             state.links.insert(id, link);
             state.readers.extend(reader.clone().map(|reader| (id, reader)));
             Ok(info)
         })?;
-        if let Some(Reader::Queued(reader)) = reader {
-            reader.start(Feed::new(core.driver(), info.link));
-        }
         core.mailboxes.wake();
         core.metrics.count_link();
         let encrypted = info.encrypted;

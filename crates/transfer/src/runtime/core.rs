@@ -144,7 +144,9 @@ impl Core {
                     later.flush.push((link, control.clone()));
                 }
             }
-            Output::Wake(Queue::Wire(link, class)) => {
+            Output::Wake(Queue::Wire(link, class))
+                if state.links.get(&link).is_some_and(|it| !it.info.reader_carries_slices) =>
+            {
                 self.mailboxes.post(class, || Command::Send(link));
                 later.wake = true;
             }
@@ -152,7 +154,7 @@ impl Core {
                 self.mailboxes.post(class, || Command::Copy);
                 later.wake = true;
             }
-            Output::Wake(Queue::Reader(link)) => {
+            Output::Wake(Queue::Reader(link) | Queue::Wire(link, _)) => {
                 if let Some(Reader::Queued(reader)) = state.readers.get(&link) {
                     later.readers.push(reader.clone());
                 }

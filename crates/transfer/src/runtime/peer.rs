@@ -18,8 +18,10 @@ pub(crate) struct PeerInfo {
     /// Another network namespace counts as another host.
     pub leaves_host: bool,
     pub encrypted: bool,
-    /// Whether the peer can send over TCP, whatever the transport.
-    pub has_lanes: bool,
+    /// Whether the peer can send slices, which a codec needs.
+    pub takes_slices: bool,
+    /// Whether those pass through the reader, and not through lanes.
+    pub(super) reader_carries_slices: bool,
     pub shares_codebook: bool,
     /// Whether a caller that waits for a pull can speed it up by copying.
     pub caller_can_copy: bool,

@@ -5,8 +5,8 @@ use std::io;
 use crate::{
     Cause, Error, Pool,
     memory::Cursor,
-    payload::{Driver, PageGuard},
-    protocol::{LinkId, Queue, Slice},
+    payload::{Buffers, Driver, PageGuard, Sink, Source},
+    protocol::{Class, LaneId, LinkId, Queue, Slice},
 };
 
 /// The copies of one slice, with a guard on the pages that they write.
@@ -48,16 +48,42 @@ impl Batch {
     }
 }
 
-/// Where a [`QueuedReader`](super::QueuedReader) gets one link's batches.
+/// Where a [`QueuedReader`](super::QueuedReader) gets one link's batches, and its slices.
 #[derive(Clone)]
 pub(crate) struct Feed {
     driver: Driver,
     link: LinkId,
+    address: u64,
 }
 
 impl Feed {
-    pub fn new(driver: Driver, link: LinkId) -> Self {
-        Self { driver, link }
+    /// The one lane of a link whose readers carry its slices.
+    pub const LANE: LaneId = LaneId(0);
+
+    /// The two sides of a link get different addresses, since they may be in one engine.
+    pub fn new(driver: Driver, link: LinkId, token: u128, accepted: bool) -> Self {
+        Self { driver, link, address: token as u64 ^ u64::from(accepted) }
+    }
+
+    /// What the peer calls this side of the link.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn peer_address(&self) -> u64 {
+        self.address ^ 1
+    }
+
+    pub fn buffers(&self) -> Buffers {
+        Buffers::new(self.driver.clone())
+    }
+
+    pub fn source(&self, class: Class) -> Source {
+        Source::new(self.link, Self::LANE, class, &self.driver)
+    }
+
+    pub fn sink(&self) -> Sink {
+        Sink::new(self.link, Self::LANE, &self.driver)
     }
 
     pub fn next_batch(&self) -> Option<Batch> {

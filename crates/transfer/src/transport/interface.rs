@@ -64,6 +64,13 @@ impl Reader {
             Self::Queued(_) => ReadBy::Reader,
         }
     }
+
+    pub fn directory(&self) -> Option<Arc<dyn OfferDirectory>> {
+        match self {
+            Self::Inline(reader) => reader.directory(),
+            Self::Queued(reader) => reader.directory(),
+        }
+    }
 }
 
 /// Copies on the engine's own threads, so it must never wait for the peer.
@@ -78,11 +85,21 @@ pub(crate) trait InlineReader: Send + Sync {
 
 /// Takes batches on threads of its own, and finishes each when its bytes have landed.
 pub(crate) trait QueuedReader: Send + Sync {
-    /// Called once, when the link is up.
+    /// Called once, when the link is up, and under the engine's lock.
     fn start(&self, feed: Feed);
 
-    /// The feed has a batch, or its link has closed. This must not block.
+    /// The feed has a batch or a slice to send, or its link has closed. This must not block.
     fn wake(&self);
+
+    /// Whether it also sends and takes slices. If both peers' readers do, they replace the lanes.
+    fn carries_slices(&self) -> bool {
+        false
+    }
+
+    /// The peer's published offers, if this reader can see them.
+    fn directory(&self) -> Option<Arc<dyn OfferDirectory>> {
+        None
+    }
 }
 
 /// The data lanes that one worker serves. The worker polls their sockets, edge-triggered.

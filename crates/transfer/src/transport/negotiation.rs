@@ -101,6 +101,10 @@ impl Negotiator for Transports {
         Ok(attached)
     }
 
+    fn carries_slices(attached: &Attached) -> bool {
+        matches!(&attached.reader, Reader::Queued(reader) if reader.carries_slices())
+    }
+
     fn attaches_in_turn(&self) -> bool {
         self.iter().any(|(_, transport)| transport.attaches_in_turn())
     }

@@ -46,7 +46,27 @@ pub(super) struct PoolLocations {
     pub id_address: u64,
     pub pools: Vec<PoolLocation>,
     pid_namespace: Option<u64>,
-    offers: Option<SharedFile>,
+    offers: Option<OfferTableLocation>,
+}
+
+#[derive(Debug, BorshSerialize, BorshDeserialize)]
+pub(super) struct OfferTableLocation {
+    pid: i32,
+    pid_namespace: Option<u64>,
+    file: SharedFile,
+}
+
+impl OfferTableLocation {
+    pub fn of(us: &EngineContext, path: Path) -> Option<Self> {
+        let file = us.offer_table.as_ref().filter(|_| path.same_host).and_then(OfferTable::file)?;
+        Some(Self { pid: std::process::id() as i32, pid_namespace: pid_namespace(), file })
+    }
+
+    /// Without the peer's table, pulls merely take a little longer.
+    pub fn open(&self, peer: &RemoteEngine<'_>) -> Option<Arc<dyn OfferDirectory>> {
+        (peer.path.same_host && self.pid_namespace == pid_namespace()).then_some(())?;
+        Some(Arc::new(MappedOfferTable::open(self.pid, self.file, peer.link_token).ok()?))
+    }
 }
 
 #[derive(Debug, BorshSerialize, BorshDeserialize)]
@@ -79,7 +99,7 @@ fn advertise(us: &EngineContext, path: Path) -> Option<Vec<u8>> {
     });
     let (pid, id_address) = (std::process::id() as i32, std::ptr::from_ref(&us.id) as u64);
     let (pools, pid_namespace) = (pools.collect(), pid_namespace());
-    let offers = us.offer_table.as_ref().and_then(OfferTable::file);
+    let offers = OfferTableLocation::of(us, path);
     borsh::to_vec(&PoolLocations { pid, id_address, pools, pid_namespace, offers }).ok()
 }
 
@@ -108,9 +128,8 @@ impl PoolLocations {
         }
     }
 
-    /// Without the peer's table, pulls merely take a little longer.
     pub fn directory(&self, peer: &RemoteEngine<'_>) -> Option<Arc<dyn OfferDirectory>> {
-        Some(Arc::new(MappedOfferTable::open(self.pid, self.offers?, peer.link_token).ok()?))
+        self.offers.as_ref()?.open(peer)
     }
 }
 

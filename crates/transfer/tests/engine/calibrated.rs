@@ -30,6 +30,13 @@ fn rank(cache: PagedCache) -> Rank {
     Rank::with(with_codebook(STEP), Transport::Tcp, cache)
 }
 
+/// For the tests that need no relay.
+fn rank_on_any_transport(cache: PagedCache) -> Rank {
+    let mut config = with_codebook(STEP);
+    config.ucx = crate::support::config(coded()).ucx;
+    Rank::with(config, coded(), cache)
+}
+
 /// Pulls `pages` raw and then coded. The two must be close, and the same where nothing was pulled.
 fn assert_lands_close(receiver: &Rank, mut pull: impl FnMut(Codec) -> Receipt) {
     let [(exact, _), (landed, receipt)] = [Codec::Raw, Codec::Calibrated].map(|codec| {
@@ -50,11 +57,12 @@ fn it_reshards_and_skips_a_prefix_over_several_lanes() {
     // The second pipeline stage has no layer to predict its first from.
     let mut stage = paged(300);
     stage.layers = 2..4;
-    let (sender, from) = (rank(paged(300)), shuffled(300, 290, 1));
+    let (sender, from) = (rank_on_any_transport(paged(300)), shuffled(300, 290, 1));
     sender.fill(1, &from);
     tame(&sender);
     for (cache, pages) in [(paged(300), 287), (shard, 96), (stage, 287)] {
-        let (receiver, to) = (rank(cache.clone()), shuffled(cache.pages, pages, 2));
+        let (receiver, to) =
+            (rank_on_any_transport(cache.clone()), shuffled(cache.pages, pages, 2));
         let peer = receiver.connect(&sender);
         assert_lands_close(&receiver, |codec| {
             let offer = sender.engine.offer(Ticket::random(), [Pages::new(from.clone())]).unwrap();
@@ -66,7 +74,7 @@ fn it_reshards_and_skips_a_prefix_over_several_lanes() {
 
 #[test]
 fn a_layer_leaves_as_soon_as_it_is_final_and_a_withdrawal_spares_the_link() {
-    let [sender, receiver] = [0; 2].map(|_| rank(paged(300)));
+    let [sender, receiver] = [0; 2].map(|_| rank_on_any_transport(paged(300)));
     let (all, peer) = (Vec::from_iter(0..300), receiver.connect(&sender));
     let offer = sender.offer_half_ready(1, &all);
     let transfer = peer.pull(offer.ticket(), pull(&all).codec(Codec::Calibrated)).unwrap();
@@ -139,6 +147,20 @@ fn recurrent_state_beside_a_window_passes_exactly() {
         ended(&peer.pull(offer.ticket(), pull).unwrap()).unwrap()
     });
     assert_eq!(receiver.snapshot()[8 * 8192..][..1000], sent[8 * 8192..][..1000]);
+
+    // A block of the last layer is predicted from that of a group which comes later.
+    let pages = [Pages::new(0..8), Pages::new(0..8).group(1), Pages::new([0]).group(2)];
+    assert_lands_close(&receiver, |codec| {
+        let stream = sender.engine.open_stream(Ticket::random()).unwrap();
+        let transfer = peer.pull(stream.ticket(), Pull::new(pages.clone()).codec(codec)).unwrap();
+        for group in pages.clone() {
+            stream.add([group]).unwrap();
+            stream.mark_ready(3);
+            assert_eq!(transfer.wait_timeout(std::time::Duration::from_millis(100)), None);
+        }
+        stream.finish();
+        ended(&transfer).unwrap()
+    });
 }
 
 #[test]

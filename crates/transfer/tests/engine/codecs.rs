@@ -22,7 +22,7 @@ pub fn values(bytes: &[u8]) -> impl Iterator<Item = f32> {
 
 #[test]
 fn each_codec_sends_fewer_bytes_and_lands_them_close() {
-    let [sender, receiver] = [0; 2].map(|_| Rank::new(Transport::Tcp, cache(40)));
+    let [sender, receiver] = [0; 2].map(|_| Rank::new(coded(), cache(40)));
     let (peer, all) = (receiver.connect(&sender), Vec::from_iter(0..40));
     sender.fill(1, &all);
     let sent = tame(&sender);
@@ -38,8 +38,8 @@ fn each_codec_sends_fewer_bytes_and_lands_them_close() {
     ] {
         receiver.clear();
         let offer = sender.engine.offer(Ticket::random(), [Pages::new(all.clone())]).unwrap();
-        let coded = pull(&all).codec(codec.clone()).checksum(true);
-        let receipt = ended(&peer.pull(offer.ticket(), coded).unwrap()).unwrap();
+        let shrunk = pull(&all).codec(codec.clone()).checksum(true);
+        let receipt = ended(&peer.pull(offer.ticket(), shrunk).unwrap()).unwrap();
         assert_eq!(receipt.bytes, sent.len() as u64);
         assert!(receipt.bytes as f64 / receipt.wire_bytes as f64 >= ratio, "{codec}");
         let errors = Vec::from_iter(
@@ -54,8 +54,7 @@ fn each_codec_sends_fewer_bytes_and_lands_them_close() {
 fn a_codec_reshards_and_skips_a_prefix_like_any_pull() {
     let mut shard = cache(12);
     (shard.heads, shard.page_tokens, shard.order) = (1..3, 48, PageOrder::TokensFirst);
-    let (sender, receiver) =
-        (Rank::new(Transport::Tcp, cache(8)), Rank::new(Transport::Tcp, shard));
+    let (sender, receiver) = (Rank::new(coded(), cache(8)), Rank::new(coded(), shard));
     let offer = sender.offer(1, &[6, 5, 4, 3, 2, 7, 0]);
     let missing = Pull::new([Pages::new([9, 2, 4]).tokens(21..101)]).codec(Codec::Lossless);
     ended(&receiver.connect(&sender).pull(offer.ticket(), missing).unwrap()).unwrap();
@@ -66,12 +65,12 @@ fn a_codec_reshards_and_skips_a_prefix_like_any_pull() {
 fn an_fp8_cache_passes_through_a_lossy_codec_exactly() {
     let [sender, receiver] = [0; 2].map(|_| {
         let layout = cache(2).layout("model", "fp8_e4m3").unwrap();
-        let pool = pool(Transport::Tcp, layout.pool_bytes(0));
-        let engine = Engine::new(config(Transport::Tcp), layout, [pool.clone()]).unwrap();
+        let pool = pool(coded(), layout.pool_bytes(0));
+        let engine = Engine::new(config(coded()), layout, [pool.clone()]).unwrap();
         Rank { engine, pool, cache: cache(2) }
     });
-    let (offer, coded) = (sender.offer(1, &[1]), pull(&[0]).codec(Codec::Int4));
-    let receipt = ended(&receiver.connect(&sender).pull(offer.ticket(), coded).unwrap()).unwrap();
+    let (offer, shrunk) = (sender.offer(1, &[1]), pull(&[0]).codec(Codec::Int4));
+    let receipt = ended(&receiver.connect(&sender).pull(offer.ticket(), shrunk).unwrap()).unwrap();
     assert_eq!(receipt.wire_bytes, receipt.bytes);
     receiver.assert_holds(1, &[0]);
 }

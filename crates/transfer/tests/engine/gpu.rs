@@ -71,6 +71,31 @@ fn gpu_layers_leave_as_their_stream_writes_them() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn gpu_event_marks_only_the_pages_that_streams_had_at_the_call() {
+    let [model, sender, receiver] = [0; 3].map(|_| on_gpu(config(Transport::Tcp), cache(4)));
+    let (peer, mut gpu) = (receiver.connect(&sender), GatedStream::new());
+    let streams = [0; 2].map(|_| sender.engine.open_stream(Ticket::random()).unwrap());
+    let [kept, preempted] = &streams;
+    let transfers = [(kept, [0, 1]), (preempted, [2, 3])]
+        .map(|(stream, to)| peer.pull(stream.ticket(), pull(&to)).unwrap());
+    model.fill(5, &[3, 2]);
+    gpu.copy_behind_gate(&model.pool, &sender.pool, 0..sender.pool.size());
+    streams.iter().for_each(|stream| stream.add([Pages::new([3])]).unwrap());
+    sender.engine.mark_ready_after(&[kept, preempted], 3, gpu.handle()).unwrap();
+    preempted.finish_after(gpu.handle()).unwrap();
+    preempted.restart();
+    preempted.add([Pages::new([3, 2])]).unwrap();
+    kept.add([Pages::new([2]).tokens(16..32)]).unwrap();
+    gpu.open_gate();
+    eventually("one page lands", || receiver.holds_only(&[(5, &[0], 0..16)]));
+
+    streams.iter().for_each(|stream| stream.finish_after(gpu.handle()).unwrap());
+    transfers.iter().for_each(|transfer| _ = ended(transfer).unwrap());
+    receiver.assert_holds_only(&[(5, &[0, 1], 0..32), (5, &[2, 3], 0..32)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn gpu_stream_that_is_stuck_holds_up_neither_another_nor_the_engines_end() {
     let [sender, receiver] = [0; 2].map(|_| on_gpu(config(Transport::Tcp), cache(4)));
     let (peer, mut stuck, free) =

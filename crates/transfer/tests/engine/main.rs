@@ -17,6 +17,7 @@ mod processes;
 mod relay;
 mod requests;
 mod scale;
+mod streams;
 mod support;
 mod test_transport;
 mod trust;

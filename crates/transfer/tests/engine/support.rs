@@ -28,6 +28,11 @@ pub fn transports() -> Vec<Transport> {
     names.split(',').map(transport_named).collect()
 }
 
+/// The transport on which this run tests codecs.
+pub fn coded() -> Transport {
+    transports().into_iter().find(|&it| it == Transport::Ucx).unwrap_or(Transport::Tcp)
+}
+
 pub fn config(transport: Transport) -> Config {
     let mut config = Config::default();
     (config.same_host, config.threads, config.connections) = (transport != Transport::Tcp, 2, 2);
@@ -160,14 +165,18 @@ impl Rank {
     }
 
     /// The pool holds these requests' tokens, and zeros everywhere else.
-    pub fn assert_holds_only(&self, requests: &[(u64, &[u32], Range<u32>)]) {
+    pub fn holds_only(&self, requests: &[(u64, &[u32], Range<u32>)]) -> bool {
         let mut expected = vec![0; self.pool.size()];
         for (seed, ids, tokens) in requests {
             self.cells(*seed, ids, tokens.clone(), |at, cell| {
                 expected[at..][..cell.len()].copy_from_slice(cell)
             });
         }
-        assert!(self.snapshot() == expected, "the pool holds wrong or stray bytes");
+        self.snapshot() == expected
+    }
+
+    pub fn assert_holds_only(&self, requests: &[(u64, &[u32], Range<u32>)]) {
+        assert!(self.holds_only(requests), "the pool holds wrong or stray bytes");
     }
 
     pub fn assert_holds(&self, seed: u64, ids: &[u32]) {

@@ -16,6 +16,7 @@ use super::{
     ffi::{self, Handle, RequestParams, Status},
     gather,
     keys::PoolKey,
+    messages::Kind,
     worker::Worker,
 };
 use crate::{
@@ -145,6 +146,17 @@ impl Endpoint {
             to.advance(len);
         }
         reads
+    }
+
+    pub(super) fn message(&self, address: u64, body_bytes: usize) -> Vec<u8> {
+        self.worker.outbox.message(address.to_le_bytes(), body_bytes)
+    }
+
+    pub(super) fn send_slice(&self, message: Vec<u8>, tally: Arc<()>) -> io::Result<()> {
+        // SAFETY: the lock is held, and the endpoint is open.
+        self.worker.locked(|_, _| unsafe {
+            self.worker.outbox.send(self.open_handle()?, Kind::Slice, message, Some(tally))
+        })
     }
 
     /// The handle, which stays open while the worker's lock is held.

@@ -8,7 +8,9 @@ mod gather;
 #[cfg(test)]
 mod header_check;
 mod keys;
+mod messages;
 mod progress;
+mod slices;
 mod worker;
 
 use std::{io, sync::Arc};
@@ -19,7 +21,7 @@ pub(crate) use fabric::version;
 use keys::Keys;
 use progress::{Progress, UcxReader};
 
-use super::{OneSided, Reader, Unavailable};
+use super::{OneSided, Reader, Unavailable, same_host::OfferTableLocation};
 use crate::{
     Error, Ucx,
     link::{EngineContext, Path, RemoteEngine},
@@ -66,7 +68,8 @@ impl UcxTransport {
 
 impl OneSided for UcxTransport {
     fn advertise(&self, path: Path) -> Option<Vec<u8>> {
-        borsh::to_vec(&self.fabric_for(path).ok()?.keys).ok()
+        borsh::to_vec(&(&self.fabric_for(path).ok()?.keys, OfferTableLocation::of(&self.us, path)))
+            .ok()
     }
 
     fn attach(
@@ -80,10 +83,11 @@ impl OneSided for UcxTransport {
             (Err(why), Some(_)) => Err(io::Error::other(format!("only the peer has UCX: {why}")))?,
             (Err(why), None) => return Err(Unavailable::Unsuited(why)),
         };
-        let keys = Keys::deserialize(&mut advert)?;
+        let (keys, offers) = <(Keys, Option<OfferTableLocation>)>::deserialize(&mut advert)?;
+        let offers = offers.filter(|_| self.us.config.same_host).and_then(|it| it.open(peer));
         peer.layout.check_fits(&keys.pool_sizes()).map_err(io::Error::other)?;
         let endpoints = fabric.connect(&keys, self.us.config.connect_timeout / 2)?;
-        Ok(Reader::Queued(Arc::new(UcxReader::new(&self.threads, endpoints))))
+        Ok(Reader::Queued(Arc::new(UcxReader::new(&self.threads, endpoints, offers))))
     }
 
     fn is_required(&self) -> bool {

@@ -17,14 +17,18 @@ use super::{
     context::Context,
     ffi::{self, Handle, Ucp},
     gather::{self, Gatherer},
+    messages::{Kind, Outbox},
+    slices::{self, Inbox},
 };
 use crate::sync::Mutex;
 
 pub(crate) struct Worker {
     pub(super) context: Arc<Context>,
     handle: usize,
-    /// Boxed, since UCX keeps its address.
+    pub(super) outbox: Arc<Outbox>,
+    /// These are boxed, since UCX keeps their addresses.
     pub(super) gatherer: Box<Gatherer>,
+    pub(super) inbox: Box<Inbox>,
     /// Held for every call on the worker, its endpoints or their requests.
     turn: Mutex<()>,
     events: RawFd,
@@ -42,23 +46,38 @@ impl Worker {
         let status =
             unsafe { (ucp.ucp_worker_create)(context.handle as Handle, &params, &mut handle) };
         ucp.check("make a worker", status)?;
-        let (turn, called) = Default::default();
-        let gatherer = Box::new(Gatherer::new(context.clone()));
-        let mut worker =
-            Self { context, handle: handle as usize, gatherer, turn, events: -1, called };
+        let (inbox, turn, called) = Default::default();
+        let outbox = Arc::new(Outbox::new(context.clone()));
+        let gatherer = Box::new(Gatherer::new(outbox.clone()));
+        let mut worker = Self {
+            context,
+            handle: handle as usize,
+            outbox,
+            gatherer,
+            inbox,
+            turn,
+            events: -1,
+            called,
+        };
         // SAFETY: nothing else knows the worker yet.
         ucp.check("wait for events", unsafe {
             (ucp.ucp_worker_get_efd)(handle, &mut worker.events)
         })?;
-        for (kind, handler) in gather::HANDLERS {
+        let gatherer = (&raw const *worker.gatherer).cast();
+        let handlers: [(_, ffi::Handler, _); 3] = [
+            (Kind::ReadRequest, gather::on_read_request, gatherer),
+            (Kind::ReadResponse, gather::on_read_response, gatherer),
+            (Kind::Slice, slices::on_slice, (&raw const *worker.inbox).cast()),
+        ];
+        for (kind, handler, argument) in handlers {
             let params = ffi::HandlerParams {
                 mask: ffi::HANDLER_FIELDS,
-                kind,
+                kind: kind as u32,
                 flags: ffi::WHOLE_MESSAGES,
                 handler,
-                argument: (&raw const *worker.gatherer).cast(),
+                argument,
             };
-            // SAFETY: as above; the gatherer is dropped after the worker is destroyed.
+            // SAFETY: as above; the argument is dropped after the worker is destroyed.
             ucp.check("take messages", unsafe {
                 (ucp.ucp_worker_set_am_recv_handler)(handle, &params)
             })?;
@@ -88,13 +107,14 @@ impl Worker {
     /// True if anything moved.
     pub fn progress(&self) -> bool {
         self.locked(|ucp, worker| {
-            self.gatherer.free_finished_sends();
             // SAFETY: the lock is held.
-            unsafe { (ucp.ucp_worker_progress)(worker) > 0 }
+            let moved = unsafe { (ucp.ucp_worker_progress)(worker) > 0 };
+            self.outbox.free_finished_sends();
+            moved
         })
     }
 
-    /// Returns at the next event, [`Worker::call`] or timeout. Only after a `progress` of false.
+    /// Returns at the next event, [`Worker::wake`] or timeout. Only after a `progress` of false.
     pub fn sleep(&self, timeout: Option<Duration>) {
         // SAFETY: the lock is held.
         if self.locked(|ucp, worker| unsafe { (ucp.ucp_worker_arm)(worker) }) == ffi::BUSY
@@ -124,7 +144,7 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         let _entered = self.context.enter_device();
-        self.gatherer.abandon();
+        self.outbox.abandon();
         // SAFETY: each endpoint holds its worker, so none is left.
         unsafe { (self.context.ucp.ucp_worker_destroy)(self.handle as Handle) };
     }
