@@ -36,7 +36,7 @@ def timed(connector: Any, loads_in: Callable[[Any], Iterable[str]]) -> Any:
     return type(connector.__name__, (connector,), {name: wrap(name) for name in HOOKS})
 
 
-Kvferry = timed(KvferryConnector, lambda metadata: metadata.orders.loads)
+Kvferry = timed(KvferryConnector, lambda metadata: metadata.step.loads)
 Nixl = timed(
     KVConnectorFactory.get_connector_class_by_name("NixlConnector"),
     lambda metadata: metadata.reqs_to_recv,

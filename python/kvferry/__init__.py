@@ -32,6 +32,8 @@ from ._native import (
     Pool,
     Receipt,
     Region,
+    Stream,
+    StreamState,
     Transfer,
     gather,
 )
@@ -63,6 +65,8 @@ __all__ = [
     "Receipt",
     "Refused",
     "Region",
+    "Stream",
+    "StreamState",
     "TorchTransforms",
     "Transfer",
     "TransferError",

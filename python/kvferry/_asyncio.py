@@ -5,7 +5,7 @@ import contextlib
 import weakref
 
 from ._completions import Completion, CompletionQueue
-from ._native import Offer, Receipt, Transfer
+from ._native import Offer, Transfer
 
 _queues: "weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, CompletionQueue]" = (
     weakref.WeakKeyDictionary()
@@ -29,7 +29,7 @@ def _completion(request: Transfer | Offer, layer: int | None) -> "asyncio.Future
     return future
 
 
-async def result(request: Transfer | Offer, layer: int | None = None) -> Receipt | str | None:
+async def result(request: Transfer | Offer, layer: int | None = None) -> object:
     """If it is cancelled it ends the request, and raises only once the pages are free."""
     try:
         completion = await _completion(request, layer)

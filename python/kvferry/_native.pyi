@@ -2,6 +2,8 @@ from collections.abc import Coroutine, Generator, Sequence
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final, overload
 
+from typing_extensions import disjoint_base
+
 from ._transforms import TorchTransforms
 
 __all__ = [
@@ -21,6 +23,8 @@ __all__ = [
     "Receipt",
     "Recorder",
     "Region",
+    "Stream",
+    "StreamState",
     "Transfer",
     "calibrate",
     "calibration_text",
@@ -56,7 +60,7 @@ _Release: TypeAlias = Literal["delivered", "cancelled", "expired", "peer_lost", 
 class _Buffer(Protocol):
     def __dlpack__(self) -> Any: ...
 
-class _Stream(Protocol):
+class _CudaStream(Protocol):
     @property
     def cuda_stream(self) -> int: ...
 
@@ -200,9 +204,14 @@ class Engine:
         ticket: str | None = None,
         layer_by_layer: bool = False,
         push_to: Peer | None = None,
-        stream: _Stream | None = None,
+        stream: _CudaStream | None = None,
     ) -> Offer:
         """With `stream`, no page is read until the work queued on it so far has ended."""
+    def open_stream(self, *, ticket: str | None = None) -> Stream: ...
+    def mark_ready(
+        self, offers: Sequence[Offer], layer: int, *, stream: _CudaStream | None = None
+    ) -> None:
+        """`Offer.mark_ready` for all the offers and streams of a step, with one event on the GPU."""
     def next_notice(self, timeout: float | None = None) -> Notice | None: ...
     def metrics(self) -> str: ...
     def close(self) -> None: ...
@@ -244,22 +253,24 @@ class Peer:
         codec: Codec | str | None = None,
         checksum: bool = False,
         timeout: float | None = None,
+        stall_timeout: float | None = None,
         prompt_tokens: int | None = None,
     ) -> Transfer:
-        """Returns at once. Without a timeout, the pull has a minute.
+        """Returns at once. `timeout` limits its whole time, and `stall_timeout` any time without
+        progress. With neither, it fails after a minute without progress.
 
         `prompt_tokens` tells the calibrated codec where the prompt ends, if this pull ends sooner.
         """
     def claim(self, ticket: str, *, readers: int = 1, wait_for_offer: bool = False) -> Claim: ...
     def close(self) -> None: ...
 
-@final
+@disjoint_base
 class Offer:
     """Pages on lease. Keep it: dropping it withdraws the offer."""
 
     @property
     def ticket(self) -> str: ...
-    def mark_ready(self, layer: int, *, stream: _Stream | None = None) -> None: ...
+    def mark_ready(self, layer: int, *, stream: _CudaStream | None = None) -> None: ...
     def withdraw(self) -> None: ...
     def wait(self, timeout: float | None = None) -> _Release | None:
         """Why the pages are free again, or `None` if they are not yet."""
@@ -267,10 +278,39 @@ class Offer:
         """Like `wait`. If it is cancelled, it withdraws the offer and waits for the release."""
 
 @final
+class Stream(Offer):
+    """An offer that grows. Its lease starts when it is finished, and only then do pulls succeed."""
+
+    def add(self, pages: Pages | Sequence[Pages]) -> None:
+        """Adds pages for later tokens. None of their layers is ready until it is marked."""
+    def finish(self, *, stream: _CudaStream | None = None) -> None:
+        """There will be no more pages, and all are ready, or will be after the work on `stream`."""
+    def abort(self) -> None: ...
+    def restart(self) -> None:
+        """Takes all pages back, and returns once they may be reused. Its pulls begin again."""
+
+@final
+class StreamState:
+    @property
+    def tokens(self) -> int:
+        """Where the tokens end that have been added."""
+    @property
+    def ready_layers(self) -> int:
+        """The layers below this one are ready for all of those."""
+    @property
+    def ready_tokens(self) -> int:
+        """Where the tokens end that are ready in every layer."""
+    @property
+    def finished(self) -> bool: ...
+    def __eq__(self, other: object, /) -> bool: ...
+
+@final
 class Claim:
     """Keeps an offer alive until `gather` pulls it, or it is released or dropped."""
 
     def release(self) -> None: ...
+    def decline(self) -> None:
+        """Like `release`, but it counts as one of the offer's readers even if that comes later."""
 
 def gather(
     claims: Sequence[Claim],
@@ -279,6 +319,7 @@ def gather(
     codec: Codec | str | None = None,
     checksum: bool = False,
     timeout: float | None = None,
+    stall_timeout: float | None = None,
     prompt_tokens: int | None = None,
 ) -> Transfer:
     """Fills the pages from one or more senders, which may hold different heads or layers."""
@@ -313,6 +354,9 @@ class Receipt:
     @property
     def completion_s(self) -> float: ...
     @property
+    def streaming_s(self) -> float:
+        """From the call until the stream was finished. It overlaps the three phases."""
+    @property
     def send_started_unix(self) -> float: ...
 
 # What follows is internal.
@@ -321,8 +365,10 @@ class Receipt:
 class RawQueue:
     def __new__(cls) -> RawQueue: ...
     def fileno(self) -> int: ...
-    def watch(self, request: Transfer | Offer, id: int, layer: int | None) -> None: ...
-    def wait(self, timeout: float | None) -> list[int]: ...
+    def watch(self, request: Transfer | Offer | Claim, id: int, layer: int | None) -> None: ...
+    def wait(
+        self, timeout: float | None
+    ) -> list[tuple[int, StreamState | None, BaseException | None]]: ...
 
 @final
 class Recorder:

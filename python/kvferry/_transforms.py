@@ -56,22 +56,10 @@ class TorchTransforms:
         self._facts = json.loads(self._file.metadata()["facts"])
         self._layers: dict[int, _Layer] = {}
         self._stream = torch.cuda.Stream(self._device, priority=-1) if pools[0].is_cuda else None
-        self._check_precision()
-
-    def _check_precision(self) -> None:
-        """Both sides must predict alike, and a product in TF32 or bf16 would not."""
-        backends = self._torch.backends
-        backend: Any = backends.cuda if self._stream else backends.mkldnn
-        if (precision := backend.matmul.fp32_precision) not in ("none", "ieee"):
-            raise ValueError(
-                f"TorchTransforms needs float32 products, but torch makes them in {precision}; "
-                'call torch.set_float32_matmul_precision("highest")'
-            )
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """Nothing is under way afterwards, even after an error, so the pages may be released."""
-        self._check_precision()
         on_stream = self._torch.cuda.stream(self._stream) if self._stream else None
         try:
             with self._torch.inference_mode(), on_stream or contextlib.nullcontext():
@@ -94,9 +82,7 @@ class TorchTransforms:
                 groups.start,
                 facts["after"],
                 any(layer["after"] == index for layer in layers),
-                self._torch.tensor(facts["frequencies"], dtype=self._torch.float32).to(
-                    self._device
-                ),
+                self._tensor(facts["frequencies"], self._torch.float32),
                 {name: (load(f"{name}.weight"), load(f"{name}.bias")[:, None]) for name in MAPS},
             )
 
@@ -135,14 +121,16 @@ class TorchTransforms:
             keys, values = joined.permute(2, 1, 0, 3, 4)
             keys = self._turn(block, keys, 1)
             if exact:
-                places, rows = (
-                    torch.tensor(it).to(self._device) for it in zip(*exact, strict=True)
-                )
+                places = self._tensor([place for place, _ in exact], torch.int64)
+                rows = self._tensor([row for _, row in exact], torch.float32)
                 at = places % len(steps), places // len(steps)
-                keys[at], values[at] = rows.float().view(len(exact), 2, -1, dim).unbind(1)
+                keys[at], values[at] = rows.view(len(exact), 2, -1, dim).unbind(1)
             for (cells, at), half in zip(self._views(block), (keys, values), strict=True):
                 cells[at] = half.flatten(1, 2).to(cells.dtype)
             return self._after(state, block, known), None
+
+    def _tensor(self, numbers: Any, dtype: Any) -> Any:
+        return self._torch.tensor(numbers, dtype=dtype, device=self._device)
 
     def _upload(self, data: bytearray, dtype: Any) -> Any:
         return self._torch.frombuffer(data, dtype=dtype).to(self._device)
@@ -179,7 +167,12 @@ class TorchTransforms:
         layer = self._layers[block[0]]
         first = block[1][0] // self._facts["group_heads"] - layer.first_group
         weight, bias = (it[first : first + len(rows)] for it in layer.maps[name])
-        return self._torch.baddbmm(bias, rows, weight.float().transpose(1, 2))
+        # Both sides must predict alike. If the program lets torch make float32 products in TF32 or
+        # bf16, only those in float64 still do.
+        backend: Any = self._torch.backends.cuda if self._stream else self._torch.backends.mkldnn
+        is_exact = backend.matmul.fp32_precision in ("none", "ieee")
+        dtype = self._torch.float32 if is_exact else self._torch.float64
+        return self._torch.baddbmm(bias.to(dtype), rows.to(dtype), weight.to(dtype).mT).float()
 
     def _guess(self, state: State | None, block: Block, like: Any) -> Any:
         after = self._layers[block[0]].after

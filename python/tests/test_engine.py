@@ -159,7 +159,28 @@ def test_an_argument_of_the_wrong_type_says_what_is_wanted():
             (lambda: engine.offer([0, 1]), "pages must be a Pages, or a list of them; got list"),
             (lambda: peer.pull("0" * 32, pages, codec=8), "codec must be a Codec"),
             (lambda: kvferry.Engine(layout, pools, secret=1), "secret must be a str or bytes"),
-            (lambda: kvferry.CompletionQueue().watch(pages, key=1), "a Transfer or an Offer"),
+            (lambda: kvferry.CompletionQueue().watch(pages, key=1), "an Offer or a Claim"),
         ]:
             with pytest.raises(TypeError, match=wanted):
                 call()
+
+
+@pytest.mark.parametrize("length", [10**12, 10**30])
+def test_an_oversized_list_is_refused_before_it_is_copied(length):
+    endless, longest = range(length), Pages(range(1 << 19))
+    with Engine(layout(), [cache()]) as engine:
+        for call in [
+            lambda: Pages(endless),
+            lambda: Layout("m", "t", endless),
+            lambda: Engine(layout(), endless),
+            lambda: engine.offer(endless),
+            lambda: engine.offer([longest] * 60_000),
+            lambda: engine.open_stream().add([longest] * 60_000),
+            lambda: engine.mark_ready(endless, 0),
+            lambda: kvferry.gather(endless, longest),
+        ]:
+            with pytest.raises(ValueError, match="at most"):
+                call()
+    for secrets in {"secret": endless}, {"tls": [endless] * 3}:
+        with pytest.raises(TypeError):
+            Engine(layout(), [cache()], **secrets)

@@ -4,6 +4,10 @@ import contextlib
 import hashlib
 import itertools
 import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import kvferry
 import pytest
@@ -183,7 +187,7 @@ def test_an_error_in_torch_fails_the_pull_or_changes_nothing(side, codebook):
     assert next(calls) > 7
 
 
-def test_what_torch_cannot_code_alike_is_refused(codebook):
+def test_what_torch_cannot_code_is_refused(codebook):
     layout, pool, _ = apart(seeded_cache())
     with pytest.raises(ValueError, match="contiguous torch tensors"):
         Engine(
@@ -194,9 +198,72 @@ def test_what_torch_cannot_code_alike_is_refused(codebook):
         )
     with pytest.raises(ValueError, match="need a codebook"):
         Engine(layout, [pool], transforms=TorchTransforms)
-    torch.set_float32_matmul_precision("medium")
+
+
+@pytest.mark.parametrize(
+    ("change", "changed", "usual"),
+    [
+        (torch.set_default_dtype, torch.float16, torch.float32),
+        (torch.set_default_dtype, torch.float64, torch.float32),
+        (torch.set_default_device, "meta", None),
+        (torch.set_float32_matmul_precision, "medium", "highest"),
+    ],
+)
+def test_torchs_global_settings_change_nothing(codebook, change, changed, usual):
+    layout, source, _ = joined(seeded_cache().nan_to_num(0, 0, 0))
+    targets, pages = [torch.zeros_like(source) for _ in range(2)], Pages(range(PAGES))
     try:
-        with pytest.raises(ValueError, match="needs float32 products"):
-            Engine(layout, [pool], codebook=codebook, transforms=TorchTransforms)
+        for target, setting in zip(targets, (usual, changed), strict=True):
+            change(setting)
+            with pair(layout, codebook, (source, target), [None, TorchTransforms]) as move:
+                move(pages, pages)
     finally:
-        torch.set_float32_matmul_precision("highest")
+        change(usual)
+    torch.testing.assert_close(*targets, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("finaliser", ["drops", "closes", "waits"])
+def test_a_finaliser_on_an_engines_thread_does_not_wait_for_it(codebook, finaliser, side):
+    held, ready, ran = [], threading.Event(), threading.Event()
+
+    class Collects(TorchTransforms):
+        def _after(self, *arguments):
+            ready.wait()
+            if held and not ran.is_set():
+                if finaliser == "closes":
+                    engines[side].close()
+                with pytest.raises(RuntimeError, match="outside finalisers"):
+                    held[side].wait()
+                held.clear() if finaliser == "drops" else None
+                ran.set()
+            return super()._after(*arguments)
+
+    layout, source, _ = apart(seeded_cache())
+    settings, pages = {"same_host": False, "codebook": codebook}, Pages(range(PAGES))
+    engines = [
+        Engine(layout, [source.clone()], transforms=Collects if at == side else None, **settings)
+        for at in (0, 1)
+    ]
+    held.append(engines[0].offer(pages))
+    peer = engines[1].connect(engines[0].address)
+    held.append(peer.pull(held[0].ticket, pages, codec="calibrated"))
+    ready.set()
+    assert ran.wait(30)
+    for engine in engines:
+        engine.close()
+
+
+def test_python_exits_in_the_middle_of_a_pull(tmp_path):
+    script = """
+import sys, time
+from test_transforms import *
+layout, source, _ = apart(seeded_cache())
+how = {"same_host": False, "codebook": write_codebook(sys.argv[1]), "transforms": TorchTransforms}
+sender, receiver = (Engine(layout, [source.clone()], **how) for _ in range(2))
+peer, pages = receiver.connect(sender.address), Pages(range(PAGES))
+offers = [sender.offer(pages) for _ in range(200)]
+transfers = [peer.pull(it.ticket, pages, codec="calibrated") for it in offers]
+time.sleep(0.3)"""
+    command = [sys.executable, "-c", script, tmp_path / "codebook"]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True, timeout=120)

@@ -57,6 +57,40 @@ def test_one_call_reports_everything_that_has_ended(link):
     assert [(it.key, it.result()) for it in queue.wait()] == [("late", "delivered")]
 
 
+def test_a_reader_follows_a_stream_through_the_queue(link):
+    queue, stream = CompletionQueue(), link.sender.open_stream()
+    claim = link.peer.claim(stream.ticket)
+    queue.watch(claim, "key")
+    transfer = kvferry.gather([claim], Pages([9], tokens=range(16, 32)), stall_timeout=30)
+
+    def hear(*wanted):
+        while True:
+            (news,) = queue.wait(30)
+            state = news.result()
+            if (state.tokens, state.ready_layers, state.ready_tokens, state.finished) == wanted:
+                return news
+
+    stream.add(Pages([0, 1]))
+    link.sender.mark_ready([stream], 0)
+    assert hear(32, 1, 0, False).key == "key"
+    stream.restart()
+    hear(0, 0, 0, False)
+    link.source[:] = 8
+    stream.add(Pages([3, 2]))
+    stream.finish()
+    assert transfer.wait().streaming_s > 0 and (link.target[:, :, 9] == 8).all()
+    assert stream.wait() == "delivered"
+    while (last := queue.wait(30)[-1]).state:
+        assert last.state.finished or last.state.tokens == 32
+    assert last.result() is None
+
+    aborted = link.sender.open_stream()
+    aborted.abort()
+    queue.watch(link.peer.claim(aborted.ticket))
+    with pytest.raises(kvferry.Refused, match="withdrew"):
+        queue.wait(30)[0].result()
+
+
 def test_layers_pulls_and_offers_are_awaited_without_threads(link):
     async def serve(page):
         offer, transfer = link.begin(page)

@@ -6,16 +6,18 @@ use kvferry_transfer::{
     self as engine, ClaimOptions, Config, Error, OfferOptions, Ticket, Tls, Ucx,
 };
 use parking_lot::Mutex;
-use pyo3::{prelude::*, types::PyTuple};
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyTuple};
 
 use crate::{
     blocking::{self, Handle, duration, interruptible_if_large},
     codebook::Codebook,
     errors::{invalid, raise, wrong_type},
     layout::{CodecChoice, Layout, PageLists},
+    lists::List,
     memory::{Pool, cuda_stream},
     pins::{Pin, PinCheck},
-    requests::{Claim, Offer, Transfer, order},
+    requests::{AnyOffer, Claim, Offer, Transfer, order},
+    streams::Stream,
     transforms::{PythonTransforms, Shared},
 };
 
@@ -25,28 +27,35 @@ impl FromPyObject<'_, '_> for Secret {
     type Error = PyErr;
 
     fn extract(given: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let bytes = given.extract().map(String::into_bytes).or_else(|_| given.extract());
+        let bytes = given
+            .extract()
+            .map(String::into_bytes)
+            .or_else(|_| given.extract().map(|it: PyBackedBytes| it.to_vec()));
         bytes.map(Self).map_err(|_| wrong_type("secret must be a str or bytes", &given))
     }
+}
+
+fn ticket_or_random(given: Option<&str>) -> PyResult<Ticket> {
+    given.map_or_else(|| Ok(Ticket::random()), str::parse).map_err(raise)
 }
 
 #[pyclass(frozen, module = "kvferry")]
 pub(crate) struct Engine {
     /// `None` once it is closed.
-    open: Mutex<Option<Arc<Open>>>,
+    open: Mutex<Option<Arc<Handle<Open>>>>,
     pins: PinCheck,
 }
 
 struct Open {
     /// Dropped first, so the tensors stay in place for as long as it may touch them.
-    engine: Handle<engine::Engine>,
+    engine: engine::Engine,
     _pins: Arc<Vec<Pin>>,
 }
 
 impl Engine {
     fn with<T>(&self, call: impl FnOnce(&engine::Engine) -> T) -> PyResult<T> {
         let open = self.open.lock().clone();
-        open.ok_or_else(|| raise(Error::ShutDown))?.engine.get().map(call)
+        open.ok_or_else(|| raise(Error::ShutDown))?.get().map(|open| call(&open.engine))
     }
 
     fn peer(&self, inner: engine::Peer) -> Peer {
@@ -67,11 +76,11 @@ impl Engine {
     fn new(
         py: Python<'_>,
         layout: &Layout,
-        pools: Vec<Bound<'_, PyAny>>,
+        pools: List<Bound<'_, PyAny>>,
         listen: Option<String>,
         secret: Option<Secret>,
         allow_unauthenticated: bool,
-        tls: Option<[Vec<u8>; 3]>,
+        tls: Option<[PyBackedBytes; 3]>,
         same_host: bool,
         ucx: &str,
         threads: Option<usize>,
@@ -84,7 +93,7 @@ impl Engine {
         codebook: Option<&Codebook>,
         transforms: Option<Bound<'_, PyAny>>,
     ) -> PyResult<Self> {
-        let mut config = Config::default();
+        let (List(pools), mut config) = (pools, Config::default());
         config.listen = listen.unwrap_or(config.listen);
         config.secret = secret.map(|secret| secret.0);
         config.allow_unauthenticated = allow_unauthenticated;
@@ -108,8 +117,7 @@ impl Engine {
         if let Some(transforms) = transforms {
             let codebook = codebook.ok_or_else(|| invalid("transforms need a codebook"))?;
             let running = transforms.call1((codebook.1.clone(), codebook.0.id(), &pools))?;
-            config.transforms =
-                Some(Arc::new(Shared(PythonTransforms::new(running.unbind()).into())));
+            config.transforms = Some(Arc::new(Shared(PythonTransforms::new(running)?.into())));
         }
 
         let pools = pools.iter().map(Pool::of).collect::<PyResult<Vec<_>>>()?;
@@ -128,8 +136,8 @@ impl Engine {
         let bytes = pools.iter().map(engine::Pool::size).sum();
         let engine =
             interruptible_if_large(py, bytes, || engine::Engine::new(config, layout, pools))?;
-        let open = Open { engine: engine.map_err(raise)?.into(), _pins: pins };
-        Ok(Self { open: Mutex::new(Some(Arc::new(open))), pins: check })
+        let open = Open { engine: engine.map_err(raise)?, _pins: pins };
+        Ok(Self { open: Mutex::new(Some(Arc::new(open.into()))), pins: check })
     }
 
     #[getter]
@@ -163,7 +171,7 @@ impl Engine {
         stream: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Offer> {
         let pages = pages.to_vec();
-        let ticket = ticket.map_or_else(|| Ok(Ticket::random()), str::parse).map_err(raise)?;
+        let ticket = ticket_or_random(ticket)?;
         let stream = stream.map(cuda_stream).transpose()?;
         if layer_by_layer && stream.is_some() {
             return Err(invalid(
@@ -182,7 +190,34 @@ impl Engine {
                     .map(|()| offer)
             })
         })?;
-        Ok(Offer(offer.map_err(raise)?.into()))
+        Ok(Offer(AnyOffer::Fixed(offer.map_err(raise)?).into()))
+    }
+
+    #[pyo3(signature = (*, ticket = None))]
+    fn open_stream(&self, py: Python<'_>, ticket: Option<&str>) -> PyResult<Py<Stream>> {
+        let ticket = ticket_or_random(ticket)?;
+        let stream =
+            self.with(|engine| py.detach(|| engine.open_stream(ticket)))?.map_err(raise)?;
+        let offer = PyClassInitializer::from(Offer(AnyOffer::Growing(stream).into()));
+        Py::new(py, offer.add_subclass(Stream { pins: self.pins.clone() }))
+    }
+
+    #[pyo3(signature = (offers, layer, *, stream = None))]
+    fn mark_ready(
+        &self,
+        py: Python<'_>,
+        offers: List<Bound<'_, Offer>>,
+        layer: u32,
+        stream: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let held = offers.0.iter().map(|offer| offer.get().0.get().map(|it| &**it));
+        let (offers, stream) =
+            (held.collect::<PyResult<Vec<_>>>()?, stream.map(cuda_stream).transpose()?);
+        let mark = |engine: &engine::Engine| match stream {
+            Some(stream) => engine.mark_ready_after(&offers, layer, stream),
+            None => engine.mark_ready(&offers, layer),
+        };
+        self.with(|engine| py.detach(|| mark(engine)))?.map_err(raise)
     }
 
     #[pyo3(signature = (timeout = None))]
@@ -273,7 +308,7 @@ impl Peer {
         self.inner.is_connected()
     }
 
-    #[pyo3(signature = (ticket, pages, *, codec = None, checksum = false, timeout = None, prompt_tokens = None))]
+    #[pyo3(signature = (ticket, pages, *, codec = None, checksum = false, timeout = None, stall_timeout = None, prompt_tokens = None))]
     #[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
     fn pull(
         &self,
@@ -283,9 +318,10 @@ impl Peer {
         codec: Option<CodecChoice<'_>>,
         checksum: bool,
         timeout: Option<f64>,
+        stall_timeout: Option<f64>,
         prompt_tokens: Option<u32>,
     ) -> PyResult<Transfer> {
-        let pull = order(&pages, codec, checksum, timeout, prompt_tokens)?;
+        let pull = order(&pages, codec, checksum, [timeout, stall_timeout], prompt_tokens)?;
         self.pins.run(py)?;
         let transfer = py.detach(|| self.inner.pull(ticket.parse()?, pull)).map_err(raise)?;
         Ok(Transfer { inner: transfer.into(), pins: self.pins.clone() })

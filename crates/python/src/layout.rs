@@ -5,12 +5,14 @@ use std::{ops::Range, path::PathBuf};
 use kvferry_jobs::codec::NamedCodec;
 use kvferry_transfer::{self as engine, Content, PageOrder, PagedCache};
 use pyo3::{
+    exceptions::PyValueError,
     prelude::*,
     types::{PyRange, PyRangeMethods},
 };
 
 use crate::{
     errors::{invalid, raise, wrong_type},
+    lists::List,
     shape::PagedShape,
 };
 
@@ -92,8 +94,8 @@ pub(crate) struct Layout {
 #[pymethods]
 impl Layout {
     #[new]
-    fn new(model: &str, dtype: &str, regions: Vec<Bound<'_, Region>>) -> PyResult<Self> {
-        let regions = regions.iter().map(|region| region.get().0.clone());
+    fn new(model: &str, dtype: &str, regions: List<Bound<'_, Region>>) -> PyResult<Self> {
+        let regions = regions.0.iter().map(|region| region.get().0.clone());
         let inner = engine::Layout::new(model, dtype, regions).map_err(raise)?;
         Ok(Self { inner, shape: None })
     }
@@ -141,12 +143,12 @@ impl Pages {
     #[new]
     #[pyo3(signature = (ids, *, group = 0, tokens = None, written = None))]
     fn new(
-        ids: Vec<u32>,
+        ids: List<u32, { engine::Pages::MAX }>,
         group: u32,
         tokens: Option<&Bound<'_, PyRange>>,
         written: Option<u32>,
     ) -> PyResult<Self> {
-        let pages = engine::Pages::new(ids).group(group).written(written.unwrap_or(u32::MAX));
+        let pages = engine::Pages::new(ids.0).group(group).written(written.unwrap_or(u32::MAX));
         Ok(Self(match tokens {
             Some(tokens) => pages.tokens(range(tokens)?),
             None => pages,
@@ -161,8 +163,12 @@ impl<'py> FromPyObject<'_, 'py> for PageLists<'py> {
 
     fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
         let one = given.cast::<Pages>().map(|pages| vec![pages.to_owned()]);
-        let lists = one.or_else(|_| given.extract());
-        lists.map(Self).map_err(|_| wrong_type("pages must be a Pages, or a list of them", &given))
+        match one.or_else(|_| given.extract().map(|lists: List<_>| lists.0)) {
+            Err(error) if !error.is_instance_of::<PyValueError>(given.py()) => {
+                Err(wrong_type("pages must be a Pages, or a list of them", &given))
+            }
+            lists => lists.map(Self),
+        }
     }
 }
 

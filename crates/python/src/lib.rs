@@ -8,12 +8,14 @@ mod completions;
 mod engine;
 mod errors;
 mod layout;
+mod lists;
 #[allow(unsafe_code)]
 mod memory;
 mod pins;
 mod profile;
 mod requests;
 mod shape;
+mod streams;
 mod transforms;
 
 #[pyo3::pymodule]
@@ -32,6 +34,7 @@ mod _native {
         memory::Pool,
         profile::{Recorder, check_writable},
         requests::{Claim, Offer, Receipt, Transfer, gather},
+        streams::{Stream, StreamState},
     };
 
     #[pymodule_export]

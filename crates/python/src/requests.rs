@@ -1,6 +1,9 @@
 //! Offers, claims and transfers.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    ops::Deref,
+    time::{Duration, SystemTime},
+};
 
 use kvferry_transfer::{self as engine, Pull, Release};
 use parking_lot::Mutex;
@@ -11,6 +14,7 @@ use crate::{
     blocking::{self, Handle, duration},
     errors::{invalid, raise},
     layout::{CodecChoice, PageLists},
+    lists::List,
     memory::cuda_stream,
     pins::PinCheck,
 };
@@ -19,20 +23,34 @@ pub(crate) fn order(
     pages: &PageLists<'_>,
     codec: Option<CodecChoice<'_>>,
     checksum: bool,
-    timeout: Option<f64>,
+    [timeout, stall_timeout]: [Option<f64>; 2],
     prompt_tokens: Option<u32>,
 ) -> PyResult<Pull> {
     let codec = codec.map(|codec| codec.resolve()).transpose()?.unwrap_or_default();
     let pull = Pull::new(pages.to_vec()).codec(codec).checksum(checksum);
     let pull = prompt_tokens.into_iter().fold(pull, Pull::prompt_tokens);
-    Ok(match timeout {
-        Some(seconds) => pull.timeout(duration(seconds)?),
-        None => pull,
-    })
+    let pull = timeout.map(duration).transpose()?.into_iter().fold(pull, Pull::timeout);
+    Ok(stall_timeout.map(duration).transpose()?.into_iter().fold(pull, Pull::stall_timeout))
 }
 
-#[pyclass(frozen, module = "kvferry")]
-pub(crate) struct Offer(pub Handle<engine::Offer>);
+pub(crate) enum AnyOffer {
+    Fixed(engine::Offer),
+    Growing(engine::Stream),
+}
+
+impl Deref for AnyOffer {
+    type Target = engine::Offer;
+
+    fn deref(&self) -> &engine::Offer {
+        match self {
+            Self::Fixed(offer) => offer,
+            Self::Growing(stream) => stream,
+        }
+    }
+}
+
+#[pyclass(frozen, subclass, module = "kvferry")]
+pub(crate) struct Offer(pub Handle<AnyOffer>);
 
 #[pymethods]
 impl Offer {
@@ -89,20 +107,28 @@ impl Claim {
         let claim = self.inner.lock().take();
         py.detach(|| drop(claim));
     }
+
+    fn decline(&self, py: Python<'_>) {
+        let claim = self.inner.lock().take();
+        py.detach(|| claim.map(engine::Claim::decline));
+    }
 }
 
 #[pyfunction]
-#[pyo3(signature = (claims, pages, *, codec = None, checksum = false, timeout = None, prompt_tokens = None))]
+#[pyo3(signature = (claims, pages, *, codec = None, checksum = false, timeout = None, stall_timeout = None, prompt_tokens = None))]
+#[expect(clippy::too_many_arguments, reason = "they are keywords in Python")]
 pub(crate) fn gather(
     py: Python<'_>,
-    claims: Vec<Bound<'_, Claim>>,
+    claims: List<Bound<'_, Claim>>,
     pages: PageLists<'_>,
     codec: Option<CodecChoice<'_>>,
     checksum: bool,
     timeout: Option<f64>,
+    stall_timeout: Option<f64>,
     prompt_tokens: Option<u32>,
 ) -> PyResult<Transfer> {
-    let pull = order(&pages, codec, checksum, timeout, prompt_tokens)?;
+    let pull = order(&pages, codec, checksum, [timeout, stall_timeout], prompt_tokens)?;
+    let List(claims) = claims;
     let pins = claims.first().map(|claim| claim.get().pins.clone()).unwrap_or_default();
     pins.run(py)?;
     let claims =
@@ -146,6 +172,7 @@ impl Transfer {
             queue_s: receipt.queue.as_secs_f64(),
             wire_s: receipt.wire.as_secs_f64(),
             completion_s: receipt.completion.as_secs_f64(),
+            streaming_s: receipt.streaming.as_secs_f64(),
             send_started_unix: (receipt.send_started.duration_since(SystemTime::UNIX_EPOCH))
                 .map_or(0.0, |since| since.as_secs_f64()),
         }))
@@ -177,6 +204,7 @@ pub(crate) struct Receipt {
     queue_s: f64,
     wire_s: f64,
     completion_s: f64,
+    streaming_s: f64,
     send_started_unix: f64,
 }
 

@@ -3,12 +3,19 @@
 use std::{io, ops::Range, panic::RefUnwindSafe, sync::Arc};
 
 use kvferry_transfer::transforms::{Block, Cells, ExternalChain, Quantised, Transforms};
-use parking_lot::Mutex;
-use pyo3::{prelude::*, types::PyByteArray};
+use parking_lot::{Mutex, RwLock};
+use pyo3::{
+    prelude::*,
+    types::{PyByteArray, PyCFunction},
+};
+
+use crate::blocking::while_engine_waits;
 
 pub(crate) struct PythonTransforms {
     object: Py<PyAny>,
     retired: Retired,
+    /// Each call holds it for reading. True once Python has begun to exit.
+    exiting: Arc<RwLock<bool>>,
 }
 
 /// The states of ended chains, which the next call frees. A chain may end under the engine's lock,
@@ -18,8 +25,26 @@ type Retired = Arc<Mutex<Vec<Py<PyAny>>>>;
 impl RefUnwindSafe for PythonTransforms {}
 
 impl PythonTransforms {
-    pub fn new(object: Py<PyAny>) -> Self {
-        Self { object, retired: Retired::default() }
+    /// A thread that wants the GIL during finalisation never returns, and the engine would wait for
+    /// it. So the calls end before that, at exit.
+    pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, exiting, process) =
+            (object.py(), Arc::<RwLock<bool>>::default(), std::process::id());
+        let flag = exiting.clone();
+        let at_exit = PyCFunction::new_closure(py, None, None, move |arguments, _| {
+            if process == std::process::id() {
+                arguments.py().detach(|| *flag.write() = true);
+            }
+        })?;
+        py.import("atexit")?.call_method1("register", (at_exit,))?;
+        Ok(Self { object: object.unbind(), retired: Retired::default(), exiting })
+    }
+
+    fn attach<T>(&self, call: impl FnOnce(Python<'_>) -> PyResult<T>) -> io::Result<T> {
+        let exiting = self.exiting.read();
+        let run = || Python::try_attach(|py| call(py).map_err(|error| error.to_string()));
+        let answer = (!*exiting).then(|| while_engine_waits(run)).flatten();
+        answer.unwrap_or_else(|| Err("Python is shutting down".into())).map_err(io::Error::other)
     }
 }
 
@@ -35,7 +60,7 @@ pub(crate) struct Shared(pub Arc<PythonTransforms>);
 impl Transforms for Shared {
     fn prepare(&self, layer: u32, heads: Range<u32>) -> io::Result<()> {
         let arguments = (layer, (heads.start, heads.end));
-        attach(|py| self.0.object.call_method1(py, "_prepare", arguments).map(drop))
+        self.0.attach(|py| self.0.object.call_method1(py, "_prepare", arguments).map(drop))
     }
 
     fn start_chain(&self) -> Box<dyn ExternalChain> {
@@ -70,7 +95,7 @@ impl PythonChain {
 
 impl ExternalChain for PythonChain {
     fn quantise(&mut self, layer: u32, block: &Block, cells: [Cells; 2]) -> io::Result<Quantised> {
-        attach(|py| {
+        self.transforms.clone().attach(|py| {
             let symbols = PyByteArray::new(py, &[]);
             let exact =
                 self.call(py, "_quantise", (layer, block, cells), &symbols, &[])?.extract()?;
@@ -85,7 +110,7 @@ impl ExternalChain for PythonChain {
         cells: [Cells; 2],
         Quantised { symbols, exact }: &Quantised,
     ) -> io::Result<()> {
-        attach(|py| {
+        self.transforms.clone().attach(|py| {
             let symbols = PyByteArray::new(py, bytemuck::cast_slice(symbols));
             self.call(py, "_reconstruct", (layer, block, cells), &symbols, exact).map(drop)
         })
@@ -96,9 +121,4 @@ impl Drop for PythonChain {
     fn drop(&mut self) {
         self.transforms.retired.lock().extend(self.state.take());
     }
-}
-
-fn attach<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> io::Result<T> {
-    let answer = Python::try_attach(|py| call(py).map_err(|error| error.to_string()));
-    answer.unwrap_or_else(|| Err("Python is shutting down".into())).map_err(io::Error::other)
 }

@@ -4,10 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .streams import Paging, Part
-
-# It stands for a block that has left a sliding window.
-PLACEHOLDER_BLOCK = 0
 # A request's block ids, by cache group.
 BlockTable = Sequence[Sequence[int]]
 
@@ -25,6 +21,8 @@ class Group:
     scratch_blocks: int | None = None
     # The tokens in each chunk of attention that stays within chunks.
     chunk: int | None = None
+    # The id that stands in a block table for a block that has been freed.
+    null_block: int | None = None
 
     def forgets_what_last_token_read(self, tokens: int) -> bool:
         """Whether a block may be freed at this length that computing the last token again needs.
@@ -50,22 +48,26 @@ class Blocks:
 
 
 def blocks_of(
-    part: Part, table: BlockTable, groups: Mapping[int, Group], sender: Paging | None = None
+    starts: Mapping[int, int],
+    end: int,
+    table: BlockTable,
+    groups: Mapping[int, Group],
+    senders_block_tokens: Sequence[int] = (),
 ) -> Blocks:
-    """The blocks that hold a part's tokens, and the state after them."""
-    blocks = Blocks(part.end, {})
-    for index in part.groups:
-        group, ids, start = groups[index], table[index], part.start
+    """For each group in `starts`: the blocks from that token to `end`, or the state after it."""
+    blocks = Blocks(end, {})
+    for index, start in starts.items():
+        group, ids = groups[index], table[index]
         if group.scratch_blocks is not None:
             blocks.groups[index] = 0, [ids[max(0, len(ids) - 1 - group.scratch_blocks)]]
             continue
-        if group.window and sender:
+        if group.window and senders_block_tokens:
             # The sender frees whole blocks of its own size, which may be smaller than ours.
-            size = sender.block_tokens[index]
-            start = max(start, (part.end - group.window + 1) // size * size)
-        first, last = start // group.block_tokens, -(-part.end // group.block_tokens)
-        while first < last and ids[first] == PLACEHOLDER_BLOCK:
+            size = senders_block_tokens[index]
+            start = max(start, (end - group.window + 1) // size * size)
+        first, last = start // group.block_tokens, -(-end // group.block_tokens)
+        while first < last and ids[first] == group.null_block:
             first += 1
-        if first < last:
+        if start < end and first < last:
             blocks.groups[index], blocks.starts[index] = (first, list(ids[first:last])), start
     return blocks

@@ -20,12 +20,23 @@ class Sources:
     def are_settled(self) -> bool:
         return all(link.done() for link, _ in self._links)
 
-    def claim(self, ticket: str) -> list[Claim]:
-        """Waits for the links. The offer may be yet to come."""
-        return [
-            link.result().claim(ticket, readers=readers, wait_for_offer=True)
-            for link, readers in self._links
-        ]
+    def claim(self, ticket: str, early: bool) -> list[Claim]:
+        """Waits for the links. If one fails, the other peers are told not to wait for this reader."""
+        claims, failure = [], None
+        for link, readers in self._links:
+            try:
+                claims.append(link.result().claim(ticket, readers=readers, wait_for_offer=early))
+            except TransferError as error:
+                failure = error
+        if failure:
+            for claim in claims:
+                claim.decline()
+            raise failure
+        return claims
+
+    def share_memory(self) -> bool:
+        """Whether a peer's pages are copied straight from its memory, on this host."""
+        return any(link.result().transport in ("shm", "cma", "cuda-ipc") for link, _ in self._links)
 
     def need_checksum(self) -> bool:
         return any(link.result().needs_checksum for link, _ in self._links)

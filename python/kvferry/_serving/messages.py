@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .blocks import Blocks
-from .streams import Stream
 from .workers import Workers
 
 
@@ -16,41 +15,48 @@ class Event(Protocol):
 
 
 @dataclass(frozen=True)
-class OfferOrder:
-    request: str
-    # A part's number in the request's stream, or else the ticket of its single offer.
-    name: int | str
+class NewStream:
+    ticket: str
+    # See `tickets.refusal_ticket`.
+    refusal: str
+
+
+@dataclass(frozen=True)
+class NewBlocks:
     blocks: Blocks
-    # The step that writes the last of the pages. If that is this one, they leave layer by layer.
+    # The step that writes the last of them. If that is this one, they leave layer by layer.
     step: int
+    # Whether they finish their stream.
+    last: bool
+
+
+@dataclass(frozen=True)
+class NewClaim:
+    workers: Workers
+    ticket: str
+    # Whether prefill may be yet to start. The worker then reports when it has, or never will.
+    early: bool
 
 
 @dataclass
-class Orders:
-    """One step's work for every worker. Each side's is done in this order."""
+class StepMetadata:
+    """One step's work for every worker, by request. Each side's is done in this order."""
 
     step: int = 0
     # Whether the step computes nothing.
     idle: bool = True
 
-    streams: dict[str, Stream] = field(default_factory=dict)
+    streams: dict[str, NewStream] = field(default_factory=dict)
     # These requests' pages are about to be reused.
     preempted: list[str] = field(default_factory=list)
-    started: list[str] = field(default_factory=list)
-    offers: list[OfferOrder] = field(default_factory=list)
-    # This step computes the last of these streams' tokens.
-    computed: list[str] = field(default_factory=list)
-    # Requests that have ended, each with whether it ended well. Report when their pages are free.
+    blocks: list[tuple[str, NewBlocks]] = field(default_factory=list)
+    # Requests that have ended, each with whether it succeeded. Report when their pages are free.
     ended: dict[str, bool] = field(default_factory=dict)
 
-    # A ticket to claim, or a stream to find and to claim.
-    claims: dict[str, tuple[Workers, str | Stream]] = field(default_factory=dict)
-    # The blocks for each part. A single offer is part 0.
-    loads: dict[str, dict[int, Blocks]] = field(default_factory=dict)
+    claims: dict[str, NewClaim] = field(default_factory=dict)
+    loads: dict[str, Blocks] = field(default_factory=dict)
     # Give the claim up. If its load has begun, stop that, and still report its end.
-    drops: list[str] = field(default_factory=list)
-    # The signals that say that a family was refused.
-    refusals: list[tuple[Workers, str]] = field(default_factory=list)
+    declined: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,7 @@ class Timing:
     bytes: int
     wire_bytes: int
     transport: str
+    codec: str
 
 
 @dataclass(frozen=True)
@@ -81,9 +88,9 @@ class Failure:
 class Reports:
     """The workers' news of one step, by request."""
 
-    # Whether the stream exists, and has begun.
-    found: list[tuple[str, bool]] = field(default_factory=list)
+    # For an early claim: whether prefill has started, or else never will.
+    started: list[tuple[str, bool]] = field(default_factory=list)
     loads: list[tuple[str, Timing | Failure]] = field(default_factory=list)
 
     def merge(self, other: "Reports") -> "Reports":
-        return Reports(self.found + other.found, self.loads + other.loads)
+        return Reports(self.started + other.started, self.loads + other.loads)

@@ -1,17 +1,17 @@
-"""What the ledgers need to know of a framework's request."""
+"""What the schedulers need to know of a framework's request."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .streams import Inputs, Member
+from .tickets import Inputs, SequenceIndex
 
 
 @dataclass(frozen=True)
 class Request:
     id: str
-    # The id of its HTTP request, as the router gave it.
-    family: str
-    member: Member
+    # As the router gave it.
+    http_request_id: str
+    index: SequenceIndex
     # Whether it is one of several samples.
     sampled: bool
     # How many of its prompt's tokens can be handed over.

@@ -17,8 +17,9 @@ SECRET_VARIABLE = "KVFERRY_SECRET"
 MIN_SECRET_BYTES = 16
 LOOPBACK = ("127.0.0.0/8", "::1")
 LEAST = {"lease_s": 0.01, "timeout_s": 0.001, "announce_s": 0.01, "peer_timeout_s": 0.1}
-# A streamed request is dozens of offers.
+# Every request in a server's queue holds streams or claims.
 MAX_REQUESTS = 1 << 17
+MAX_PEM_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,8 @@ class Settings:
             raise ValueError("kvferry's ucx must be auto, never or always")
         if settings.transforms not in ("auto", "torch", "native"):
             raise ValueError("kvferry's transforms must be auto, torch or native")
-        if settings.ucx == "always" and (settings.make_codec().name != "raw" or settings.tls_cert):
-            raise ValueError("kvferry cannot use a codec or TLS on ucx; set ucx to auto")
+        if settings.ucx == "always" and settings.tls_cert:
+            raise ValueError("kvferry cannot use TLS on ucx; set ucx to auto")
         try:
             settings._check_places()
         except (OSError, TypeError) as error:
@@ -124,18 +125,13 @@ class Settings:
             raise ValueError("kvferry's TLS needs all of tls_cert, tls_key and tls_ca")
         if not self.tls_cert:
             return None
-        chain, key, authority = (Path(path).read_bytes() for path in paths)
+        chain, key, authority = map(_read_pem, paths)
         return chain, key, authority
-
-    def transforms_in_torch(self, on_gpu: bool) -> bool:
-        wanted = on_gpu if self.transforms == "auto" else self.transforms == "torch"
-        return wanted and bool(self.codebook)
 
     def start_engine(self, layout: Layout, pools: list[Pool | Any], listen: str) -> Engine:
         on_gpu = getattr(pools[0], "is_cuda", False)
-        # Codecs act only over TCP.
-        direct = self.make_codec().name == "raw"
-        ucx: Any = self.ucx if direct else "never"
+        in_torch = on_gpu if self.transforms == "auto" else self.transforms == "torch"
+        ucx: Any = self.ucx
         return Engine(
             layout,
             pools,
@@ -143,7 +139,7 @@ class Settings:
             secret=self.secret,
             allow_unauthenticated=self.allow_unauthenticated,
             tls=self.tls(),
-            same_host=self.same_host and direct,
+            same_host=self.same_host,
             ucx=ucx,
             threads=self.threads or None,
             connections=self.threads or None,
@@ -151,7 +147,7 @@ class Settings:
             peer_timeout=self.peer_timeout_s,
             max_requests=MAX_REQUESTS,
             codebook=self._codebook,
-            transforms=TorchTransforms if self.transforms_in_torch(on_gpu) else None,
+            transforms=TorchTransforms if in_torch and self.codebook else None,
         )
 
     @functools.cached_property
@@ -197,3 +193,10 @@ class Settings:
             return proved
         networks = [ipaddress.ip_network(it, False) for it in self.prefill_networks or LOOPBACK]
         return any(address in network for network in networks)
+
+
+def _read_pem(path: str) -> bytes:
+    with open(path, "rb") as file:
+        if len(content := file.read(MAX_PEM_BYTES + 1)) > MAX_PEM_BYTES:
+            raise ValueError(f"{path} is over 1 MiB, so it is no PEM file for kvferry's TLS")
+    return content

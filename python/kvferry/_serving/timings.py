@@ -62,6 +62,7 @@ def row_of(
         "rx_overhead_s": total - wire,
         "send_t_start_unix": first.sent,
         "transport": first.transport,
+        "codec": codec if any(part.codec == codec for part in parts) else "raw",
         "queue_s": first.started - asked,
         "wire_s": wire,
         "completion_s": known - landed,

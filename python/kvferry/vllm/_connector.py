@@ -7,7 +7,7 @@ from typing import Any
 import vllm
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
-from .._serving.messages import Orders, Reports
+from .._serving.messages import Reports, StepMetadata
 from .._serving.settings import Settings
 from .._serving.workers import Address
 from ._internals import TESTED_VERSIONS
@@ -22,8 +22,8 @@ class Handshake(base.KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class StepOrders(base.KVConnectorMetadata):
-    orders: Orders
+class Metadata(base.KVConnectorMetadata):
+    step: StepMetadata
 
 
 @dataclass
@@ -112,8 +112,8 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.load(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> StepOrders:
-        return StepOrders(self._scheduler.take_orders(scheduler_output))
+    def build_connector_meta(self, scheduler_output: Any) -> Metadata:
+        return Metadata(self._scheduler.take_metadata(scheduler_output))
 
     def update_connector_output(self, connector_output: Any) -> None:
         news = connector_output.kv_connector_worker_meta
@@ -140,14 +140,14 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return Handshake(self._worker.address) if self._worker else None
 
     def handle_preemptions(self, kv_connector_metadata: Any) -> None:
-        if self._worker and isinstance(kv_connector_metadata, StepOrders):
-            self._worker.sender.withdraw_preempted(kv_connector_metadata.orders)
+        if self._worker and isinstance(kv_connector_metadata, Metadata):
+            self._worker.sender.restart_preempted(kv_connector_metadata.step)
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
-        """Orders are carried out here, so that their transfers overlap this step's forward pass."""
+        """It is applied here, so that its transfers overlap this step's forward pass."""
         super().bind_connector_metadata(connector_metadata)
-        if self._worker and isinstance(connector_metadata, StepOrders):
-            self._worker.carry_out(connector_metadata.orders)
+        if self._worker and isinstance(connector_metadata, Metadata):
+            self._worker.apply(connector_metadata.step)
 
     def save_kv_layer(
         self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any

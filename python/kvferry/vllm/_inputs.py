@@ -12,7 +12,7 @@ import torch
 from vllm.logger import init_logger
 
 from .._native import fingerprint
-from .._serving.streams import Inputs
+from .._serving.tickets import Inputs
 from .._weights import local_folder
 
 logger = init_logger("vllm.kvferry")

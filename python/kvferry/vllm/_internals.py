@@ -12,7 +12,7 @@ import torch
 import vllm
 from packaging.version import Version
 
-from .._serving.streams import Member
+from .._serving.tickets import SequenceIndex
 
 TESTED_VERSIONS = ("0.33.", "0.36.")
 # A sample's number, the API's prefix, the router's id, and for completions the prompt's number.
@@ -26,12 +26,13 @@ def settings_being_looked_up(caller: FrameType) -> dict[str, Any]:
     return dict(getattr(config, "kv_connector_extra_config", None) or {})
 
 
-def place_in_family(request_id: str) -> tuple[str, Member, bool]:
+def place_in_http_request(request_id: str) -> tuple[str, SequenceIndex, bool]:
     """The id of a request's HTTP request, its place in that, and whether it is one of samples."""
     parts = _ID.fullmatch(_RANDOM_SUFFIX.sub("", request_id))
     assert parts
     sample, completion, prompt, other = parts.groups()
-    return completion or other or "", Member(int(sample or 0), int(prompt or 0)), sample is not None
+    index = SequenceIndex(int(sample or 0), int(prompt or 0))
+    return completion or other or "", index, sample is not None
 
 
 def reads_no_cache(request: Any) -> bool:

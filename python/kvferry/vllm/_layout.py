@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,9 +77,9 @@ class CacheMap:
             lists.append(Pages(used, group=group, tokens=range(start, end), written=blocks.tokens))
         return lists
 
-    def clear_unfilled(self, parts: Iterable[Blocks]) -> None:
+    def clear_unfilled(self, blocks: Blocks) -> None:
         """vLLM does not zero blocks that will be loaded, and their tails may hold stale state."""
-        lasts = {group: ids[-1] for part in parts for group, (_, ids) in part.groups.items()}
+        lasts = {group: ids[-1] for group, (_, ids) in blocks.groups.items()}
         for group, cache in self._cut_by_token if self._needs_zeros else ():
             if group in lasts and self._paging[group].by_token:
                 split = self._paging[group].pages_per_block

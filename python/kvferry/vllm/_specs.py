@@ -24,6 +24,7 @@ OPAQUE = {
     "HiddenStateCacheSpec",
 }
 STATE = "MambaSpec"
+NULL_BLOCK = 0
 # How blocks are kept, by the name of a group's spec in 0.33 and of its manager since.
 _APPEND_ONLY = {"FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
 MANAGERS = {
@@ -95,4 +96,5 @@ def describe(group: Any) -> Group:
         window and window + getattr(limits, "extra_retained_tokens", 0),
         getattr(limits, "num_speculative_blocks", None),
         None if append_only else getattr(limits, "attention_chunk_size", None),
+        NULL_BLOCK,
     )

@@ -10,12 +10,11 @@ from vllm.logger import init_logger
 from vllm.utils.network_utils import get_ip
 
 from .._serving.links import Links
-from .._serving.messages import Orders, Reports, Timing
+from .._serving.messages import Reports, StepMetadata, Timing
 from .._serving.receiver import Receiver
 from .._serving.sender import Sender
 from .._serving.settings import Settings
 from .._serving.workers import Address, Place
-from . import _internals
 from ._identity import identity
 from ._layout import CacheMap
 from ._metrics import Stats
@@ -50,8 +49,7 @@ class Worker:
         self._connecting = ThreadPoolExecutor(CONNECTING_THREADS, "kvferry-connect")
         self._marking = ThreadPoolExecutor(1, "kvferry-mark")
         links = Links(engine, place, self._connecting, logger)
-        late = _internals.clears_pages_before_telling_of_preemption(kv_cache_config)
-        self.sender = Sender(engine, self._map.pages, settings.lease_s, self._marking, logger, late)
+        self.sender = Sender(engine, self._map.pages, self._marking, logger)
         self._receiver = Receiver(links, self._map.pages, settings, logger)
         self._reports, self._stats = Reports(), Stats()
         self._idle = True
@@ -64,26 +62,28 @@ class Worker:
         stream = self._gpu_stream()
         return stream.record_event() if stream else None
 
-    def carry_out(self, orders: Orders) -> None:
-        self._idle = orders.idle
-        self.sender.carry_out(orders)
-        for parts in orders.loads.values():
-            self._map.clear_unfilled(parts.values())
-        self._receiver.carry_out(orders, self._event() if orders.loads else None)
+    def apply(self, metadata: StepMetadata) -> None:
+        self._idle = metadata.idle
+        self.sender.apply(metadata)
+        for blocks in metadata.loads.values():
+            self._map.clear_unfilled(blocks)
+        self._receiver.apply(metadata, self._event() if metadata.loads else None)
 
     def layer_written(self, name: str) -> None:
         if self._by_layer and (layer := self._map.final_layer_after(name)) is not None:
             self.sender.layer_written(layer, self._gpu_stream())
 
     def end_step(self) -> None:
-        self.sender.end_step(None if self._idle else self._event())
+        self.sender.end_step(self._gpu_stream(), None if self._idle else self._event())
 
     def poll(self) -> Any:
         """Names each request once, and a load only when nothing can write to its pages."""
         results, loads = KVConnectorTransferResults(), self._receiver.poll()
         results.finished_sending |= self.sender.poll()
         results.finished_recving |= loads.keys()
-        results.failed_recving |= {request_id for request_id, well in loads.items() if not well}
+        results.failed_recving |= {
+            request_id for request_id, succeeded in loads.items() if not succeeded
+        }
         reports = self._receiver.take_reports()
         self._count(reports)
         self._reports = self._reports.merge(reports)
@@ -105,7 +105,7 @@ class Worker:
 
     def take_reports(self) -> Reports | None:
         reports, self._reports = self._reports, Reports()
-        return reports if reports.found or reports.loads else None
+        return reports if reports.started or reports.loads else None
 
     def take_stats(self) -> Stats | None:
         if self._stats.is_empty():

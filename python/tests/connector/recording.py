@@ -15,15 +15,15 @@ class RecordingConnector(KvferryConnector):
         self.loading: dict[str, Any] = {}
 
     def bind_connector_metadata(self, connector_metadata: Any) -> None:
-        for offer in connector_metadata.orders.offers:
-            self.save("offered", offer.blocks)
-        self.loading |= connector_metadata.orders.loads
+        for _, new in connector_metadata.step.blocks:
+            self.save("offered", new.blocks)
+        self.loading |= connector_metadata.step.loads
         super().bind_connector_metadata(connector_metadata)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = super().get_transfer_results(finished_req_ids)
         for request_id in results.finished_recving:
-            self.save("loaded", self.loading.pop(request_id)[0])
+            self.save("loaded", self.loading.pop(request_id))
         return results
 
     def save(self, what: str, blocks: Any) -> None:

@@ -160,10 +160,8 @@ class StandIn:
 
     def step(self) -> None:
         output = self.scheduler.schedule()
-        for parts in output.kv_connector_metadata.orders.loads.values():
-            self.loaded_tokens += sum(
-                it.tokens - min(it.starts.values(), default=it.tokens) for it in parts.values()
-            )
+        for blocks in output.kv_connector_metadata.step.loads.values():
+            self.loaded_tokens += blocks.tokens - min(blocks.starts.values(), default=blocks.tokens)
         self.worker.handle_preemptions(output.kv_connector_metadata)
         self.worker.bind_connector_metadata(output.kv_connector_metadata)
         batch = {self.scheduler.requests[id]: n for id, n in output.num_scheduled_tokens.items()}
@@ -232,8 +230,9 @@ def pair(
     stream: bool = True,
     blocks: int = 200,
     decode_block: int = BLOCK,
+    **more: Any,
 ) -> tuple[StandIn, StandIn]:
-    settings = {"stream": stream, "lease_s": 600}
+    settings = {"stream": stream, "lease_s": 600} | more
     prefill = StandIn(model, kinds, settings, blocks)
     return prefill, StandIn(model, kinds, settings, block=decode_block)
 

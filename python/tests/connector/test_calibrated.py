@@ -17,7 +17,12 @@ def calibrated(saved, tmp_path_factory):
     model, codebook = saved("llama"), tmp_path_factory.mktemp("calibrated") / "codebook"
     flags = f"--model {model} --max-kl 0.0001 --tensor-parallel 2 --out {codebook}".split()
     subprocess.run([sys.executable, "-m", "kvferry", "calibrate", *flags], check=True)
-    return model, {"stream": True, "codec": "calibrated", "codebook": str(codebook)}
+    return model, {
+        "stream": True,
+        "same_host": False,
+        "codec": "calibrated",
+        "codebook": str(codebook),
+    }
 
 
 @pytest.mark.parametrize("sides", [("native", "torch"), ("torch", "native")], ids="-to-".join)

@@ -142,7 +142,7 @@ def test_malformed_or_foreign_parameters_are_never_decoded_from(pair):
         good | {"remote_num_tokens": "70"},
         good | {"remote_num_tokens": 10**12},
         good | {"kvferry": good["kvferry"] | {"workers": [[None]]}},
-        good | {"kvferry": good["kvferry"] | {"ticket": 5}},
+        good | {"kvferry": good["kvferry"] | {"key": 5}},
     ]:
         assert_same_output(decode.complete(tokens, kv_transfer_params=params), expected)
     assert decode.prompt_tokens("external_kv_transfer") == before

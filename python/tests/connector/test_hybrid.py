@@ -14,7 +14,7 @@ from servers import (
 
 def test_every_byte_of_state_and_cache_arrives_through_the_lossless_codec(saved, tmp_path):
     model = saved("qwen3_5_text", torch.bfloat16)
-    connector = RECORDING | {"kv_connector_extra_config": {"codec": "lossless"}}
+    connector = RECORDING | {"kv_connector_extra_config": {"codec": "lossless", "same_host": False}}
     flags = "--dtype bfloat16 --max-model-len 1024 --no-enable-prefix-caching"
     logs = [tmp_path / name for name in ("prefill.log", "decode.log")]
     servers = [vllm(model, log, flags, connector, RECORDINGS=str(tmp_path)) for log in logs]

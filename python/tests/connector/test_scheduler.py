@@ -1,6 +1,7 @@
 """The connector under vLLM's real scheduler, step by step. CI runs this on the newest vLLM too."""
 
 import random
+import time
 import uuid
 
 import pytest
@@ -28,6 +29,11 @@ def both_at_once(prefill, decode, identity, tokens):
     return prefill.add(id, tokens, ASK), decode.add(id, tokens, params, 3)
 
 
+def landed(decode):
+    """About how many tokens its first layer has."""
+    return int(next(iter(decode._caches.values()))[..., 0].count_nonzero())
+
+
 def identity_of(prefill, decode):
     return one_after_the_other(prefill, decode, prompt(3, seed=0))[1]["remote_engine_id"]
 
@@ -48,13 +54,12 @@ def test_a_window_moves_into_larger_pages(model, stream):
 
 
 @pytest.mark.parametrize("kinds", KINDS, ids=str)
-def test_parts_are_released_before_prefill_ends(model, kinds):
+def test_pages_land_before_prefill_ends(model, kinds):
     prefill, decode = pair(model, kinds)
     asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
     prefill.step()
     prefill.step()
-    offers = prefill.worker._worker.sender._requests[asked].offers
-    run([decode], lambda: [offers[part].wait(0) for part in range(3)] == ["delivered"] * 3)
+    run([decode], lambda: landed(decode) >= 400)
     assert prefill.computed[asked] == 400
     settle(prefill, decode)
     assert decode.computed[loaded] == 1
@@ -92,7 +97,8 @@ def test_aborts_and_preemptions_at_any_step_leave_no_wrong_token_and_no_page(mod
         if fault != "decode leaves":
             assert loaded in decode.answers
             outcomes.add((fault, decode.computed[loaded] == 1))
-    assert {("preempted", False), ("prefill leaves", False)} <= outcomes
+    assert {("preempted", True), ("prefill leaves", False)} <= outcomes
+    assert ("preempted", False) not in outcomes
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -106,19 +112,59 @@ def test_a_half_filled_block_of_a_window_is_no_prefix_hit(model, stream):
             settle(decode)  # The stand-in fails if it reads a token that was never loaded.
 
 
-def test_parts_that_were_cleared_before_a_preemption_was_told_are_not_used(model, monkeypatch):
+@pytest.mark.parametrize("kinds", [["full"], ["full", "state"]], ids=str)
+def test_pages_that_were_cleared_before_a_preemption_was_told_are_loaded_again(
+    model, monkeypatch, kinds
+):
     monkeypatch.setattr(_internals, "clears_pages_before_telling_of_preemption", lambda _: True)
-    prefill, decode = pair(model, ["full", "state"])
-    asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
+    prefill, decode = pair(model, kinds)
+    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
     prefill.step()
     prefill.step()
     prefill.scheduler.reset_prefix_cache(reset_running_requests=True)
     for cache in prefill._caches.values():
-        cache.zero_()
-    offers = prefill.worker._worker.sender._requests[asked].offers
-    run([decode], lambda: [offers[part].wait(0) for part in range(3)] == ["delivered"] * 3)
+        cache.fill_(-1)
+    run([decode], lambda: landed(decode) >= 400)
     settle(prefill, decode)
+    assert decode.computed[loaded] == 1
+
+
+def test_a_prefill_may_outlast_the_timeout_and_one_step_the_lease(model):
+    prefill, decode = pair(model, timeout_s=2, lease_s=0.4)
+    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(1100, seed=1))
+    for step in range(5):
+        prefill.step()
+        # At first nobody holds a claim.
+        pause = time.monotonic() + 0.7
+        run([decode] * (step > 0), lambda pause=pause: time.monotonic() > pause)
+    settle(prefill, decode)
+    assert decode.computed[loaded] == 1
+
+
+def test_a_load_that_has_failed_writes_no_more(model):
+    prefill, decode = pair(model, timeout_s=0.3)
+    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
+    prefill.step()
+    run([decode], lambda: loaded in decode.answers)
     assert decode.computed[loaded] == 900
+    for cache in decode._caches.values():
+        cache.zero_()
+    settle(prefill, decode)
+    assert not any(cache.any() for cache in decode._caches.values())
+
+
+def test_an_abort_in_prefills_queue_is_no_start(model):
+    prefill, decode = pair(model, blocks=70)
+    identity = identity_of(prefill, decode)
+    prefill.add("hog", prompt(900, seed=1), None, new_tokens=100)
+    asked, loaded = both_at_once(prefill, decode, identity, prompt(600, seed=2))
+    before = decode.loaded_tokens
+    for _ in range(10):
+        prefill.step()
+        decode.step()
+    prefill.scheduler.finish_requests(asked, RequestStatus.FINISHED_ABORTED)
+    settle(prefill, decode)
+    assert (decode.computed[loaded], decode.loaded_tokens) == (600, before)
 
 
 def test_wrong_settings_end_the_start_in_one_line_before_any_model_loads(model):

@@ -14,14 +14,14 @@ pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 from kvferry._serving import receiver
 from kvferry._serving.blocks import Blocks, Group, blocks_of
 from kvferry._serving.links import Sources
-from kvferry._serving.messages import OfferOrder, Orders
+from kvferry._serving.messages import NewBlocks, NewClaim, NewStream, StepMetadata
 from kvferry._serving.settings import Settings
-from kvferry._serving.streams import Paging, Part
 from kvferry.vllm import _internals, _layout, _specs, _worker
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
 BLOCKS, KV_HEADS, KEY_HEADS, LAYER = 8, 2, 4, "model.layers.0.attn"
+TICKET = "1" * 32
 ONE_PAGE = Blocks(16, {0: (0, [2])})
 
 
@@ -63,16 +63,15 @@ def server(monkeypatch):
 
 
 def ask(prefill, decode, wanted):
-    claim = (tuple(it.address for it in prefill),), "1" * 32
+    claim = NewClaim((tuple(it.address for it in prefill),), TICKET, early=True)
     for worker in decode:
-        worker.carry_out(Orders(claims={"d": claim}, loads={"d": {0: wanted}}))
+        worker.apply(StepMetadata(claims={"d": claim}, loads={"d": wanted}))
 
 
 def offer(prefill, offered):
+    streams, blocks = {"p": NewStream(TICKET, "2" * 32)}, [("p", NewBlocks(offered, 7, True))]
     for worker in prefill:
-        worker.carry_out(
-            Orders(9, offers=[OfferOrder("p", "1" * 32, offered, 7)], ended={"p": True})
-        )
+        worker.apply(StepMetadata(9, streams=streams, blocks=blocks, ended={"p": True}))
 
 
 def assert_all_end_well(prefill, decode):
@@ -177,13 +176,25 @@ def test_a_lossy_codec_is_named_in_the_log_and_refused_on_packed_pages(server, m
     )
     prefill = server(attention(1, 16), [source])
     assert not warnings
-    decode = server(attention(1, 16), [target], settings={"codec": "int8"})
+    decode = server(attention(1, 16), [target], settings={"codec": "int8", "same_host": False})
     assert "int8 codec is lossy" in warnings[0]
     hand_over(prefill, decode, *[Blocks(16, {0: (0, [2])})] * 2)
     assert 0 < (target[2] - source[2]).abs().max() < 0.04
     monkeypatch.setattr(_internals, "cpu_packing", lambda *_: "amx")
     with pytest.raises(ValueError, match="int8 codec cannot act .* packed"):
         server(attention(1, 16), [target], gpu=False, settings={"codec": "int8"})
+
+
+def test_on_one_host_pages_move_exactly_whatever_the_codec(server, monkeypatch):
+    said, source, target = [], torch.randn(BLOCKS, KV_HEADS, 16, 128).bfloat16(), pages()
+    monkeypatch.setattr(_worker.logger, "info", lambda text, *args: said.append(text % args))
+    prefill, decode = (
+        server(attention(1, 16), [it], settings={"codec": "int4"}) for it in (source, target)
+    )
+    hand_over(prefill, decode, ONE_PAGE, ONE_PAGE)
+    timing = decode[0].take_reports().loads[0][1]
+    assert target[2].equal(source[2]) and (timing.transport, timing.codec) == ("cma", "raw")
+    assert "exactly, which is faster than the int4 codec" in said[-1]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -206,7 +217,9 @@ def test_a_lossy_codec_scales_keys_by_channel_and_ignores_unwritten_slots(server
     values[7] *= 100
     source, target = written(keys, values, 60000.0), written(0 * keys, 0 * values, 0.0)
     prefill = server(attention(1, 32), [source], gpu=gpu)
-    decode = server(attention(1, 32), [target], gpu=gpu, settings={"codec": "int4"})
+    decode = server(
+        attention(1, 32), [target], gpu=gpu, settings={"codec": "int4", "same_host": False}
+    )
     hand_over(prefill, decode, *[Blocks(21, {0: (0, [2])})] * 2)
     ordinary = (
         written(
@@ -256,8 +269,8 @@ def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server):
     prefill, decode = server(attention(1, 16), [source]), server(attention(1, 16), [target])
     written, later, pages_free = Event(), Event(), Event()
     for step, event in (7, written), (8, later):
-        prefill[0].sender.carry_out(Orders(step))
-        prefill[0].sender.end_step(event)
+        prefill[0].sender.apply(StepMetadata(step))
+        prefill[0].sender.end_step(None, event)
     decode[0]._event = lambda: pages_free
     ask(prefill, decode, ONE_PAGE)
     offer(prefill, ONE_PAGE)
@@ -281,9 +294,10 @@ def test_a_stage_skips_the_groups_of_others_and_a_drafter_has_a_layer_of_its_own
 def test_a_window_in_larger_pages_asks_only_for_what_the_sender_still_has(server):
     source, target = pages(), torch.zeros(BLOCKS, KV_HEADS, 64, 128).bfloat16()
     prefill, decode = server(attention(1, 16), [source]), server(attention(1, 64), [target])
-    whole = Part(0, 100, (0,), early=False)
-    offered = blocks_of(whole, [[0, 0, 0, 0, 0, 4, 6]], {0: Group(16, window=20)})
-    wanted = blocks_of(whole, [[0, 3]], {0: Group(64, window=20)}, Paging((16,)))
+    offered = blocks_of(
+        {0: 0}, 100, [[0, 0, 0, 0, 0, 4, 6]], {0: Group(16, window=20, null_block=0)}
+    )
+    wanted = blocks_of({0: 0}, 100, [[0, 3]], {0: Group(64, window=20, null_block=0)}, [16])
     hand_over(prefill, decode, offered, wanted)
     assert target[3, :, 16:36].equal(torch.cat([source[4], source[6, :, :4]], dim=1))
 
