@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import resource
 import threading
 import weakref
 
@@ -184,3 +185,16 @@ def test_an_oversized_list_is_refused_before_it_is_copied(length):
     for secrets in {"secret": endless}, {"tls": [endless] * 3}:
         with pytest.raises(TypeError):
             Engine(layout(), [cache()], **secrets)
+
+
+def test_a_large_file_that_is_no_codebook_is_refused_from_its_header(tmp_path):
+    size = 15 << 30
+    header = b'{"w":{"dtype":"U8","shape":[%d],"data_offsets":[0,%d]}}' % (size, size)
+    for start, cause in (len(header).to_bytes(8, "little") + header, "other"), (b"", "damaged"):
+        with open(tmp_path / "weights", "wb") as file:
+            file.write(start)
+            file.truncate(len(start) + size)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        with pytest.raises(ValueError, match=cause):
+            kvferry.Codebook(tmp_path / "weights")
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 1 << 20

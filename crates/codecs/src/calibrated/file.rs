@@ -1,9 +1,19 @@
 //! A codebook as a safetensors file.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    fs::File,
+    io::{self, BufReader, Read},
+    path::Path,
+    sync::Arc,
+};
 
 use kvferry_kernels::{Context, Precision};
-use safetensors::{Dtype, SafeTensors, tensor::TensorView};
+use safetensors::{
+    Dtype, SafeTensors,
+    tensor::{Metadata, TensorView},
+};
 use sha2::{Digest, Sha256};
 
 use super::{Codebook, Facts, Layer, LayerFacts, Matrices, codebook::Contents, entropy::BAND};
@@ -12,6 +22,8 @@ use super::{Codebook, Facts, Layer, LayerFacts, Matrices, codebook::Contents, en
 pub const FORMAT_VERSION: u32 = 1;
 const MAPS: [&str; 3] = ["analysis", "prediction", "synthesis"];
 const MAX_FILE_BYTES: u64 = 16 << 30;
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 const MAX_WIDTH: usize = 4096;
 
 /// Why a codebook cannot be used.
@@ -57,6 +69,26 @@ pub fn to_file(facts: &Facts, layers: &[Vec<Matrices>]) -> Vec<u8> {
     safetensors::serialize(tensors, Some(metadata)).expect("the tensors are valid")
 }
 
+fn damaged(how: &dyn Display) -> String {
+    format!("it is damaged ({how}); copy it again, or make it with `kvferry calibrate`")
+}
+
+fn read_header(path: &Path) -> io::Result<Metadata> {
+    let (mut file, mut length) = (BufReader::new(File::open(path)?), [0; 8]);
+    file.read_exact(&mut length)?;
+    Ok(serde_json::from_reader(file.take(u64::from_le_bytes(length).min(MAX_HEADER_BYTES)))?)
+}
+
+fn check_kind(header: &Metadata) -> Result<(), String> {
+    match header.metadata().as_ref().and_then(|entries| entries.get("kvferry_codebook")) {
+        None => Err("it is some other safetensors file; make one with `kvferry calibrate`".into()),
+        Some(version) if *version != FORMAT_VERSION.to_string() => {
+            Err(format!("it has format version {version:?}; upgrade kvferry"))
+        }
+        Some(_) => Ok(()),
+    }
+}
+
 impl Codebook {
     /// Reads and checks a file from `kvferry calibrate`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, CodebookError> {
@@ -65,6 +97,8 @@ impl Codebook {
             if !file.is_file() || file.len() > MAX_FILE_BYTES {
                 return Err("it is not a file of at most 16 GiB".into());
             }
+            // Another large file, such as a model's weights, is refused without being read.
+            check_kind(&read_header(path).map_err(|error| damaged(&error))?)?;
             let context = Context::new(Precision::F32).map_err(|error| error.to_string())?;
             Self::parse(&std::fs::read(path).map_err(|error| error.to_string())?, context)
         };
@@ -74,22 +108,9 @@ impl Codebook {
 
     #[doc(hidden)]
     pub fn parse(bytes: &[u8], context: Context) -> Result<Self, String> {
-        let damaged = |how: &dyn std::fmt::Display| {
-            format!("it is damaged ({how}); copy it again, or make it with `kvferry calibrate`")
-        };
         let header = SafeTensors::read_metadata(bytes).map_err(|error| damaged(&error))?.1;
         let entry = |key| header.metadata().as_ref().and_then(|entries| entries.get(key));
-        match entry("kvferry_codebook") {
-            None => {
-                return Err(
-                    "it is some other safetensors file; make one with `kvferry calibrate`".into()
-                );
-            }
-            Some(version) if *version != FORMAT_VERSION.to_string() => {
-                return Err(format!("it has format version {version:?}; upgrade kvferry"));
-            }
-            Some(_) => {}
-        }
+        check_kind(&header)?;
         let tensors = SafeTensors::deserialize(bytes).map_err(|error| damaged(&error))?;
         let facts = entry("facts").map_or("", |facts| facts);
         let id = id_of(facts, tensors.iter().map(|(name, view)| (name, view.data())));
