@@ -1,9 +1,9 @@
 """The engine from Python."""
 
 import gc
+import resource
 import subprocess
 import sys
-import resource
 import threading
 import weakref
 

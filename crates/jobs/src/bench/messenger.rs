@@ -34,7 +34,7 @@ impl Messenger {
     pub fn new(access: &Access) -> Result<Self> {
         let pages = Region::new(0, "messages", TOKEN_BYTES).pages(2, MAX_BYTES);
         let region = pages.tokens((MAX_BYTES / TOKEN_BYTES) as u32, TOKEN_BYTES);
-        let layout = Layout::new("kvferry bench", "bytes", [region])?;
+        let layout = Layout::new("kvferry bench messages", "bytes", [region])?;
         let (pool, mut config) = (Pool::private(layout.pool_bytes(0))?, access.config());
         (config.threads, config.connections) = (1, 1);
         Ok(Self { engine: Arc::new(Engine::new(config, layout, [pool.clone()])?), pool })

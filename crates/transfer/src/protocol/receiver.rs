@@ -230,7 +230,7 @@ impl Machine {
     pub(super) fn on_restart(&mut self, link: LinkId, id: RequestId, now: Time) {
         // If the pull has just succeeded, its `Done` came too late to end the claim.
         let Some(request) = self.request_on(link, id) else {
-            return self.send(link, Message::Cancel { id });
+            return self.send(link, Message::Done { id: id.restarted() });
         };
         // Layers that were reported as right must not be written again.
         if request.pull.as_ref().is_some_and(|pull| pull.layers.verified > 0) {

@@ -52,13 +52,10 @@ impl Machine {
     }
 
     fn verify_layers(&mut self, link: LinkId, id: RequestId) {
+        let all_layers = self.limits.layers;
         let request = self.request_on(link, id).filter(|request| request.watches_layers);
-        let Some(pull) =
-            request.and_then(|it| it.pull.as_mut()).filter(|it| it.landed_at.is_none())
-        else {
-            return;
-        };
-        let landed = pull.work.plan.layer_of(pull.landed.prefix());
+        let Some(pull) = request.and_then(|it| it.pull.as_mut()) else { return };
+        let landed = pull.work.plan.layer_of(pull.landed.prefix()).min(all_layers);
         if landed <= pull.layers.verified {
             return;
         }
@@ -141,9 +138,15 @@ impl Machine {
 /// The sender's side.
 impl Machine {
     pub(super) fn on_done(&mut self, link: LinkId, id: RequestId) -> Result<(), Violation> {
-        if let Some(claim) = self.claim_mut(link, id) {
-            claim.pull.as_mut().ok_or(Violation("the end of a pull that never began"))?.done = true;
-            self.confirm_if_due(link, id);
+        match self.claim_mut(link, id).map(|claim| &mut claim.pull) {
+            None => {}
+            Some(Some(pull)) => {
+                pull.done = true;
+                self.confirm_if_due(link, id);
+            }
+            // The reader succeeded before it heard of the restart.
+            Some(None) if id != id.claim() => self.end_claim(link, id, Release::Delivered),
+            Some(None) => return Err(Violation("the end of a pull that never began")),
         }
         Ok(())
     }

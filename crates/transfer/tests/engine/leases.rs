@@ -23,7 +23,7 @@ fn pulling_an_expired_offer_is_a_named_error() {
 }
 
 #[test]
-fn a_lease_that_expires_in_mid_read_fails_the_pull_though_every_byte_landed() {
+fn a_lease_that_expires_in_mid_read_fails_the_pull_unless_the_sender_had_sent_a_copy() {
     for transport in transports() {
         let sender = Rank::with(with_lease(transport, Duration::from_secs(1)), transport, cache(2));
         let (receiver, relay) = (Rank::new(transport, cache(2)), Relay::new(sender.address(), 4));
@@ -42,8 +42,13 @@ fn a_lease_that_expires_in_mid_read_fails_the_pull_though_every_byte_landed() {
         relay.hold_lanes(false);
         assert_eq!(transfer.wait_for_layer_timeout(3, Duration::from_millis(100)), None);
         relay.taps[0].hold.store(false, SeqCst);
-        assert_eq!(transfer.wait_for_layer(3), Err(Error::LeaseExpired));
-        assert_eq!(ended(&transfer), Err(Error::LeaseExpired));
+        if transport == Transport::Tcp {
+            ended(&transfer).unwrap();
+            receiver.assert_holds_only(&[(1, &[1], 0..16)]);
+        } else {
+            assert_eq!(transfer.wait_for_layer(3), Err(Error::LeaseExpired));
+            assert_eq!(ended(&transfer), Err(Error::LeaseExpired));
+        }
     }
 }
 
