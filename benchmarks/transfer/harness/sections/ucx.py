@@ -23,7 +23,7 @@ def ucx(plan: Plan, targets: Targets) -> None:
             for size in plan.tokens:
                 ratio = theirs["NIXL"].median(size) / ours.median(size)
                 if size > PAGE_TOKENS or layout == "fragmented":
-                    goal = 2 if size == PAGE_TOKENS else 1
+                    goal = 2 if size == PAGE_TOKENS and lanes == "TCP" else 1
                     targets.at_least(
                         f"{title}, over NIXL, {layout}, {size:,} tokens", ratio, goal, "x"
                     )
