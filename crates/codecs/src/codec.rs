@@ -13,6 +13,8 @@ use crate::{
 
 /// Enough that a block of the calibrated codec reads its matrices once for many tokens.
 const BLOCK_TOKENS: u16 = 256;
+/// With fewer tokens in a piece, its scales would take much of what a codec saves.
+const LEAST_PIECE_TOKENS: u32 = 16;
 
 /// How pages travel. The default is exact.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -245,6 +247,12 @@ impl Coding {
             Self::Calibrated { block_tokens, .. } => Some(*block_tokens),
             _ => None,
         }
+    }
+
+    /// How many tokens are coded together, where pages have `page_tokens`. Pieces break at its
+    /// multiples.
+    pub fn piece_tokens(&self, page_tokens: u32) -> u32 {
+        self.block_tokens().map_or(LEAST_PIECE_TOKENS, u32::from).next_multiple_of(page_tokens)
     }
 
     /// Why this cannot act on such cells, if it cannot.

@@ -1,4 +1,4 @@
-//! Cuts one page's share of a request into blocks.
+//! Cuts a piece of a request into blocks.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ use crate::{
     storage::{Element, KeyColumns},
 };
 
-/// Some tokens and heads of one page of one region, densely packed.
+/// Some tokens and heads of one region, densely packed.
 ///
 /// Its content and cell size must have passed [`Coding::unsupported_reason`].
 #[derive(Debug, Clone, PartialEq, Eq)]

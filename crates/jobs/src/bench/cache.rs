@@ -56,25 +56,37 @@ impl Cache {
     /// the calibrated codec has coded is only cleared.
     pub fn check_and_clear(&self, request: &Request, source: &Extent, codec: &Codec) -> Result<()> {
         let (geometry, mut landed, mut zeros) = (&self.geometry, Vec::new(), Vec::new());
+        let mut sources = Vec::new();
         let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
         for (region, tensor) in geometry.tensors.iter().enumerate() {
             let pages = request.from[tensor.group].iter().zip(&request.to[tensor.group]);
-            let pieces = geometry.groups[tensor.group].pieces(request.tokens);
-            for ((&from, &page), tokens) in pages.zip(pieces) {
+            let group = &geometry.groups[tensor.group];
+            let pages = Vec::from_iter(pages.zip(group.pieces(request.tokens)));
+            let lossy = lossy.as_ref().filter(|_| tensor.content != Content::Exact);
+            let size = lossy.map_or(group.page_tokens, |it| it.piece_tokens(group.page_tokens));
+            for piece in pages.chunk_by(|a, b| a.1.start / size == b.1.start / size) {
+                let (mut filled, &((_, &page), ref first)) = (0, &piece[0]);
+                let tokens = first.start..piece[piece.len() - 1].1.end;
                 landed.resize(tokens.len() * tensor.row_bytes(), 0);
-                let offset = geometry.offset(&self.extent, region, page, tokens.start);
-                self.pool.read(offset, &mut landed)?;
-                let source = geometry.offset(source, region, from, tokens.start);
-                let right = match lossy.as_ref().filter(|_| tensor.content != Content::Exact) {
-                    None => pattern::matches(&landed, source),
+                sources.clear();
+                for &((&from, &to), ref tokens) in piece {
+                    let bytes = tokens.len() * tensor.row_bytes();
+                    let offset = geometry.offset(&self.extent, region, to, tokens.start);
+                    self.pool.read(offset, &mut landed[filled..][..bytes])?;
+                    zeros.resize(bytes, 0);
+                    self.pool.write(offset, &zeros)?;
+                    let source = geometry.offset(source, region, from, tokens.start);
+                    sources.push(source..source + bytes);
+                    filled += bytes;
+                }
+                let right = match lossy {
+                    None => pattern::matches(&landed, sources[0].start),
                     Some(Coding::Calibrated { .. }) => true,
-                    Some(it) => landed == pattern::through(it, &tensor.piece(tokens), source),
+                    Some(it) => landed == pattern::through(it, &tensor.piece(tokens), &sources),
                 };
                 if !right {
                     return Err(Error::WrongBytes { tokens: request.tokens, region, page });
                 }
-                zeros.resize(landed.len(), 0);
-                self.pool.write(offset, &zeros)?;
             }
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! What the sender's pool holds, and the check that it arrived.
 
+use std::ops::Range;
+
 use kvferry_codecs::{Coding, Piece};
 
 const WORD: usize = size_of::<u64>();
@@ -48,9 +50,10 @@ fn at(offset: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// What a codec makes of the piece at `offset` in the sender's pool.
-pub(super) fn through(coding: &Coding, piece: &Piece, offset: usize) -> Vec<u8> {
-    let (mut raw, mut coded) = (at(offset, piece.raw_bytes()), vec![0; piece.most_coded_bytes()]);
+/// What a codec makes of the piece that has these parts of the sender's pool.
+pub(super) fn through(coding: &Coding, piece: &Piece, parts: &[Range<usize>]) -> Vec<u8> {
+    let mut raw = Vec::from_iter(parts.iter().map(|part| at(part.start, part.len()))).concat();
+    let mut coded = vec![0; piece.most_coded_bytes()];
     piece.encode(coding, &raw, &mut coded);
     piece.decode(&coded, &mut raw).expect("it was just encoded");
     raw

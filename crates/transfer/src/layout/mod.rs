@@ -118,7 +118,13 @@ impl Layout {
 
     pub(crate) fn codec_conflict(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
         self.regions.iter().find_map(|region| {
-            let cells = u64::from(region.page_tokens) * region.heads.len() as u64;
+            let is_joined = region.content != Content::Exact && coding.block_tokens().is_none();
+            let tokens = if is_joined {
+                coding.piece_tokens(region.page_tokens)
+            } else {
+                region.page_tokens
+            };
+            let cells = u64::from(tokens) * region.heads.len() as u64;
             let too_large = cells * region.cell_bytes > MAX_CODED_PAGE_BYTES;
             let why = coding.unsupported_reason(region.content, region.cell_bytes);
             Some((region, why.or(too_large.then_some("a page is larger than 16 MiB"))?))

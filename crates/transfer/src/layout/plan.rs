@@ -4,7 +4,8 @@
 //! numbering from the route and the spans, so a range of piece numbers is all that a slice needs
 //! to say. Within a piece, bytes travel in the source's order.
 //!
-//! Under the calibrated codec a piece is instead a block: some pages of a layer's keys and values.
+//! Under a codec, small pages are joined into pieces of 16 tokens or more. Under the calibrated one
+//! a piece is instead a block: some pages of a layer's keys and values.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -53,6 +54,7 @@ pub(crate) struct Plan {
     moved: BTreeMap<u32, Range<usize>>,
     pub pieces: u64,
     pub bytes: u64,
+    has_codec: bool,
     pub has_blocks: bool,
 }
 
@@ -87,25 +89,30 @@ impl Plan {
         if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
             return None;
         }
-        let block_tokens = match coding.and_then(Coding::block_tokens) {
-            Some(tokens @ 1..=MAX_BLOCK_TOKENS) => tokens.into(),
-            Some(_) => return None,
-            None => 0u32,
-        };
-        let has_blocks = block_tokens > 0;
+        let block_tokens = coding.and_then(Coding::block_tokens);
+        if block_tokens.is_some_and(|tokens| !(1..=MAX_BLOCK_TOKENS).contains(&tokens)) {
+            return None;
+        }
+        let (has_codec, has_blocks) = (coding.is_some(), block_tokens.is_some());
         let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
-        let coded_groups = route.source.regions.iter().filter(|it| is_coded(it)).map(|it| it.group);
-        let coded_groups = BTreeSet::from_iter(coded_groups);
+        let groups_where = |test: &dyn Fn(Content) -> bool| {
+            let regions = route.source.regions.iter().filter(|it| has_codec && test(it.content));
+            BTreeSet::from_iter(regions.map(|it| it.group))
+        };
+        // Keys by channel are in order only within one page.
+        let joined_groups = &groups_where(&|it| it != Content::Exact)
+            - &groups_where(&|it| !has_blocks && it.has_key_columns());
         let (steps, moved, pieces, bytes) = Default::default();
-        let mut plan = Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_blocks };
+        let mut plan =
+            Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_codec, has_blocks };
         let mut groups = BTreeMap::<u32, GroupTotals>::new();
         for span in spans {
             let Some(group) = plan.route.source.group(span.group) else { continue };
             let index = plan.spans.len();
-            let piece_tokens = match coded_groups.contains(&span.group) {
-                true if group.page_tokens > MAX_PAGE_TOKENS => return None,
-                true => block_tokens.next_multiple_of(group.page_tokens),
-                false => group.page_tokens,
+            let piece_tokens = match coding.filter(|_| joined_groups.contains(&span.group)) {
+                Some(_) if has_blocks && group.page_tokens > MAX_PAGE_TOKENS => return None,
+                Some(coding) => coding.piece_tokens(group.page_tokens),
+                None => group.page_tokens,
             };
             let empty = GroupTotals { spans: index..index, piece_tokens, ..Default::default() };
             let totals = groups.entry(span.group).or_insert(empty);
@@ -230,13 +237,23 @@ impl Plan {
         self.steps_from(piece).first().map_or(u32::MAX, |s| self.region(s.pair, Side::Source).layer)
     }
 
+    /// Whether a codec acts on this piece. Exact content travels as it is under any.
+    pub fn is_coded(&self, piece: u64) -> bool {
+        let content = |step: &Step| self.region(step.pair, Side::Source).content;
+        self.has_codec
+            && self.steps_from(piece).first().is_some_and(|it| content(it) != Content::Exact)
+    }
+
     /// The end of the slice that starts at `first` and has about `bytes`, but at least one piece.
-    /// A block is a slice by itself.
+    /// A block is a slice by itself, and a codec acts on all of a slice or on none.
     pub fn slice_end(&self, first: u64, mut bytes: u64) -> u64 {
-        let mut end = first;
-        for step in self.steps_from(first).iter().filter(|_| !self.has_blocks) {
+        let (mut end, is_coded) = (first, self.is_coded(first));
+        for step in self.steps_from(first) {
             let region = self.region(step.pair, Side::Source);
-            let cells = u64::from(region.page_tokens) * step.heads.len() as u64;
+            if self.has_blocks || is_coded != (self.has_codec && region.content != Content::Exact) {
+                break;
+            }
+            let cells = u64::from(step.piece_tokens) * step.heads.len() as u64;
             let weight = cells * region.cell_bytes.max(MIN_CELL_WEIGHT);
             let taken = (bytes / weight).min(step.pieces.end - end);
             end += taken;
@@ -266,15 +283,15 @@ impl Plan {
             );
         };
         if self.has_blocks {
-            self.visit_pages(pieces).for_each(|(pair, heads, tokens)| add(pair, heads, tokens));
+            self.visit_parts(pieces).for_each(|(pair, heads, tokens)| add(pair, heads, tokens));
         } else {
             self.visit(pieces).for_each(|(step, tokens)| add(step.pair, &step.heads, tokens));
         }
     }
 
-    /// These pieces as a codec sees them, page by page.
+    /// These pieces as a codec sees them. A block comes page by page.
     pub fn shapes(&self, pieces: Range<u64>) -> impl Iterator<Item = Piece> {
-        self.visit_pages(pieces).map(|(pair, heads, tokens)| {
+        self.visit_parts(pieces).map(|(pair, heads, tokens)| {
             let region @ &Geometry { content, layer, .. } = self.region(pair, Side::Source);
             let (cell_bytes, heads_first) = (region.cell_bytes as usize, region.heads_first());
             Piece { content, layer, heads: heads.clone(), tokens, cell_bytes, heads_first }
@@ -312,13 +329,14 @@ impl Plan {
         [step.pair].into_iter().chain(step.other_half).map(move |pair| self.region(pair, side))
     }
 
-    /// The pair, heads and tokens of each source page in these pieces.
-    fn visit_pages(
+    /// The pair, heads and tokens of each piece, or of each source page in a block.
+    fn visit_parts(
         &self,
         pieces: Range<u64>,
     ) -> impl Iterator<Item = (usize, &Range<u32>, Range<u32>)> {
         self.visit(pieces).flat_map(move |(step, Range { start, end })| {
-            let size = self.region(step.pair, Side::Source).page_tokens;
+            let page_tokens = self.region(step.pair, Side::Source).page_tokens;
+            let size = if self.has_blocks { page_tokens } else { step.piece_tokens };
             [step.pair].into_iter().chain(step.other_half).flat_map(move |pair| {
                 let firsts = (start / size..end.div_ceil(size)).map(move |page| page * size);
                 firsts.map(move |first| {

@@ -51,6 +51,28 @@ fn each_codec_sends_fewer_bytes_and_lands_them_close() {
 }
 
 #[test]
+fn small_pages_shrink_as_much_as_pages_of_16_tokens() {
+    let wire_bytes = |page_tokens: u32, codec| {
+        let mut cache = cache(96 / page_tokens);
+        (cache.page_tokens, cache.order) = (page_tokens, PageOrder::HeadsFirst);
+        let [sender, receiver] = [0; 2].map(|_| Rank::new(coded(), cache.clone()));
+        let ids = shuffled(96 / page_tokens, (96 / page_tokens) as usize, 1);
+        let offer = sender.offer(1, &ids);
+        let sent = tame(&sender);
+        let transfer = receiver.connect(&sender).pull(offer.ticket(), pull(&ids).codec(codec));
+        let receipt = ended(&transfer.unwrap()).unwrap();
+        assert!(
+            values(&receiver.snapshot()).zip(values(&sent)).all(|(a, b)| (a - b).abs() <= 0.16)
+        );
+        receipt.wire_bytes
+    };
+    for codec in [Codec::Lossless, Codec::Fp8, Codec::Int4] {
+        let sizes = [1, 2, 8, 16].map(|page_tokens| wire_bytes(page_tokens, codec.clone()));
+        assert_eq!(sizes, [sizes[3]; 4], "{codec}");
+    }
+}
+
+#[test]
 fn a_codec_reshards_and_skips_a_prefix_like_any_pull() {
     let mut shard = cache(12);
     (shard.heads, shard.page_tokens, shard.order) = (1..3, 48, PageOrder::TokensFirst);
