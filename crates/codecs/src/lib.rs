@@ -10,6 +10,7 @@ mod block;
 pub mod calibrated;
 mod codec;
 mod error;
+pub mod gpu;
 mod guide;
 mod piece;
 mod splitmix;

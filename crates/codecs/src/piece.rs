@@ -30,12 +30,29 @@ pub struct Piece {
     pub heads_first: bool,
 }
 
-struct Block {
-    offset: usize,
-    grid: Grid,
-    head: u32,
-    token: u32,
-    is_keys: bool,
+/// A block's header, and on a GPU the length that stands before it.
+pub(crate) const SLOT_OVERHEAD: usize = 8;
+
+pub(crate) struct Block {
+    pub offset: usize,
+    pub grid: Grid,
+    pub head: u32,
+    pub token: u32,
+    pub is_keys: bool,
+}
+
+impl Block {
+    pub fn scheme(&self, coding: &Coding, layer: u32) -> Scheme {
+        match coding {
+            Coding::Lossless => Scheme::Lossless,
+            Coding::Fp8 => Scheme::Fp8,
+            Coding::Calibrated { .. } => unreachable!("it codes whole layers, not pieces"),
+            Coding::Integers(table) => match table.bits(layer, self.head, self.token) {
+                [bits, _] if self.is_keys => Scheme::ByChannel(bits),
+                [_, bits] => Scheme::ByToken(bits),
+            },
+        }
+    }
 }
 
 impl Piece {
@@ -44,9 +61,10 @@ impl Piece {
         self.heads.len() * self.tokens.len() * self.cell_bytes
     }
 
-    /// The most that [`Piece::encode`] writes: a block that would grow is sent raw, after its tag.
+    /// Room enough for its code, on a GPU too. A block that would grow is sent raw, after its header.
     pub fn most_coded_bytes(&self) -> usize {
-        self.raw_bytes() + 2 * self.heads.len() * (self.tokens.len() / MAX_ROWS + 2)
+        let most_blocks = 2 * self.heads.len() * (self.tokens.len() / MAX_ROWS + 2);
+        self.raw_bytes() + most_blocks * SLOT_OVERHEAD
     }
 
     /// Codes `raw` into the front of `out`, and returns the bytes written.
@@ -90,7 +108,7 @@ impl Piece {
     }
 
     /// This piece as the blocks see it, unless it is stored so already.
-    fn in_bf16_rows(&self) -> Option<(Self, Element)> {
+    pub(crate) fn in_bf16_rows(&self) -> Option<(Self, Element)> {
         let (content, element) = self.content.split();
         let mut plain =
             Self { content, cell_bytes: self.cell_bytes / element.bytes() * 2, ..self.clone() };
@@ -106,15 +124,7 @@ impl Piece {
             return raw.len();
         }
         self.blocks().fold(0, |written, block| {
-            let scheme = match coding {
-                Coding::Lossless => Scheme::Lossless,
-                Coding::Fp8 => Scheme::Fp8,
-                Coding::Calibrated { .. } => unreachable!("it codes whole layers, not pieces"),
-                Coding::Integers(table) => match table.bits(self.layer, block.head, block.token) {
-                    [bits, _] if block.is_keys => Scheme::ByChannel(bits),
-                    [_, bits] => Scheme::ByToken(bits),
-                },
-            };
+            let scheme = block.scheme(coding, self.layer);
             let (raw, out) = (&raw[block.offset..], &mut out[written..]);
             written + dispatch!(level, simd => block::encode(simd, scheme, block.grid, raw, out))
         })
@@ -132,27 +142,27 @@ impl Piece {
     }
 
     /// Blocks break at multiples of [`MAX_ROWS`] tokens, so a guide's edges fall between them.
-    fn blocks(&self) -> impl Iterator<Item = Block> {
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> + use<> {
+        let Self { content, heads, tokens, .. } = self.clone();
         let (cell, group) = (self.cell_bytes, MAX_ROWS as u32);
         let (head_stride, stride) = match self.heads_first {
             true => (self.tokens.len() * cell, cell),
             false => (cell, self.heads.len() * cell),
         };
-        let parts = if self.content == Content::KeysAndValues { 2 } else { 1 };
-        let groups = self.tokens.start / group..self.tokens.end.div_ceil(group);
-        let places =
-            self.heads.clone().flat_map(move |head| groups.clone().map(move |g| (head, g)));
+        let parts = if content == Content::KeysAndValues { 2 } else { 1 };
+        let groups = tokens.start / group..tokens.end.div_ceil(group);
+        let places = heads.clone().flat_map(move |head| groups.clone().map(move |g| (head, g)));
         places.flat_map(move |(head, index)| {
-            let token = (index * group).max(self.tokens.start);
-            let end = (index * group).saturating_add(group).min(self.tokens.end);
-            let start = (head - self.heads.start) as usize * head_stride
-                + (token - self.tokens.start) as usize * stride;
+            let token = (index * group).max(tokens.start);
+            let end = (index * group).saturating_add(group).min(tokens.end);
+            let start = (head - heads.start) as usize * head_stride
+                + (token - tokens.start) as usize * stride;
             (0..parts).map(move |part| Block {
                 offset: start + part * cell / 2,
                 grid: Grid { rows: (end - token) as usize, row_bytes: cell / parts, stride },
                 head,
                 token,
-                is_keys: part == 0 && self.content != Content::Values,
+                is_keys: part == 0 && content != Content::Values,
             })
         })
     }

@@ -1,4 +1,4 @@
-//! The engine's hash and its TLS library with no engine around them, for the transfer benchmark's
+//! XXH3 and the engine's TLS library with no engine around them, for the transfer benchmark's
 //! limits program to link. Any failure aborts that program.
 #![allow(unsafe_code)]
 #![allow(deprecated, reason = "the engine uses ring as well")]

@@ -1,6 +1,6 @@
 //! E4M3 floats, scaled by the power of two that puts the block's largest value in `128..256`.
 //!
-//! The body is the largest value's exponent, and then the packed values.
+//! The header has the largest value's exponent, and the body the packed values.
 
 use fearless_simd::{f32x8, prelude::*, u32x8};
 
@@ -20,7 +20,7 @@ const SUBNORMAL_GRID: f32 = 16384.0;
 const LEAST_EXPONENT: u8 = 32;
 
 pub(super) fn bytes(grid: Grid) -> usize {
-    1 + packed_bytes(grid.units() * PAIR_BITS as usize)
+    packed_bytes(grid.units() * PAIR_BITS as usize)
 }
 
 /// What an E4M3 value of 1 stands for.
@@ -29,10 +29,16 @@ fn unit_of(exponent: u8) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn encode<S: Simd>(simd: S, grid: Grid, largest: u16, raw: &[u8], out: &mut [u8]) {
-    out[0] = (largest >> 7) as u8;
-    let scale = unit_of(out[0]).recip();
-    let mut packer = Packer::new(simd, &mut out[1..]);
+pub(super) fn encode<S: Simd>(
+    simd: S,
+    grid: Grid,
+    largest: u16,
+    raw: &[u8],
+    out: &mut [u8],
+) -> u32 {
+    let exponent = (largest >> 7) as u8;
+    let scale = unit_of(exponent).recip();
+    let mut packer = Packer::new(simd, out);
     for row in 0..grid.rows {
         for unit in grid.row(raw, row) {
             let [even, odd] = widen(load(simd, unit));
@@ -40,11 +46,12 @@ pub(super) fn encode<S: Simd>(simd: S, grid: Grid, largest: u16, raw: &[u8], out
         }
     }
     packer.finish();
+    exponent.into()
 }
 
 #[inline(always)]
-pub(super) fn decode<S: Simd>(simd: S, grid: Grid, body: &[u8], raw: &mut [u8]) {
-    let (scale, mut unpacker) = (unit_of(body[0]), Unpacker::new(simd, &body[1..]));
+pub(super) fn decode<S: Simd>(simd: S, grid: Grid, header: u32, body: &[u8], raw: &mut [u8]) {
+    let (scale, mut unpacker) = (unit_of(header as u8), Unpacker::new(simd, body));
     for row in 0..grid.rows {
         for unit in grid.row_mut(raw, row) {
             let pairs = unpacker.pop(PAIR_BITS);

@@ -22,10 +22,10 @@ const STEP_SHIFT: u32 = 20;
 const CHANNEL_RANGE_BITS: usize = 2 * (16 + 8);
 const TOKEN_RANGE_BYTES: usize = 4;
 
-/// The body is the lowest step as a `u16`; then for each 16 channels their ranges and levels.
+/// The header has the lowest step. The body has for each 16 channels their ranges and levels.
 pub(super) fn bytes_by_channel(grid: Grid, bits: u8) -> usize {
     let column = CHANNEL_RANGE_BITS + grid.rows * 2 * usize::from(bits);
-    2 + packed_bytes(grid.row_bytes / UNIT_BYTES * column)
+    packed_bytes(grid.row_bytes / UNIT_BYTES * column)
 }
 
 /// The body is each token's least value and step, as bf16; then the levels.
@@ -79,16 +79,15 @@ pub(super) fn encode_by_channel<S: Simd>(
     largest: u16,
     raw: &[u8],
     out: &mut [u8],
-) {
+) -> u32 {
     let bits = u32::from(bits);
     let per_step = steps_in(bits).recip();
     // A step is stored as one of the 256 below the widest that this block could need.
     let widest = 2.0 * f32::from_bits(u32::from(largest) << 16) * per_step;
     let lowest = (widest.to_bits().div_ceil(1 << STEP_SHIFT).saturating_sub(255))
         .max(LEAST_STEP.to_bits() >> STEP_SHIFT);
-    out[..2].copy_from_slice(&(lowest as u16).to_le_bytes());
 
-    let mut packer = Packer::new(simd, &mut out[2..]);
+    let mut packer = Packer::new(simd, out);
     for column in 0..grid.row_bytes / UNIT_BYTES {
         let mut least = widen(load(simd, &grid.row(raw, 0)[column]));
         let mut most = least;
@@ -97,6 +96,8 @@ pub(super) fn encode_by_channel<S: Simd>(
             least = [least[0].min(even), least[1].min(odd)];
             most = [most[0].max(even), most[1].max(odd)];
         }
+        // Adding zero turns -0 into 0, whichever of the two a processor picked.
+        (least, most) = ([least[0] + 0.0, least[1] + 0.0], [most[0] + 0.0, most[1] + 0.0]);
         let mut factor = least;
         for half in 0..2 {
             let step = ((most[half] - least[half]) * per_step).to_bits();
@@ -110,6 +111,7 @@ pub(super) fn encode_by_channel<S: Simd>(
         }
     }
     packer.finish();
+    lowest
 }
 
 #[inline(always)]
@@ -117,11 +119,11 @@ pub(super) fn decode_by_channel<S: Simd>(
     simd: S,
     grid: Grid,
     bits: u8,
+    lowest: u32,
     body: &[u8],
     raw: &mut [u8],
 ) {
-    let lowest = u32::from(u16::from_le_bytes([body[0], body[1]]));
-    let mut unpacker = Unpacker::new(simd, &body[2..]);
+    let mut unpacker = Unpacker::new(simd, body);
     for column in 0..grid.row_bytes / UNIT_BYTES {
         let (even, odd) = (unpacker.pop(24), unpacker.pop(24));
         let levels = Levels {
@@ -158,7 +160,6 @@ pub(super) fn encode_by_token<S: Simd>(simd: S, grid: Grid, bits: u8, raw: &[u8]
             let [even, odd] = widen(load(simd, unit));
             (least, most) = (least.min(even.min(odd)), most.max(even.max(odd)));
         }
-        // Adding zero turns -0 into 0, whichever of the two a CPU picked.
         let least = least.reduce_min() + 0.0;
         let step = ((most.reduce_max() - least) * per_step).max(LEAST_STEP);
         *range = ((least.to_bits() >> 16) | ((step.to_bits() + 0xffff) & !0xffff)).to_le_bytes();

@@ -1,7 +1,7 @@
 //! Twelve bits a value: nearly all exponents of a block lie within 15 of its largest.
 //!
-//! The body is the lowest such exponent, the number of exceptions, and the packed values. Each
-//! exception follows as its index and its bits.
+//! The header has the lowest such exponent and the number of exceptions, and the body the packed
+//! values. Each exception follows as its index and its bits.
 
 use fearless_simd::{prelude::*, u16x16, u32x8};
 
@@ -10,17 +10,28 @@ use super::{
     packing::{Packer, Unpacker, packed_bytes},
     store,
 };
-use crate::Damaged;
 
-const HEADER_BYTES: usize = 3;
 const PAIR_BITS: u32 = 24;
 const EXCEPTION_BYTES: usize = 4;
 
 pub(super) fn bytes(grid: Grid) -> usize {
-    HEADER_BYTES + packed_bytes(grid.units() * PAIR_BITS as usize)
+    packed_bytes(grid.units() * PAIR_BITS as usize)
 }
 
-/// Returns the bytes of the exceptions, unless `out` has no room for them.
+pub(super) fn exception_bytes(header: u32) -> usize {
+    (header >> 8) as usize * EXCEPTION_BYTES
+}
+
+pub(super) fn lie_within(exceptions: &[u8], grid: Grid) -> bool {
+    exceptions.as_chunks().0.iter().all(|it| place_of(it) < grid.rows * grid.row_bytes)
+}
+
+/// In bytes, as if the rows had no gaps.
+fn place_of(&[low, high, ..]: &[u8; EXCEPTION_BYTES]) -> usize {
+    2 * usize::from(u16::from_le_bytes([low, high]))
+}
+
+/// Returns the header, unless `out` has no room for the exceptions.
 #[inline(always)]
 pub(super) fn encode<S: Simd>(
     simd: S,
@@ -28,11 +39,10 @@ pub(super) fn encode<S: Simd>(
     largest: u16,
     raw: &[u8],
     out: &mut [u8],
-) -> Option<usize> {
+) -> Option<u32> {
     let lowest = (largest >> 7).saturating_sub(15);
     let floor = u16x16::splat(simd, lowest << 7);
     let (body, exceptions) = out.split_at_mut(bytes(grid));
-    let (header, body) = body.split_at_mut(HEADER_BYTES);
     let exceptions = exceptions.as_chunks_mut::<EXCEPTION_BYTES>().0;
     let (mut packer, mut count) = (Packer::new(simd, body), 0u16);
     for row in 0..grid.rows {
@@ -57,22 +67,14 @@ pub(super) fn encode<S: Simd>(
         }
     }
     packer.finish();
-    header[0] = lowest as u8;
-    header[1..].copy_from_slice(&count.to_le_bytes());
-    Some(usize::from(count) * EXCEPTION_BYTES)
+    Some(u32::from(count) << 8 | u32::from(lowest))
 }
 
-/// Returns the bytes of the exceptions, which are at the front of `rest`.
 #[inline(always)]
-pub(super) fn decode<S: Simd>(
-    simd: S,
-    grid: Grid,
-    body: &[u8],
-    rest: &[u8],
-    raw: &mut [u8],
-) -> Result<usize, Damaged> {
-    let floor = u16x16::splat(simd, u16::from(body[0]) << 7);
-    let mut unpacker = Unpacker::new(simd, &body[HEADER_BYTES..]);
+pub(super) fn decode<S: Simd>(simd: S, grid: Grid, header: u32, body: &[u8], raw: &mut [u8]) {
+    let floor = u16x16::splat(simd, u16::from(header as u8) << 7);
+    let (body, exceptions) = body.split_at(bytes(grid));
+    let mut unpacker = Unpacker::new(simd, body);
     for row in 0..grid.rows {
         for unit in grid.row_mut(raw, row) {
             let pairs = unpacker.pop(PAIR_BITS);
@@ -80,15 +82,9 @@ pub(super) fn decode<S: Simd>(
             store((((codes & 0x7ff) + floor) | ((codes & 0x800) << 4)).bitcast(), unit);
         }
     }
-    let count = usize::from(u16::from_le_bytes([body[1], body[2]]));
-    let exceptions = rest.as_chunks::<EXCEPTION_BYTES>().0.get(..count).ok_or(Damaged)?;
-    for &[low, high, first, second] in exceptions {
-        let at = 2 * usize::from(u16::from_le_bytes([low, high]));
-        if at >= grid.rows * grid.row_bytes {
-            return Err(Damaged);
-        }
+    for exception in exceptions.as_chunks().0 {
+        let at = place_of(exception);
         let row = grid.row_mut(raw, at / grid.row_bytes).as_flattened_mut();
-        row[at % grid.row_bytes..][..2].copy_from_slice(&[first, second]);
+        row[at % grid.row_bytes..][..2].copy_from_slice(&exception[2..]);
     }
-    Ok(count * EXCEPTION_BYTES)
 }

@@ -1,4 +1,5 @@
-//! Codes one block: up to 32 tokens of one head's keys or values. Its first byte names the scheme.
+//! Codes one block: up to 32 tokens of one head's keys or values. Its first byte names the scheme, and
+//! the next three are the scheme's own. All that follows is in 32-bit words, which suits a GPU.
 //!
 //! The unit of work is 16 values, held as 8 pairs in 32-bit lanes. Widening to `f32` is then a
 //! shift or a mask, and packing works within lanes, so no scheme needs a shuffle.
@@ -17,6 +18,7 @@ use crate::Damaged;
 pub(crate) use grid::{Grid, MAX_ROWS, MAX_WIDTH, UNIT_BYTES};
 use grid::{Unit, load, narrow, store, widen};
 
+const HEADER_BYTES: usize = 4;
 pub(crate) const BITS: RangeInclusive<u8> = 2..=8;
 /// The bf16 magnitude of 2^120. From there up, NaN and infinity included, arithmetic may overflow.
 const TOO_LARGE: u16 = (127 + 120) << 7;
@@ -33,7 +35,7 @@ pub(crate) enum Scheme {
 }
 
 impl Scheme {
-    fn tag(self) -> u8 {
+    pub fn tag(self) -> u8 {
         match self {
             Self::Raw => 0,
             Self::Lossless => 1,
@@ -52,7 +54,7 @@ impl Scheme {
         all.find(|scheme| scheme.tag() == tag)
     }
 
-    /// The bytes after the tag, but for the lossless scheme's exceptions.
+    /// The bytes after the header, but for the lossless scheme's exceptions.
     fn bytes(self, grid: Grid) -> usize {
         match self {
             Self::Raw => grid.rows * grid.row_bytes,
@@ -61,6 +63,11 @@ impl Scheme {
             Self::ByChannel(bits) => integers::bytes_by_channel(grid, bits),
             Self::ByToken(bits) => integers::bytes_by_token(grid, bits),
         }
+    }
+
+    fn code_bytes(self, grid: Grid, own: u32) -> usize {
+        let exceptions = if self == Self::Lossless { lossless::exception_bytes(own) } else { 0 };
+        HEADER_BYTES + self.bytes(grid) + exceptions
     }
 }
 
@@ -74,27 +81,23 @@ pub(crate) fn encode<S: Simd>(
     out: &mut [u8],
 ) -> usize {
     let (bytes, raw_bytes) = (scheme.bytes(grid), Scheme::Raw.bytes(grid));
-    let (tag, out) = out[..=raw_bytes].split_at_mut(1);
+    let (header, out) = out[..HEADER_BYTES + raw_bytes].split_at_mut(HEADER_BYTES);
     let largest = largest_magnitude(simd, grid, raw);
     if bytes < raw_bytes && largest < TOO_LARGE {
-        let exceptions = match scheme {
+        // The scheme's part of the header.
+        let own = match scheme {
             Scheme::Raw => None,
             Scheme::Lossless => lossless::encode(simd, grid, largest, raw, out),
-            Scheme::Fp8 => {
-                fp8::encode(simd, grid, largest, raw, out);
-                Some(0)
-            }
+            Scheme::Fp8 => Some(fp8::encode(simd, grid, largest, raw, out)),
             // With the bits known, the packer's shifts are constants.
             Scheme::ByChannel(8) => {
-                integers::encode_by_channel(simd, grid, 8, largest, raw, out);
-                Some(0)
+                Some(integers::encode_by_channel(simd, grid, 8, largest, raw, out))
+            }
+            Scheme::ByChannel(bits) => {
+                Some(integers::encode_by_channel(simd, grid, bits, largest, raw, out))
             }
             Scheme::ByToken(8) => {
                 integers::encode_by_token(simd, grid, 8, raw, out);
-                Some(0)
-            }
-            Scheme::ByChannel(bits) => {
-                integers::encode_by_channel(simd, grid, bits, largest, raw, out);
                 Some(0)
             }
             Scheme::ByToken(bits) => {
@@ -102,16 +105,27 @@ pub(crate) fn encode<S: Simd>(
                 Some(0)
             }
         };
-        if let Some(more) = exceptions {
-            tag[0] = scheme.tag();
-            return 1 + bytes + more;
+        if let Some(own) = own {
+            header.copy_from_slice(&(own << 8 | u32::from(scheme.tag())).to_le_bytes());
+            return scheme.code_bytes(grid, own);
         }
     }
-    tag[0] = Scheme::Raw.tag();
+    header.copy_from_slice(&u32::from(Scheme::Raw.tag()).to_le_bytes());
     for (row, out) in out.chunks_exact_mut(grid.row_bytes).enumerate() {
         out.copy_from_slice(grid.row(raw, row).as_flattened());
     }
-    1 + raw_bytes
+    HEADER_BYTES + raw_bytes
+}
+
+/// The scheme of the block at the front of `coded`, its part of the header, and its length. A block
+/// that passes this is safe to decode.
+#[inline(always)]
+pub(crate) fn check(grid: Grid, coded: &[u8]) -> Result<(Scheme, u32, usize), Damaged> {
+    let header = u32::from_le_bytes(*coded.first_chunk().ok_or(Damaged)?);
+    let (scheme, own) = (Scheme::from_tag(header as u8).ok_or(Damaged)?, header >> 8);
+    let (start, end) = (HEADER_BYTES + scheme.bytes(grid), scheme.code_bytes(grid, own));
+    let exceptions = coded.get(start..end).ok_or(Damaged)?;
+    lossless::lie_within(exceptions, grid).then_some((scheme, own, end)).ok_or(Damaged)
 }
 
 /// Returns the bytes read.
@@ -122,19 +136,17 @@ pub(crate) fn decode<S: Simd>(
     coded: &[u8],
     raw: &mut [u8],
 ) -> Result<usize, Damaged> {
-    let (&tag, coded) = coded.split_first().ok_or(Damaged)?;
-    let scheme = Scheme::from_tag(tag).ok_or(Damaged)?;
-    let (body, rest) = coded.split_at_checked(scheme.bytes(grid)).ok_or(Damaged)?;
-    let mut read = 1 + body.len();
+    let (scheme, own, read) = check(grid, coded)?;
+    let body = &coded[HEADER_BYTES..read];
     match scheme {
         Scheme::Raw => {
             for (row, body) in body.chunks_exact(grid.row_bytes).enumerate() {
                 grid.row_mut(raw, row).as_flattened_mut().copy_from_slice(body);
             }
         }
-        Scheme::Lossless => read += lossless::decode(simd, grid, body, rest, raw)?,
-        Scheme::Fp8 => fp8::decode(simd, grid, body, raw),
-        Scheme::ByChannel(bits) => integers::decode_by_channel(simd, grid, bits, body, raw),
+        Scheme::Lossless => lossless::decode(simd, grid, own, body, raw),
+        Scheme::Fp8 => fp8::decode(simd, grid, own, body, raw),
+        Scheme::ByChannel(bits) => integers::decode_by_channel(simd, grid, bits, own, body, raw),
         Scheme::ByToken(bits) => integers::decode_by_token(simd, grid, bits, body, raw),
     }
     Ok(read)

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use kvferry_codecs::splitmix64;
 use kvferry_transfer::{Layout, PagedCache, Pool};
 use rand::{SeedableRng, rngs::SmallRng, seq::SliceRandom};
 
@@ -45,9 +46,10 @@ pub fn merged(pieces: &[Range<usize>]) -> Vec<Range<usize>> {
     runs.map(|run| run[0].start..run[run.len() - 1].end).collect()
 }
 
-/// The source pool's content, which differs in every eight bytes.
+/// The source pool's content: bf16 values of 1/8 to 2 and either sign, which tell their place.
 pub fn pattern(bytes: Range<usize>) -> Vec<u8> {
-    let word = |at| (at as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+    let word =
+        |at| (splitmix64(at as u64) & 0x81ff_81ff_81ff_81ff | 0x3e00_3e00_3e00_3e00).to_le_bytes();
     Vec::from_iter((bytes.start / 8..bytes.end / 8).map(word)).into_flattened()
 }
 

@@ -10,7 +10,7 @@ mod sender;
 use std::{process::ExitCode, time::Duration};
 
 use cache::{Cache, PAGE_TOKENS, TOKEN_BYTES};
-use kvferry_transfer::Capabilities;
+use kvferry_transfer::{Capabilities, Codec, Content};
 use rig::{Path, Request, Rig, Way};
 
 /// Each with the share of the plain copy that its copy stage should reach from 512 tokens up.
@@ -21,6 +21,10 @@ const PATHS: [(Path, &str, f64); 3] = [
 ];
 /// Beside a busy stream each of many calls may wait its turn, so a slow way gets fewer rounds.
 const MOST_SECONDS: f64 = 2.0;
+/// GB/s of bf16 that each codec's kernels should reach, in either direction.
+const KERNEL_TARGET: f64 = 200.0;
+/// The share of a pull's speed that its checksum should leave.
+const CHECKSUM_TARGET: f64 = 0.9;
 const WAYS: [Way; 4] = [Way::Plain, Way::CallPerPiece, Way::CopyStage, Way::WholePull];
 
 fn main() -> ExitCode {
@@ -59,6 +63,7 @@ fn measure(cache: Cache, sizes: &[usize], rounds: usize) -> String {
     let cases =
         [false, true].into_iter().flat_map(|layout| sizes.iter().map(move |&it| (it, layout)));
     let idle = table(&mut rig, cache, &Vec::from_iter(cases), rounds, true);
+    let codecs = codec_tables(&mut rig, cache, sizes[sizes.len() - 2], rounds);
     let ((), alone) = driver::beside_busy_stream(|| std::thread::sleep(Duration::from_millis(300)));
     let cases = [(sizes[1], true), (sizes[sizes.len() - 1], true)];
     let (busy, _) = driver::beside_busy_stream(|| table(&mut rig, cache, &cases, rounds, false));
@@ -71,7 +76,7 @@ fn measure(cache: Cache, sizes: &[usize], rounds: usize) -> String {
     }
     format!(
         "Milliseconds and GB/s: the median of up to {rounds} interleaved rounds. A whole pull to the host \
-         goes on over TCP to the other process's pool on the GPU.\n\n{idle}\n\
+         goes on over TCP to the other process's pool on the GPU.\n\n{idle}\n{codecs}\n\
          ## Beside a busy compute stream\n\nIt runs in the receiver, so a sender over TCP also has to \
          share the GPU with another process.\n\n{busy}\nA compute kernel takes {alone:.2?} alone.{slowed}"
     )
@@ -115,6 +120,44 @@ fn table(
                  {share:.0}%{verdict} | {pull} |\n"
             );
         }
+    }
+    text
+}
+
+fn codec_tables(rig: &mut Rig, cache: Cache, tokens: usize, rounds: usize) -> String {
+    let rate = |time: Duration| (tokens * TOKEN_BYTES) as f64 / time.as_secs_f64() / 1e9;
+    let verdict = |is_met| if is_met { "" } else { ", missed" };
+    let mut text = format!(
+        "## Codecs and the checksum\n\nGB/s of bf16, for {tokens} fragmented tokens. A kernel's figure leaves out the bus \
+         and the host.\n\n| Codec | Encoding keys | Decoding keys | Encoding values | Decoding values |\n|---|--:|--:|--:|--:|\n"
+    );
+    for codec in &Codec::UNIFORM[1..] {
+        let request = Request::new(cache, tokens, true, 0);
+        let times = [Content::Keys, Content::Values]
+            .map(|it| rig.codec_kernels(&request, codec, it, 2 * rounds as u32));
+        let cell =
+            |&it: &Duration| format!(" {:.0}{} |", rate(it), verdict(rate(it) >= KERNEL_TARGET));
+        text +=
+            &format!("| {codec} |{}\n", String::from_iter(times.as_flattened().iter().map(cell)));
+    }
+    let over_tcp = Codec::UNIFORM.map(|codec| (Path::ToHost, "TCP", codec));
+    let pulls =
+        Vec::from_iter(over_tcp.into_iter().chain([(Path::WithinGpu, "CUDA IPC", Codec::Raw)]));
+    let mut rates = vec![[Vec::new(), Vec::new()]; pulls.len()];
+    for round in 0..=rounds {
+        for (index, (path, _, codec)) in pulls.iter().enumerate() {
+            for (turn, checksum) in [false, true].into_iter().enumerate() {
+                let request = Request::new(cache, tokens, true, round + 2 * index + turn);
+                rates[index][turn].push(rate(rig.pull(*path, &request, codec.clone(), checksum)));
+            }
+        }
+    }
+    text += "\n| A whole pull over | Codec | GB/s | With the checksum |\n|---|---|--:|--:|\n";
+    for ((_, name, codec), [plain, summed]) in
+        pulls.iter().zip(rates.into_iter().map(|it| it.map(median)))
+    {
+        let verdict = verdict(summed >= CHECKSUM_TARGET * plain);
+        text += &format!("| {name} | {codec} | {plain:.1} | {summed:.1}{verdict} |\n");
     }
     text
 }

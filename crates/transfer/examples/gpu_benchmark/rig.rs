@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use kvferry_codecs::Piece;
 use kvferry_transfer::{
-    Config, Engine, Pages, Peer, Pool, Pull, Transport,
+    Codec, Config, Content, Engine, Pages, Peer, Pool, Pull, Transport,
     copy_stage::{self, Ranges},
 };
 
 use crate::{
-    cache::{Cache, TOKEN_BYTES, check_and_clear, merged, pattern},
+    cache::{Cache, PAGE_TOKENS, TOKEN_BYTES, check_and_clear, merged, pattern},
     driver::{Stream, pinned},
     sender::Sender,
 };
@@ -79,27 +80,72 @@ impl Rig {
     pub fn time(&mut self, path: Path, way: Way, request: &Request) -> Duration {
         let [mut from, mut to] = request.runs.each_ref().map(|runs| Ranges::new(runs));
         let copies = self.driver_copies(path, way, request);
-        let ticket = matches!(way, Way::WholePull).then(|| self.sender.offer(&request.ids[0]));
         let (source, target, began) = (&self.sender.pool, &self.target, Instant::now());
-        match (ticket, way, path) {
-            (Some(ticket), ..) => {
-                let peer = &self.links[usize::from(path != Path::WithinGpu)].0;
-                let pull = Pull::new([Pages::new(request.ids[1].clone())]);
-                peer.pull(ticket, pull).unwrap().wait().unwrap();
-            }
-            (_, Way::CopyStage, Path::WithinGpu) => {
+        match (way, path) {
+            (Way::WholePull, _) => return self.pull(path, request, Codec::Raw, false),
+            (Way::CopyStage, Path::WithinGpu) => {
                 copy_stage::within_gpu(source, &mut from, target, &mut to).unwrap();
             }
-            (_, Way::CopyStage, Path::ToHost) => {
+            (Way::CopyStage, Path::ToHost) => {
                 copy_stage::to_host(source, &mut from, |_| ()).unwrap()
             }
-            (_, Way::CopyStage, Path::FromHost) => {
+            (Way::CopyStage, Path::FromHost) => {
                 copy_stage::from_host(target, &mut to, |_| ()).unwrap()
             }
             // SAFETY: the pools and the pinned memory have one size, and each range lies within it.
             _ => unsafe { self.stream.copy(&copies) },
         }
         began.elapsed()
+    }
+
+    pub fn pull(
+        &mut self,
+        path: Path,
+        request: &Request,
+        codec: Codec,
+        checksum: bool,
+    ) -> Duration {
+        let (ticket, began) = (self.sender.offer(&request.ids[0]), Instant::now());
+        let pull = Pull::new([Pages::new(request.ids[1].clone())]).codec(codec).checksum(checksum);
+        self.links[usize::from(path != Path::WithinGpu)]
+            .0
+            .pull(ticket, pull)
+            .unwrap()
+            .wait()
+            .unwrap();
+        began.elapsed()
+    }
+
+    /// The kernels' times to encode the request and to decode it. Panics unless its first and last
+    /// pieces land as the CPU's codec makes them.
+    pub fn codec_kernels(
+        &self,
+        request: &Request,
+        codec: &Codec,
+        content: Content,
+        runs: u32,
+    ) -> [Duration; 2] {
+        let (tokens, [from, to]) = (0..PAGE_TOKENS as u32, &request.pieces);
+        let coding = codec.coding(tokens.clone()).unwrap();
+        let piece =
+            Piece { content, layer: 0, heads: 0..4, tokens, cell_bytes: 256, heads_first: true };
+        let times = copy_stage::codec_kernels(
+            &coding,
+            &piece,
+            (&self.sender.pool, from),
+            (&self.target, to),
+            runs,
+        );
+        for index in [0, from.len() - 1] {
+            let (mut expected, mut code) =
+                (pattern(from[index].clone()), vec![0; piece.most_coded_bytes()]);
+            piece.encode(&coding, &expected, &mut code);
+            piece.decode(&code, &mut expected).unwrap();
+            let mut landed = vec![0; expected.len()];
+            self.target.read(to[index].start, &mut landed).unwrap();
+            assert!(landed == expected, "{codec} landed wrong values");
+        }
+        times.unwrap()
     }
 
     fn driver_copies(&self, path: Path, way: Way, request: &Request) -> Vec<(usize, usize, usize)> {

@@ -16,7 +16,7 @@ use rustix::fs::{SealFlags, fcntl_get_seals, fstat};
 
 use super::{
     Cursor, Mode, Pool, RangeLock, copy,
-    cuda::{Device, IpcHandle, STAGING_BYTES, Staging},
+    cuda::{Device, IpcHandle, STAGING_BYTES, Staging, Worklist},
     locate,
     mapping::Mapping,
     pool::MEMFD_NAME,
@@ -167,7 +167,7 @@ impl MappedPools {
                 unsafe { self.extents.locate(&source).copy_to(target.as_mut_ptr(), source.len) };
             }
             let targets = to.take(len);
-            buffers[0].start_scatter(pools, &targets, &[(0, targets.len())])?;
+            buffers[0].start(&Worklist::copying(pools, &targets, Mode::Write))?;
             buffers.swap(0, 1);
             left -= len;
         }

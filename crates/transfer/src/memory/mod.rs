@@ -1,14 +1,14 @@
-//! Pools, and copying and hashing whole batches of their bytes. No pointer leaves this folder,
+//! Pools, and copying and summing whole batches of their bytes. No pointer leaves this folder,
 //! except to a transport that hands it to a library.
 #![allow(unsafe_code)]
 
+pub(crate) mod checksum;
 mod copy;
 #[cfg(feature = "copy-stage")]
 pub mod copy_stage;
 pub(crate) mod cuda;
 mod exclusion;
 pub(crate) mod foreign;
-pub(crate) mod hash;
 mod mapping;
 pub(crate) mod offer_table;
 mod pool;

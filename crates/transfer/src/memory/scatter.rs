@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Mode, RangeLock, copy,
-    cuda::Staging,
+    cuda::{Staging, Worklist},
     pool::{Pool, locate},
 };
 use crate::layout::Segment;
@@ -119,7 +119,7 @@ pub(crate) fn scatter(pools: &[Pool], to: &[Segment], bytes: &[u8]) -> io::Resul
         let len = bytes.len().min(Segment::total(to));
         let (mut staging, to) = (Staging::borrow(device, len)?, Cursor::over(to).take(len));
         staging.wait()?[..len].copy_from_slice(&bytes[..len]);
-        staging.start_scatter(pools, &to, &[(0, to.len())])?;
+        staging.start(&Worklist::copying(pools, &to, Mode::Write))?;
         return staging.wait().map(|_| len);
     }
     let _lock = RangeLock::for_engine(pools, to, Mode::Write);
@@ -151,7 +151,7 @@ pub(crate) fn view<T>(
 ) -> io::Result<T> {
     if let Some(device) = pools[0].device() {
         let mut staging = Staging::borrow(device, Segment::total(segments))?;
-        staging.start_gather(pools, segments)?;
+        staging.start(&Worklist::copying(pools, segments, Mode::Read))?;
         let mut staged = &*staging.wait()?;
         let parts = segments.iter().map_while(|segment| staged.split_off(..segment.len));
         return Ok(read(&Vec::from_iter(parts)));

@@ -17,12 +17,7 @@ use kvferry_codecs::{
 };
 use kvferry_kernels::on_this_thread;
 
-use super::{
-    Driver, PageGuard,
-    blocks::BlockCoder,
-    checksum::coded_digest,
-    coder::{Coder, damaged},
-};
+use super::{Driver, PageGuard, blocks::damaged, checksum::coded_digest};
 use crate::{
     Error,
     config::transforms::{Cells, ExternalChain},
@@ -36,8 +31,6 @@ use crate::{
 pub(super) struct CalibratedCoder {
     prompt_tokens: u32,
     written: u32,
-    /// For the pieces that are no blocks, which pass exactly.
-    rest: BlockCoder,
     /// By their tokens. Each is made when its first block comes by.
     chains: Mutex<HashMap<Range<u32>, Arc<Mutex<Progress>>>>,
 }
@@ -58,20 +51,14 @@ struct Progress {
 }
 
 impl CalibratedCoder {
-    pub fn new(prompt_tokens: u32, written: u32, rest: BlockCoder) -> Self {
-        Self { prompt_tokens, written, rest, chains: Mutex::default() }
+    pub fn new(prompt_tokens: u32, written: u32) -> Self {
+        Self { prompt_tokens, written, chains: Mutex::default() }
     }
 
-    /// `None` if the slice is no block. An error if a peer asked for one that the codebook lacks.
-    fn block<'a>(
-        &'a self,
-        slice: &Slice,
-        driver: &'a Driver,
-    ) -> io::Result<Option<BlockSlice<'a>>> {
-        let Some((index, heads, tokens)) = slice.work.plan.block(slice.pieces.start) else {
-            return Ok(None);
-        };
+    /// An error if a peer asked for a block that the codebook lacks.
+    fn block<'a>(&'a self, slice: &Slice, driver: &'a Driver) -> io::Result<BlockSlice<'a>> {
         let find = || {
+            let (index, heads, tokens) = slice.work.plan.block(slice.pieces.start)?;
             let codebook = driver.0.context().config.codebook.as_ref()?;
             let (step, size) = (codebook.facts().step, codebook.facts().group_heads as u32);
             (heads.start.is_multiple_of(size) && heads.end.is_multiple_of(size)).then_some(())?;
@@ -80,46 +67,19 @@ impl CalibratedCoder {
                 Block { tokens, heads, prompt_tokens: *prompt_tokens, written: *written, step };
             Some(BlockSlice { coder: self, slice: slice.clone(), codebook, index, layer, block })
         };
-        find().map(Some).ok_or_else(|| damaged(Damaged))
-    }
-}
-
-impl Coder for CalibratedCoder {
-    fn is_staged(&self, slice: &Slice) -> bool {
-        slice.work.plan.block(slice.pieces.start).is_none()
+        find().ok_or_else(|| damaged(Damaged))
     }
 
-    fn most_coded_bytes(&self, slice: &Slice, driver: &Driver) -> io::Result<usize> {
-        match self.block(slice, driver)? {
-            Some(it) => Ok(it.block.most_coded_bytes(it.codebook.facts().head_dim)),
-            None => self.rest.most_coded_bytes(slice, driver),
-        }
+    pub fn most_coded_bytes(&self, slice: &Slice, driver: &Driver) -> io::Result<usize> {
+        self.block(slice, driver).map(|it| it.block.most_coded_bytes(it.codebook.facts().head_dim))
     }
 
-    fn encode(
-        &self,
-        slice: &Slice,
-        raw: &mut [u8],
-        coded: &mut Vec<u8>,
-        driver: &Driver,
-    ) -> io::Result<()> {
-        match self.block(slice, driver)? {
-            Some(block) => block.encode(driver).map(|code| *coded = code),
-            None => self.rest.encode(slice, raw, coded, driver),
-        }
+    pub fn encode(&self, slice: &Slice, driver: &Driver) -> io::Result<Vec<u8>> {
+        self.block(slice, driver)?.encode(driver)
     }
 
-    fn decode(
-        &self,
-        slice: &Slice,
-        coded: &[u8],
-        raw: &mut [u8],
-        driver: &Driver,
-    ) -> io::Result<()> {
-        match self.block(slice, driver)? {
-            Some(block) => block.decode(coded, driver),
-            None => self.rest.decode(slice, coded, raw, driver),
-        }
+    pub fn decode(&self, slice: &Slice, code: &[u8], driver: &Driver) -> io::Result<()> {
+        self.block(slice, driver)?.decode(code, driver)
     }
 }
 
@@ -233,7 +193,7 @@ impl<'a> BlockSlice<'a> {
 
     fn sibling(&self, piece: u64, driver: &'a Driver) -> io::Result<Self> {
         let slice = Slice { work: self.slice.work.clone(), pieces: piece..piece + 1 };
-        Ok(self.coder.block(&slice, driver)?.expect("a chain lists only blocks"))
+        self.coder.block(&slice, driver)
     }
 
     fn chain(&self, driver: &Driver) -> Arc<Mutex<Progress>> {

@@ -2,9 +2,9 @@
 
 use kvferry_codecs::Coding;
 
-use super::{blocks::BlockCoder, calibrated::CalibratedCoder, coder::Coder};
+use super::calibrated::CalibratedCoder;
 use crate::{
-    Codec, Result, config::transforms, layout::PageMap, link::EngineContext, protocol::Work,
+    Codec, Result, config::transforms, layout::PageMap, link::EngineContext, protocol::Slice,
 };
 
 /// What the receiver asks the sender to do with these pages; `None` for nothing.
@@ -27,17 +27,28 @@ pub(crate) fn coding_for(
     Ok(coding)
 }
 
-/// `None` if the job's pages travel as they are.
-pub(super) fn coder_of(work: &Work) -> Option<&dyn Coder> {
-    let coding = work.coding.as_ref()?;
-    let chosen = work.coder.get_or_init(|| {
-        let blocks = BlockCoder(coding.clone());
-        Box::<Box<dyn Coder>>::new(match *coding {
-            Coding::Calibrated { prompt_tokens, written, .. } => {
-                Box::new(CalibratedCoder::new(prompt_tokens, written, blocks))
+/// What a slice's bytes are.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<'a> {
+    /// Its pages as they are.
+    Raw,
+    /// The code of its pages alone, which a GPU makes and takes by itself.
+    Blocks(&'a Coding),
+    /// A code that depends on earlier slices. Its coder reads and writes the pages, and reports them.
+    Calibrated(&'a CalibratedCoder),
+}
+
+impl<'a> Payload<'a> {
+    pub fn of(Slice { work, pieces }: &'a Slice) -> Self {
+        match work.coding.as_ref().filter(|_| work.plan.is_coded(pieces.start)) {
+            None => Self::Raw,
+            Some(&Coding::Calibrated { prompt_tokens, written, .. }) => {
+                let coder = work
+                    .coder
+                    .get_or_init(|| Box::new(CalibratedCoder::new(prompt_tokens, written)));
+                Self::Calibrated(coder.downcast_ref().expect("only this function fills it"))
             }
-            _ => Box::new(blocks),
-        })
-    });
-    Some(&**chosen.downcast_ref::<Box<dyn Coder>>().expect("only this function fills it"))
+            Some(coding) => Self::Blocks(coding),
+        }
+    }
 }

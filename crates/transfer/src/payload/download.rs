@@ -1,12 +1,14 @@
-//! Brings a lane's slices from the GPU to pinned buffers, many with one launch. While one buffer is
+//! Brings a lane's slices from the GPU to pinned buffers, many at a time and coded on the way. While one buffer is
 //! on the wire, the next is being filled.
 
 use std::{collections::VecDeque, io, ops::Range, sync::Arc};
 
-use super::{PageGuard, choice::coder_of};
+use super::{PageGuard, blocks, checksum::Sums, choice::Payload};
 use crate::{
-    layout::Segment,
-    memory::cuda::{Device, STAGING_BYTES, Staging},
+    memory::{
+        Mode,
+        cuda::{Device, SLICE_ALIGNMENT, STAGING_BYTES, Staging, Worklist},
+    },
     protocol::{SLICE_BYTES, Slice, SliceHeader},
 };
 
@@ -28,9 +30,17 @@ pub(super) struct Download {
 struct Gathered {
     /// Dropped first, which ends the copy before the guards let go of its pages.
     staging: Staging,
-    guards: Vec<PageGuard>,
+    /// One for each of the first slices, until the GPU has ended.
+    under_way: Vec<UnderWay>,
     /// Those still to be sent, each with its place in the buffer.
     slices: VecDeque<(SliceHeader, Slice, Range<usize>)>,
+}
+
+struct UnderWay {
+    guard: PageGuard,
+    sums: Sums,
+    /// Under a codec, the outcome that tells its length.
+    length: Option<usize>,
 }
 
 impl Download {
@@ -68,44 +78,50 @@ impl Download {
     }
 
     fn start(&mut self, take: &mut impl FnMut() -> Option<Taken>) -> io::Result<Option<Gathered>> {
-        let (mut slices, mut guards, mut bytes) = (VecDeque::new(), Vec::new(), 0);
-        let (mut segments, mut own) = (Vec::new(), Vec::new());
-        while bytes + SLICE_BYTES as usize <= self.goal
-            && slices.len() < MOST_SLICES
-            && let Some((header, slice, guard)) = take()
-        {
-            // A coder that reads the pages itself takes long, so a lane takes few such slices ahead.
-            if coder_of(&slice.work).is_some_and(|coder| !coder.is_staged(&slice)) {
-                slices.push_back((header, slice, 0..0));
-                guards.push(guard);
-                break;
+        let Some(first) = take() else { return Ok(None) };
+        let mut list = Worklist::new(first.2.pools(), Mode::Read);
+        let (mut slices, mut under_way, mut segments) = (VecDeque::new(), Vec::new(), Vec::new());
+        let (mut next, mut end) = (Some(first), 0usize);
+        while let Some((header, slice, guard)) = next.take() {
+            let (length, sums);
+            let start = end.next_multiple_of(SLICE_ALIGNMENT);
+            (length, sums, end) = match Payload::of(&slice) {
+                // That coder reads the pages itself and takes long, so a lane takes few such slices ahead.
+                Payload::Calibrated(_) => {
+                    slices.push_back((header, slice, 0..0));
+                    break;
+                }
+                Payload::Blocks(coding) => {
+                    let (length, sums, end) =
+                        blocks::list_encoding(&slice, coding, start, &mut list);
+                    (Some(length), sums, end)
+                }
+                Payload::Raw => {
+                    slice.work.segments(slice.pieces.clone(), &mut segments);
+                    // The sums read the pages again, so one that changed meanwhile is caught.
+                    (None, Sums::of_pages(&slice, &mut list), list.copy(&segments, start))
+                }
+            };
+            slices.push_back((header, slice, start..end));
+            under_way.push(UnderWay { guard, sums, length });
+            if end + SLICE_BYTES as usize <= self.goal && slices.len() < MOST_SLICES {
+                next = take();
             }
-            slice.work.segments(slice.pieces.clone(), &mut own);
-            segments.extend(&own);
-            let place = bytes..bytes + Segment::total(&own);
-            bytes = place.end;
-            slices.push_back((header, slice, place));
-            guards.push(guard);
-        }
-        if guards.is_empty() {
-            return Ok(None);
         }
         self.goal = STAGING_BYTES.min(2 * self.goal);
-        let mut staging = Staging::borrow(&self.device, bytes)?;
-        staging.start_gather(guards[0].pools(), &segments)?;
-        Ok(Some(Gathered { staging, guards, slices }))
+        let mut gathered =
+            Gathered { staging: Staging::borrow(&self.device, end)?, under_way, slices };
+        gathered.staging.start(&list)?;
+        Ok(Some(gathered))
     }
 }
 
 impl Gathered {
     fn finish(&mut self) -> io::Result<()> {
-        self.staging.wait()?;
-        for (guard, (_, slice, _)) in self.guards.drain(..).zip(&self.slices) {
-            // A checksum reads the pages again, so one that changed meanwhile is caught. A coded
-            // slice is summed when it is encoded.
-            if slice.work.coding.is_none() {
-                guard.finish(slice);
-            }
+        let outcomes = self.staging.outcomes()?;
+        for (it, (_, slice, place)) in self.under_way.drain(..).zip(&mut self.slices) {
+            place.end = it.length.map_or(place.end, |at| place.start + outcomes[at].bytes as usize);
+            it.guard.finish_with(slice, it.sums.digest(outcomes));
         }
         Ok(())
     }

@@ -9,7 +9,6 @@ mod buffers;
 mod calibrated;
 mod checksum;
 mod choice;
-mod coder;
 mod download;
 mod driver;
 mod sink;

@@ -2,7 +2,7 @@
 
 use std::{io, mem};
 
-use super::{Buffers, Driver, checksum::coded_digest, choice::coder_of, upload::Upload};
+use super::{Buffers, Driver, blocks, checksum::coded_digest, choice::Payload, upload::Upload};
 use crate::{
     Pool,
     layout::Segment,
@@ -27,6 +27,7 @@ pub(crate) struct Sink {
     slice: Option<Slice>,
     left: u64,
     cursor: Cursor,
+    /// The slice's code, if the host decodes it.
     coded: Option<Vec<u8>>,
 }
 
@@ -45,27 +46,23 @@ impl Sink {
             self.pause(driver);
             return Ok(());
         };
-        let coder = coder_of(work);
-        let fits = match coder {
-            Some(coder) => header.bytes <= coder.most_coded_bytes(slice, driver)? as u64,
-            None => {
-                header.bytes
-                    == self.cursor.refill(|list| work.segments(pieces.clone(), list)) as u64
-            }
+        let (payload, bytes) = (Payload::of(slice), header.bytes as usize);
+        let fits = match payload {
+            Payload::Raw => bytes == self.cursor.refill(|list| work.segments(pieces.clone(), list)),
+            Payload::Blocks(_) => bytes <= blocks::most_coded_bytes(slice),
+            Payload::Calibrated(coder) => bytes <= coder.most_coded_bytes(slice, driver)?,
         };
         if !fits {
             return Err(violation("a slice of the wrong size"));
         }
-        match &mut self.upload {
-            Some(upload) if coder.is_none_or(|it| it.is_staged(slice)) => {
-                upload.reserve(slice.raw_bytes(), driver)?
+        match (&mut self.upload, payload) {
+            (Some(upload), Payload::Raw | Payload::Blocks(_)) => upload.reserve(bytes, driver)?,
+            (None, Payload::Raw) => {}
+            (upload, _) => {
+                upload.iter_mut().for_each(|upload| upload.flush(driver));
+                os::resize(spare, bytes)?;
+                self.coded = Some(mem::take(spare));
             }
-            Some(upload) => upload.flush(driver),
-            None => {}
-        }
-        if coder.is_some() {
-            os::resize(spare, header.bytes as usize)?;
-            self.coded = Some(mem::take(spare));
         }
         self.land_if_whole(buffers)
     }
@@ -111,18 +108,18 @@ impl Sink {
 
     fn land_if_whole(&mut self, buffers: &mut Buffers) -> io::Result<()> {
         let Some(slice) = self.slice.take_if(|_| self.left == 0) else { return Ok(()) };
-        let (Some(coded), Some(coder)) = (self.coded.take(), coder_of(&slice.work)) else {
-            self.upload.as_mut().expect("only a GPU's raw slices are staged").push(slice, None);
-            return Ok(());
+        let Some(coded) = self.coded.take() else {
+            return self
+                .upload
+                .as_mut()
+                .expect("other slices are staged only for a GPU")
+                .push(slice);
         };
-        if !coder.is_staged(&slice) {
-            coder.decode(&slice, &coded, &mut [], &buffers.driver)?;
-        } else if let Some(upload) = &mut self.upload {
-            coder.decode(&slice, &coded, upload.room()?, &buffers.driver)?;
-            upload.push(slice.clone(), Some(coded_digest(&slice, &coded)));
+        if let Payload::Calibrated(coder) = Payload::of(&slice) {
+            coder.decode(&slice, &coded, &buffers.driver)?;
         } else {
             buffers.fit(&slice)?;
-            coder.decode(&slice, &coded, &mut buffers.raw, &buffers.driver)?;
+            blocks::decode(&slice, &coded, &mut buffers.raw)?;
             if let Some(guard) = buffers.driver.enter(slice.work.job) {
                 scatter(guard.pools(), &buffers.segments, &buffers.raw)?;
                 guard.finish_with(&slice, coded_digest(&slice, &coded));

@@ -3,10 +3,9 @@
 use std::{io, mem};
 
 use super::{
-    Buffers, Driver, PageGuard,
+    Buffers, Driver, PageGuard, blocks,
     checksum::{coded_digest, digest},
-    choice::coder_of,
-    coder::Coder,
+    choice::Payload,
     download::Download,
 };
 use crate::{
@@ -59,12 +58,11 @@ impl Source {
         };
         let (header, (body, left)) = if let Some(download) = &mut self.download {
             let Some((header, slice, place)) = download.next(take)? else { return Ok(None) };
-            match coder_of(&slice.work) {
-                None => (header, (Body::Downloaded(place.end), place.len())),
-                Some(coder) => {
-                    let raw = &mut download.buffer()?[place];
-                    (header, encode(coder, &slice, raw, mem::take(&mut buffers.spare), driver)?)
+            match Payload::of(&slice) {
+                Payload::Calibrated(coder) => {
+                    (header, report(&slice, coder.encode(&slice, driver)?, driver))
                 }
+                _ => (header, (Body::Downloaded(place.end), place.len())),
             }
         } else {
             let Some((header, slice, guard)) = take() else { return Ok(None) };
@@ -80,20 +78,27 @@ impl Source {
         guard: PageGuard,
         buffers: &mut Buffers,
     ) -> io::Result<(Body, usize)> {
-        let Some(coder) = coder_of(&slice.work) else {
-            let bytes = self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
-            // Summed before it is sent, so that a page which changes meanwhile is caught.
-            let digest = digest(guard.pools(), &slice);
-            return Ok((Body::Pages(slice, digest), bytes));
+        let coded = match Payload::of(&slice) {
+            Payload::Raw => {
+                let bytes =
+                    self.cursor.refill(|list| slice.work.segments(slice.pieces.clone(), list));
+                // Summed before it is sent, so that a page which changes meanwhile is caught.
+                let digest = digest(guard.pools(), &slice);
+                return Ok((Body::Pages(slice, digest), bytes));
+            }
+            Payload::Blocks(coding) => {
+                buffers.fit(&slice)?;
+                gather(guard.pools(), &buffers.segments, &mut buffers.raw)?;
+                drop(guard);
+                blocks::encode(&slice, coding, &mut buffers.raw, &mut buffers.spare)?;
+                mem::take(&mut buffers.spare)
+            }
+            Payload::Calibrated(coder) => {
+                drop(guard);
+                coder.encode(&slice, &buffers.driver)?
+            }
         };
-        let mut raw = &mut [][..];
-        if coder.is_staged(&slice) {
-            buffers.fit(&slice)?;
-            gather(guard.pools(), &buffers.segments, &mut buffers.raw)?;
-            raw = &mut buffers.raw;
-        }
-        drop(guard);
-        encode(coder, &slice, raw, mem::take(&mut buffers.spare), &buffers.driver)
+        Ok(report(&slice, coded, &buffers.driver))
     }
 
     pub fn left(&self) -> usize {
@@ -143,15 +148,9 @@ impl Source {
     }
 }
 
-fn encode(
-    coder: &dyn Coder,
-    slice: &Slice,
-    raw: &mut [u8],
-    mut coded: Vec<u8>,
-    driver: &Driver,
-) -> io::Result<(Body, usize)> {
-    coder.encode(slice, raw, &mut coded, driver)?;
+/// Tells the engine that the slice has left its pages as this code.
+fn report(slice: &Slice, coded: Vec<u8>, driver: &Driver) -> (Body, usize) {
     let (digest, bytes) = (coded_digest(slice, &coded), coded.len());
     driver.step(|machine, now| machine.finish_slice(slice, digest, now));
-    Ok((Body::Coded(coded), bytes))
+    (Body::Coded(coded), bytes)
 }

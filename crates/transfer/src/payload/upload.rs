@@ -1,13 +1,16 @@
-//! Takes a lane's slices from pinned buffers to the GPU, many with one launch. While one buffer is
+//! Takes a lane's slices from pinned buffers to the GPU, many at a time and decoded on the way. While one buffer is
 //! being emptied, the next is filled from the wire.
 
 use std::{io, ops::Range, sync::Arc};
 
-use super::{Driver, PageGuard};
+use super::{Driver, PageGuard, blocks, checksum::Sums, choice::Payload};
 use crate::{
     Error,
-    memory::cuda::{Device, Staging},
-    protocol::{Digest, Slice},
+    memory::{
+        Mode,
+        cuda::{CheckedCode, Device, SLICE_ALIGNMENT, Staging, Worklist},
+    },
+    protocol::Slice,
 };
 
 /// Bounds how long a launch keeps pages on guard when slices are tiny.
@@ -26,14 +29,13 @@ pub(super) struct Upload {
 struct Arrived {
     slice: Slice,
     at: usize,
-    /// The sum of its coded bytes, if it had a codec.
-    digest: Option<Digest>,
+    code: Option<CheckedCode>,
 }
 
 struct PendingCopy {
     /// Dropped first, which ends the copy before the guards let go of its pages.
     staging: Staging,
-    slices: Vec<(Arrived, PageGuard)>,
+    slices: Vec<(Slice, Sums, PageGuard)>,
 }
 
 impl Upload {
@@ -43,6 +45,7 @@ impl Upload {
 
     /// Makes room for the next slice.
     pub fn reserve(&mut self, bytes: usize, driver: &Driver) -> io::Result<()> {
+        self.reserved.end = self.reserved.end.next_multiple_of(SLICE_ALIGNMENT);
         let is_full = |it: &mut Staging| {
             self.reserved.end + bytes > it.capacity() || self.arrived.len() == MOST_SLICES
         };
@@ -61,9 +64,14 @@ impl Upload {
     }
 
     /// The room now holds this slice.
-    pub fn push(&mut self, slice: Slice, digest: Option<Digest>) {
-        self.arrived.push(Arrived { slice, at: self.reserved.start, digest });
+    pub fn push(&mut self, slice: Slice) -> io::Result<()> {
+        let code = match Payload::of(&slice) {
+            Payload::Blocks(_) => Some(blocks::check(&slice, self.room()?)?),
+            _ => None,
+        };
+        self.arrived.push(Arrived { slice, at: self.reserved.start, code });
         self.reserved.start = self.reserved.end;
+        Ok(())
     }
 
     /// Lands all whole slices, and lets go of their pages. Call this before waiting for the peer.
@@ -75,16 +83,21 @@ impl Upload {
     }
 
     fn launch(&mut self, mut staging: Staging, driver: &Driver) {
-        let wanted = |it: Arrived| driver.enter(it.slice.work.job).map(|guard| (it, guard));
-        let mut slices: Vec<_> = self.arrived.drain(..).filter_map(wanted).collect();
-        let (mut segments, mut own, mut runs) = (Vec::new(), Vec::new(), Vec::new());
-        for (Arrived { slice, at, .. }, _) in &slices {
-            slice.work.segments(slice.pieces.clone(), &mut own);
-            segments.extend(&own);
-            runs.push((*at, own.len()));
+        let mut list = Worklist::new(&driver.0.context().pools, Mode::Write);
+        let (mut slices, mut segments) = (Vec::new(), Vec::new());
+        for Arrived { slice, at, code } in self.arrived.drain(..) {
+            let Some(guard) = driver.enter(slice.work.job) else { continue };
+            let sums = if let (Payload::Blocks(coding), Some(code)) = (Payload::of(&slice), code) {
+                blocks::list_decoding(&slice, coding, &code, at, &mut list)
+            } else {
+                slice.work.segments(slice.pieces.clone(), &mut segments);
+                list.copy(&segments, at);
+                Sums::of_pages(&slice, &mut list)
+            };
+            slices.push((slice, sums, guard));
         }
-        if let Some((_, guard)) = slices.first()
-            && let Err(error) = staging.start_scatter(guard.pools(), &segments, &runs)
+        if !slices.is_empty()
+            && let Err(error) = staging.start(&list)
         {
             let _ = staging.wait();
             fail(std::mem::take(&mut slices), error, driver);
@@ -97,20 +110,19 @@ impl Upload {
     /// Waits for the last launch, reports its slices, and returns its buffer.
     fn finish(&mut self, driver: &Driver) -> Option<Staging> {
         let PendingCopy { mut staging, slices } = self.pending_copy.take()?;
-        match staging.wait() {
-            Ok(_) => slices.into_iter().for_each(|(it, guard)| match it.digest {
-                Some(digest) => guard.finish_with(&it.slice, digest),
-                None => guard.finish(&it.slice),
-            }),
+        match staging.outcomes() {
+            Ok(outcomes) => slices
+                .into_iter()
+                .for_each(|(slice, sums, guard)| guard.finish_with(&slice, sums.digest(outcomes))),
             Err(error) => fail(slices, error, driver),
         }
         Some(staging)
     }
 }
 
-fn fail(slices: Vec<(Arrived, PageGuard)>, cause: io::Error, driver: &Driver) {
+fn fail(slices: Vec<(Slice, Sums, PageGuard)>, cause: io::Error, driver: &Driver) {
     let error = Error::system("write pages on the GPU")(cause);
-    for (Arrived { slice, .. }, _guard) in slices {
+    for (slice, _, _guard) in slices {
         driver.step(|machine, _| machine.fail(slice.work.job.id, error.clone()));
     }
 }

@@ -43,7 +43,7 @@ pub(crate) struct Work {
     pub remote_pages: Option<SharedPages>,
     pub checksum: bool,
     pub coding: Option<Coding>,
-    /// What carries `coding` out. The payload stage makes it for the first slice.
+    /// What the slices of a `coding` share. The payload stage makes it for the first slice.
     pub coder: OnceLock<Box<dyn Any + Send + Sync>>,
 }
 
@@ -51,13 +51,6 @@ pub(crate) struct Work {
 pub(crate) struct Slice {
     pub work: Arc<Work>,
     pub pieces: Range<u64>,
-}
-
-impl Slice {
-    /// Its size before any codec.
-    pub fn raw_bytes(&self) -> usize {
-        self.work.plan.shapes(self.pieces.clone()).map(|piece| piece.raw_bytes()).sum()
-    }
 }
 
 impl Work {
@@ -134,8 +127,7 @@ impl Slicer {
             || *checksum
             || (remote_pages.is_some() && plan.bytes <= EXPRESS_BYTES);
         match (pools_on_gpu, self.queue) {
-            // These never cross a lane. Those with a checksum must fit a pinned buffer.
-            (true, Queue::Local(_)) if *checksum => 4 * slice_bytes,
+            // These never cross a lane.
             (true, Queue::Local(_)) => 16 * slice_bytes,
             (false, _) if fine => slice_bytes / 4,
             _ => slice_bytes,

@@ -36,6 +36,7 @@ static void count_call(void) {
 #define NEED_CONTEXT count_call(); if (!contexts) return INVALID_CONTEXT
 
 #include "memory.h"
+#include "kernels.h"
 #include "streams.h"
 
 unsigned long stand_in_calls(void) { return calls; }

@@ -8,7 +8,8 @@ typedef struct { atomic_int happened, references; } Event;
 typedef struct Work {
     enum { COPY, CLEAR, KERNEL_RUN, EVENT, GATE, IDLE } kind;
     uint64_t to, from, size, due;
-    unsigned threads, width;
+    const Kernel *kernel;
+    Launch launch;
     Event *event;
     struct Work *next;
 } Work;
@@ -41,23 +42,6 @@ static int skips(const char *waits) {
 // No work runs for this long, as on a GPU that another program holds.
 void stand_in_pause(unsigned long microseconds) { paused_until = now() + microseconds; }
 
-static __thread unsigned thread_index, thread_count;
-static __thread Allocation reached[3];
-
-// Each of the kernel's three kinds of access remembers its last allocation.
-static char *reach(uint64_t address, size_t size, Allocation *last) {
-    if (address - last->base >= last->size) *last = find(address);
-    if (address - last->base + size > last->size) die("a kernel left device and pinned memory");
-    return HOST(address);
-}
-
-#define KERNEL static
-#define ALIGNED(bytes) __attribute__((aligned(bytes)))
-#define THREAD thread_index
-#define THREADS thread_count
-#define AT(address, bytes) reach(address, bytes, &reached[__COUNTER__])
-#include "../../src/memory/cuda/copy.cu"
-
 static void release(Event *event) {
     if (!--event->references) free(event);
 }
@@ -71,10 +55,7 @@ static int run(Work *work) {
     case EVENT: work->event->happened = 1; release(work->event); break;
     case GATE: return *(volatile unsigned *)HOST(work->to) >= work->size;
     case IDLE: break;
-    case KERNEL_RUN:
-        memset(reached, 0, sizeof reached);
-        // Backwards, since a kernel may rely on no order.
-        for (thread_index = thread_count = work->threads; thread_index--;) copy(work->from, work->size, work->width);
+    case KERNEL_RUN: run_kernel(work->kernel, work->size, work->launch);
     }
     return 1;
 }
@@ -133,7 +114,7 @@ int cuStreamSynchronize(Stream *stream) {
     NEED_CONTEXT;
     stream = stream ? stream : streams;
     pthread_mutex_lock(&stream->lock);
-    int skipped = stream->first && stream->last->kind == KERNEL_RUN && stream->last->size && skips("kernels");
+    int skipped = stream->first && stream->last->kind == KERNEL_RUN && stream->last->launch.count && skips("kernels");
     if (skipped) stream->last->due += 1000000;
     pthread_mutex_unlock(&stream->lock);
     while (!skipped && !advance(stream)) usleep(20);
@@ -176,18 +157,18 @@ int cuModuleLoadData(const char **module, const char *ptx) { NEED_CONTEXT; *modu
 int cuModuleUnload(const char *module) { NEED_CONTEXT; return OK; }
 
 // Any kernel but the engine's only takes a while.
-int cuModuleGetFunction(void **function, const char *module, const char *name) {
+int cuModuleGetFunction(const Kernel **function, const char *module, const char *name) {
     NEED_CONTEXT;
-    *function = strcmp(name, "copy") ? (void *)run : (void *)copy;
+    for (*function = kernels; (*function)->name && strcmp((*function)->name, name);) ++*function;
     return strstr(module, name) ? OK : NOT_FOUND;
 }
 
-int cuLaunchKernel(void *function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
+int cuLaunchKernel(const Kernel *function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                    unsigned threads_y, unsigned threads_z, unsigned shared, Stream *stream, void **arguments) {
     NEED_CONTEXT;
     if (!blocks || !threads || threads > 1024) return INVALID_VALUE;
-    if (function != copy) return queue(stream, (Work){IDLE});
-    if (!stream || stream->priority != HIGHEST_PRIORITY) die("a copy was launched without priority");
-    return queue(stream, (Work){KERNEL_RUN, .from = *(uint64_t *)arguments[0], .size = *(unsigned *)arguments[1],
-                                .threads = blocks * threads, .width = *(unsigned *)arguments[2]});
+    if (!function->run) return queue(stream, (Work){IDLE});
+    if (!stream || stream->priority != HIGHEST_PRIORITY) die("a kernel was launched without priority");
+    if (threads != TEAM_THREADS) die("a kernel was launched with teams of another size");
+    return queue(stream, (Work){KERNEL_RUN, .size = blocks, .kernel = function, .launch = launch_of(function, arguments)});
 }

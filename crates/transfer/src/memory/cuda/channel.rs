@@ -1,4 +1,4 @@
-//! A stream of high priority, on which one kernel makes a whole list of copies.
+//! A stream of high priority, on which each launch works through a whole list.
 //!
 //! Everything here is called with the device entered.
 
@@ -6,9 +6,13 @@ use std::{ffi::c_void, io, ptr::null_mut, sync::Arc};
 
 use cudarc::driver::sys as driver;
 
-use super::{check, pinned::Pinned};
+use super::{
+    check,
+    kernels::{Kernel, Kernels},
+    pinned::Pinned,
+};
 
-const PTX: &str = concat!(include_str!("copy.ptx"), "\0");
+/// `TEAM_THREADS` in `kernel.h`.
 const BLOCK_THREADS: u32 = 128;
 /// Longer copies are split, so that each group of threads has a like share.
 const MOST_BYTES_PER_COPY: usize = 16 << 10;
@@ -46,37 +50,8 @@ impl ListedCopy {
 }
 
 #[derive(Debug)]
-pub(super) struct Kernel {
-    module: usize,
-    function: usize,
-}
-
-impl Kernel {
-    /// The driver compiles the PTX for its GPU, and caches the result on disk.
-    pub fn load() -> io::Result<Self> {
-        let (mut module, mut function) = (null_mut(), null_mut());
-        let action = "load the copy kernel, which needs driver 525 and compute capability 7.0";
-        // SAFETY: both strings are terminated, and each call writes its handle.
-        unsafe {
-            check(action, driver::cuModuleLoadData(&mut module, PTX.as_ptr().cast()))?;
-            let mut kernel = Self { module: module as usize, function: 0 };
-            check(action, driver::cuModuleGetFunction(&mut function, module, c"copy".as_ptr()))?;
-            kernel.function = function as usize;
-            Ok(kernel)
-        }
-    }
-}
-
-impl Drop for Kernel {
-    fn drop(&mut self) {
-        // SAFETY: each channel holds the kernel, and is idle when it is dropped.
-        unsafe { driver::cuModuleUnload(self.module as _) };
-    }
-}
-
-#[derive(Debug)]
 pub(super) struct Channel {
-    kernel: Arc<Kernel>,
+    kernels: Arc<Kernels>,
     stream: usize,
     list: Pinned,
     /// The copies in the list that a kernel has been given, and may still be reading.
@@ -85,7 +60,7 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub fn new(kernel: Arc<Kernel>) -> io::Result<Self> {
+    pub fn new(kernels: Arc<Kernels>) -> io::Result<Self> {
         let list = Pinned::new(LIST_COPIES * size_of::<ListedCopy>())?;
         let (mut stream, mut lowest, mut highest) = (null_mut(), 0, 0);
         // SAFETY: each call writes its results.
@@ -95,7 +70,7 @@ impl Channel {
             check("make a stream", made)?;
         }
         let mut channel =
-            Self { kernel, stream: stream as usize, list, launched: 0, is_busy: false };
+            Self { kernels, stream: stream as usize, list, launched: 0, is_busy: false };
         // A stream's first launch is slow.
         channel.launch(0, OVER_BUS)?;
         channel.wait().map(|()| channel)
@@ -177,11 +152,25 @@ impl Channel {
         let blocks = (count * width).div_ceil(BLOCK_THREADS).clamp(1, grid.most_blocks);
         let mut arguments: [*mut c_void; 3] =
             [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut width).cast()];
-        self.is_busy = true;
         // SAFETY: the arguments are the kernel's, and whoever listed the copies vouched for them.
-        check("start a copy", unsafe {
+        unsafe { self.start_kernel(Kernel::Copy, blocks, &mut arguments) }
+    }
+
+    /// # Safety
+    /// The arguments must be the kernel's, and all that it reaches must stay valid until the next wait.
+    pub unsafe fn start_kernel(
+        &mut self,
+        kernel: Kernel,
+        blocks: u32,
+        arguments: &mut [*mut c_void],
+    ) -> io::Result<()> {
+        self.is_busy = true;
+        let (function, stream, arguments) =
+            (self.kernels.function(kernel), self.stream as _, arguments.as_mut_ptr());
+        // SAFETY: the caller's promise.
+        check("start a kernel", unsafe {
             driver::cuLaunchKernel(
-                self.kernel.function as _,
+                function,
                 blocks,
                 1,
                 1,
@@ -189,8 +178,8 @@ impl Channel {
                 1,
                 1,
                 0,
-                self.stream as _,
-                arguments.as_mut_ptr(),
+                stream,
+                arguments,
                 null_mut(),
             )
         })

@@ -1,20 +1,8 @@
 // Makes a list of copies in one launch. `.ci/ptx` compiles this to `copy.ptx`.
-//
-// It is plain C over a thread's index, with no barrier, so that the stand-in driver can run it too.
 
-#ifdef __CUDACC__
-#define KERNEL extern "C" __global__
-#define ALIGNED(bytes) __align__(bytes)
-#define THREAD (blockIdx.x * blockDim.x + threadIdx.x)
-#define THREADS (gridDim.x * blockDim.x)
-#define AT(address, bytes) ((char *)(address))
-#endif
-
-typedef unsigned long long u64;
 // Two addresses, whose top bytes hold the length. One read over the bus then fetches a copy.
 typedef struct ALIGNED(16) { u64 from, to; } Copy;
 #define ADDRESS(word) ((word) << 8 >> 8)
-typedef struct ALIGNED(16) { unsigned words[4]; } Vector;
 
 // A thread starts this many loads before it needs the first.
 #define LOADS 8

@@ -11,11 +11,8 @@ use std::{
 use cudarc::driver::sys::{self as driver, CUresult, CUstreamCaptureMode};
 
 use super::{
-    STAGING_BYTES,
-    channel::{Channel, Kernel},
-    check,
-    pinned::Pinned,
-    start,
+    STAGING_BYTES, channel::Channel, check, kernels::Kernels, pinned::Pinned, start,
+    workspace::Workspace,
 };
 use crate::{os::fork::PerProcess, sync::Mutex};
 
@@ -40,7 +37,8 @@ pub(crate) struct Device {
 pub(super) struct IdleResources {
     pub channels: Vec<Channel>,
     pub buffers: Vec<Pinned>,
-    kernel: Option<Arc<Kernel>>,
+    pub workspaces: Vec<Workspace>,
+    kernels: Option<Arc<Kernels>>,
 }
 
 /// While this lives, the thread's CUDA calls go to one device.
@@ -107,16 +105,24 @@ impl Device {
         Ok(allocation)
     }
 
-    /// Loads the kernel, runs it once, and makes what this many threads will borrow. Each of those
+    /// Loads the kernels, runs one, and makes what this many threads will borrow. Each of those
     /// steps takes milliseconds, and the first two may wait for all that runs on the GPU.
     pub fn warm(&self, threads: usize) -> io::Result<()> {
         let _entered = self.enter()?;
         // One buffer is on the wire while the other is copied.
-        let borrow = |_| Ok((self.borrow_channel()?, self.borrow_buffer(STAGING_BYTES)?));
+        let borrow = |_| {
+            Ok((
+                self.borrow_channel()?,
+                self.borrow_buffer(STAGING_BYTES)?,
+                self.borrow_workspace(0, 0)?,
+            ))
+        };
         let borrowed: Vec<_> = (0..2 * threads).map(borrow).collect::<io::Result<_>>()?;
-        for (channel, buffer) in borrowed {
-            self.spares.lock().channels.push(channel);
-            self.spares.lock().buffers.push(buffer);
+        let mut spares = self.spares.lock();
+        for (channel, buffer, workspace) in borrowed {
+            spares.channels.push(channel);
+            spares.buffers.push(buffer);
+            spares.workspaces.push(workspace);
         }
         Ok(())
     }
@@ -127,10 +133,10 @@ impl Device {
         if let Some(channel) = spares.channels.pop() {
             return Ok(channel);
         }
-        let kernel = spares.kernel.clone().map_or_else(|| Kernel::load().map(Arc::new), Ok)?;
-        spares.kernel = Some(kernel.clone());
+        let kernels = spares.kernels.clone().map_or_else(|| Kernels::load().map(Arc::new), Ok)?;
+        spares.kernels = Some(kernels.clone());
         drop(spares);
-        Channel::new(kernel)
+        Channel::new(kernels)
     }
 
     pub(super) fn borrow_buffer(&self, bytes: usize) -> io::Result<Pinned> {
@@ -138,6 +144,12 @@ impl Device {
         let len = bytes.max(STAGING_BYTES).next_power_of_two();
         let spare = self.spares.lock().buffers.extract_if(.., |it| it.len == len).next();
         spare.map_or_else(|| Pinned::new(len), Ok)
+    }
+
+    pub(super) fn borrow_workspace(&self, tables: usize, staged: usize) -> io::Result<Workspace> {
+        let scale = Workspace::scale_for(tables, staged);
+        let spare = self.spares.lock().workspaces.extract_if(.., |it| it.scale == scale).next();
+        spare.map_or_else(|| Workspace::new(scale), Ok)
     }
 
     /// Waits for all that `start` queues, whether or not it fails.

@@ -4,8 +4,11 @@ mod channel;
 mod device;
 mod event;
 mod ipc;
+mod kernels;
 mod pinned;
 mod staging;
+mod worklist;
+mod workspace;
 
 use std::{ffi::CStr, io};
 
@@ -14,8 +17,9 @@ pub(crate) use device::Device;
 pub use event::CudaStream;
 pub(crate) use event::Event;
 pub(crate) use ipc::IpcHandle;
-pub(crate) use pinned::STAGING_BYTES;
+pub(crate) use pinned::{SLICE_ALIGNMENT, STAGING_BYTES};
 pub(crate) use staging::Staging;
+pub(crate) use worklist::{CheckedCode, Outcome, SliceBlocks, Worklist};
 
 /// The names of the GPUs, or why none can be used.
 pub(crate) fn names() -> io::Result<Vec<String>> {

@@ -9,6 +9,9 @@ use super::check;
 /// Enough that a launch costs little beside its copy. A larger piece gets a larger buffer.
 pub(crate) const STAGING_BYTES: usize = 4 << 20;
 
+/// Where slices begin in a buffer, so that the kernels can take 16 bytes at a time.
+pub(crate) const SLICE_ALIGNMENT: usize = 16;
+
 /// It is made and dropped with its device entered.
 #[derive(Debug)]
 pub(super) struct Pinned {

@@ -1,20 +1,40 @@
-//! Gathering pages into a pinned buffer, and scattering them from one.
+//! Carries a worklist out between pages and a pinned buffer.
 
 use std::{io, mem::ManuallyDrop, sync::Arc};
 
-use super::{Device, channel::Channel, pinned::Pinned};
-use crate::{
-    layout::Segment,
-    memory::{Mode, Pool, RangeLock, locate},
-};
+use bytemuck::cast_slice;
 
-/// A pinned buffer and a stream, on loan from their device. A copy runs while its caller does
-/// something else, and whatever next uses the buffer, or drops it, first waits for that copy.
+use super::{
+    Device, Outcome, Worklist, channel::Channel, kernels::Kernel, pinned::Pinned,
+    workspace::Workspace,
+};
+use crate::memory::{Mode, Pool, RangeLock, locate};
+
+/// Enough to fill the bus, and few enough to leave most of the GPU to the model meanwhile.
+const PACKING_TEAMS: usize = 256;
+
+/// A pinned buffer and a stream, on loan from their device. Work runs while its caller does
+/// something else, and whatever next uses the buffer, or drops it, first waits for that work.
 pub(crate) struct Staging {
     device: Arc<Device>,
     loan: ManuallyDrop<(Channel, Pinned)>,
-    /// What the copy under way needs kept.
+    /// What the work under way needs kept.
     in_use: Option<(RangeLock, Vec<Pool>)>,
+    /// Its tables begin with this many outcomes.
+    workspace: Option<(Workspace, usize)>,
+    outcomes: Vec<Outcome>,
+}
+
+/// `Launch` in the codecs' `kernel.h`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Launch {
+    list: usize,
+    count: usize,
+    runs: usize,
+    outcomes: usize,
+    staged: usize,
+    pinned: usize,
 }
 
 impl Staging {
@@ -22,65 +42,126 @@ impl Staging {
     pub fn borrow(device: &Arc<Device>, bytes: usize) -> io::Result<Self> {
         let _entered = device.enter()?;
         let loan = ManuallyDrop::new((device.borrow_channel()?, device.borrow_buffer(bytes)?));
-        Ok(Self { device: device.clone(), loan, in_use: None })
+        Ok(Self {
+            device: device.clone(),
+            loan,
+            in_use: None,
+            workspace: None,
+            outcomes: Vec::new(),
+        })
     }
 
     pub fn capacity(&self) -> usize {
         self.loan.1.len
     }
 
-    /// Starts copying the segments, one after another, to the front of the buffer.
-    pub fn start_gather(&mut self, pools: &[Pool], from: &[Segment]) -> io::Result<()> {
-        self.start(pools, from, &[(0, from.len())], Mode::Read)
+    pub fn start(&mut self, list: &Worklist) -> io::Result<()> {
+        self.start_repeating(list, 1)
     }
 
-    /// Starts copying from the buffer to the segments. Each run says where in the buffer it
-    /// begins, and how many of the segments it fills.
-    pub fn start_scatter(
+    /// Runs the codec's kernel this many times, so that a benchmark can tell its time from the bus's.
+    pub(in crate::memory) fn start_repeating(
         &mut self,
-        pools: &[Pool],
-        to: &[Segment],
-        runs: &[(usize, usize)],
-    ) -> io::Result<()> {
-        self.start(pools, to, runs, Mode::Write)
-    }
-
-    fn start(
-        &mut self,
-        pools: &[Pool],
-        mut segments: &[Segment],
-        runs: &[(usize, usize)],
-        mode: Mode,
+        list: &Worklist,
+        repeats: usize,
     ) -> io::Result<()> {
         self.wait()?;
-        assert!(pools[0].device().is_some_and(|it| Arc::ptr_eq(it, &self.device)));
-        self.in_use = Some((RangeLock::for_engine(pools, segments, mode), pools.into()));
+        let (device, Worklist { pools, mode, .. }) = (self.device.clone(), list);
+        assert!(pools[0].device().is_some_and(|it| Arc::ptr_eq(it, &device)));
+        assert!(list.end <= self.capacity(), "a buffer is borrowed for the bytes that it stages");
+        self.in_use = Some((RangeLock::for_engine(pools, &list.touched, *mode), pools.clone()));
         let (channel, buffer) = &mut *self.loan;
-        let buffer = &*buffer;
-        let copies = runs.iter().flat_map(|&(mut at, count)| {
-            let run = segments.split_off(..count).expect("the runs cover the segments");
-            run.iter().map(move |segment| {
-                let (page, staged) = (locate(pools, segment), (buffer.address + at) as *mut u8);
-                at += segment.len;
-                assert!(at <= buffer.len, "a buffer is borrowed for the bytes that it stages");
-                let (from, to) = if mode == Mode::Read { (page, staged) } else { (staged, page) };
-                (from.cast_const(), to, segment.len)
-            })
+        let copies = list.copies.iter().map(|(segment, place)| {
+            let (page, staged) = (locate(pools, segment), (buffer.address + place) as *mut u8);
+            let (from, to) = if *mode == Mode::Read { (page, staged) } else { (staged, page) };
+            (from.cast_const(), to, segment.len)
         });
-        let _entered = self.device.enter()?;
+        let _entered = device.enter()?;
         // SAFETY: both ends are in bounds. `in_use` and `loan` keep them until the next wait.
-        unsafe { channel.start_over_bus(copies) }
+        unsafe { channel.start_over_bus(copies) }?;
+        if list.blocks.is_empty() && list.outcomes == 0 {
+            Ok(())
+        } else {
+            self.start_kernels(list, repeats)
+        }
     }
 
-    /// The buffer, once the copy under way has ended.
+    fn start_kernels(&mut self, list: &Worklist, repeats: usize) -> io::Result<()> {
+        let zeros = vec![Outcome::default(); list.outcomes];
+        // Those with 64-bit fields come first, which keeps each aligned.
+        let tables: [&[u8]; 5] = [
+            cast_slice(&zeros),
+            cast_slice(&list.runs),
+            cast_slice(&list.slots),
+            cast_slice(&list.terms),
+            cast_slice(&list.blocks),
+        ];
+        let all = tables.iter().map(|table| table.len()).sum();
+        let borrowed = self.device.borrow_workspace(all, list.coded.end)?;
+        let workspace = &self.workspace.insert((borrowed, list.outcomes)).0;
+        let (on_host, staged, mut end) = (workspace.host_tables.address, workspace.staged, 0);
+        let [outcomes, runs, slots, terms, blocks] = tables.map(|table| {
+            // SAFETY: the workspace was borrowed for all the tables, and no kernel has it yet.
+            unsafe { ((on_host + end) as *mut u8).copy_from(table.as_ptr(), table.len()) };
+            end += table.len();
+            workspace.device_tables() + end - table.len()
+        });
+        let (channel, Pinned { address: pinned, .. }) = &mut *self.loan;
+        let launch = |list, count| Launch { list, count, runs, outcomes, staged, pinned: *pinned };
+        let (is_writing, coded) = (list.mode == Mode::Write, &list.coded);
+        let codec = if is_writing { Kernel::Decode } else { Kernel::Encode };
+        let coding = (codec, launch(blocks, list.blocks.len()), usize::MAX);
+        let after = [
+            (Kernel::Pack, launch(slots, list.slots.len()), PACKING_TEAMS),
+            (Kernel::Sum, launch(terms, list.terms.len()), usize::MAX),
+        ];
+        // SAFETY: the worklist has checked that its tables stay within the pools and below its end,
+        // and the buffer and the workspace are as large. `self` keeps all three until the next wait.
+        unsafe {
+            channel.start_copy(on_host as _, outcomes as _, all)?;
+            if is_writing && !coded.is_empty() {
+                channel.start_copy(
+                    (*pinned + coded.start) as _,
+                    (staged + coded.start) as _,
+                    coded.len(),
+                )?;
+            }
+            for (kernel, mut launch, most_teams) in
+                std::iter::repeat_n(coding, repeats).chain(after)
+            {
+                if let teams @ 1.. = launch.count.min(most_teams) as u32 {
+                    channel.start_kernel(kernel, teams, &mut [(&raw mut launch).cast()])?;
+                }
+            }
+            if !zeros.is_empty() {
+                channel.start_copy(outcomes as _, on_host as _, tables[0].len())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The buffer, once the work under way has ended.
     pub fn wait(&mut self) -> io::Result<&mut [u8]> {
         let (channel, buffer) = &mut *self.loan;
         if let Some(_in_use) = self.in_use.take() {
-            let _entered = self.device.enter()?;
-            channel.wait()?;
+            let ended = self.device.enter().and_then(|_entered| channel.wait());
+            self.outcomes.clear();
+            if let Some((workspace, count)) = self.workspace.take() {
+                let first = workspace.host_tables.address as *const Outcome;
+                // SAFETY: the tables begin with these, and the stream is idle.
+                self.outcomes.extend(unsafe { std::slice::from_raw_parts(first, count) });
+                self.device.spares.lock().workspaces.push(workspace);
+            }
+            ended?;
         }
         // SAFETY: the buffer is initialised, and with the stream idle nothing else touches it.
         Ok(unsafe { std::slice::from_raw_parts_mut(buffer.address as *mut u8, buffer.len) })
+    }
+
+    /// Those of the last worklist, once it has ended.
+    pub fn outcomes(&mut self) -> io::Result<&[Outcome]> {
+        self.wait()?;
+        Ok(&self.outcomes)
     }
 }
 
