@@ -17,7 +17,7 @@ class Group:
     append_only: bool = False
     # The tokens that a sliding window keeps.
     window: int | None = None
-    # For recurrent state: the scratch blocks for speculation that follow the live one.
+    # For recurrent state and rings: the scratch blocks for speculation that follow the live one.
     scratch_blocks: int | None = None
     # The tokens in each chunk of attention that stays within chunks.
     chunk: int | None = None

@@ -13,6 +13,7 @@ import vllm
 from packaging.version import Version
 
 from .._serving.tickets import SequenceIndex
+from . import _specs
 
 TESTED_VERSIONS = ("0.33.", "0.36.")
 # A sample's number, the API's prefix, the router's id, and for completions the prompt's number.
@@ -89,6 +90,22 @@ def loaded_files(folder: Path, load_config: Any) -> list[Path]:
 def clears_pages_before_telling_of_preemption(kv_cache_config: Any) -> bool:
     older = Version(vllm.__version__).release < (0, 36)
     return older and bool(kv_cache_config.needs_kv_cache_zeroing)
+
+
+def hands_out_only_idle_blocks(vllm_config: Any, kv_cache_config: Any) -> bool:
+    """Whether no work on the GPU can still write the blocks that a load is given.
+
+    A consumer's scheduler frees a request's blocks only when its steps have ended. That covers
+    neither zeroing, nor a drafter, nor the blocks that a running request gives up.
+    """
+    groups = kv_cache_config.kv_cache_groups
+    return bool(
+        vllm_config.kv_transfer_config.is_kv_consumer
+        and not kv_cache_config.needs_kv_cache_zeroing
+        and not vllm_config.speculative_config
+        and len(kv_cache_config.transfer_group_ids) == len(groups)
+        and all(_specs.describe(group).append_only for group in groups)
+    )
 
 
 def requests_to_fail() -> set[str]:

@@ -45,9 +45,12 @@ class CacheMap:
         self._cut_by_token: list[tuple[int, Any]] = []
         self._attention_layers: dict[str, int] = {}
         for group in kv_cache_config.transfer_group_ids:
-            for name, spec in _specs.specs_of(kv_cache_config.kv_cache_groups[group]).items():
+            described = kv_cache_config.kv_cache_groups[group]
+            for name, spec in _specs.specs_of(described).items():
                 if isinstance(spec, MambaSpec):
                     self._add_state(group, name, spec, caches[name])
+                elif _specs.is_ring(described):
+                    self._add_ring(group, name, spec, caches[name])
                 else:
                     self._add_attention(group, name, spec, caches[name])
         self._caches_in_layer = Counter(self._attention_layers.values())
@@ -174,6 +177,38 @@ class CacheMap:
     def _packer(self) -> str:
         amx = self.device.type == "cpu" and _internals.cpu_has_amx()
         return f"{self.device.type}{' with AMX' if amx else ''}"
+
+    def _add_ring(self, group: int, name: str, spec: Any, cache: Any) -> None:
+        """Its axes mean something else in each model, so a page moves as one run of bytes."""
+        page = cache[0]
+        if (
+            sum((size - 1) * step for size, step in zip(page.shape, page.stride(), strict=True))
+            >= page.numel()
+        ):
+            raise ValueError(f"kvferry cannot move {name}: a page's values are not adjacent")
+        self._paging[group] = _Paging(cache.shape[0] // self._blocks, 1, by_token=False)
+        axes = sorted(range(page.dim()), key=page.stride, reverse=True)
+        order = [(axis, page.shape[axis]) for axis in axes if page.shape[axis] > 1]
+        self._formats.add(f"a ring of {cache.dtype} with the axes and sizes {order}")
+        # Unless its spec says that ranks hold copies, it is refused between differing degrees.
+        shards = 1 if spec.max_tp_shards == 1 else self._degree
+        (pool, offset), size = self._place(cache), page.numel() * cache.element_size()
+        self._regions.append(
+            Region(
+                self._layer_of(name),
+                name,
+                size,
+                pool=pool,
+                offset=offset,
+                pages=cache.shape[0],
+                page_stride=cache.stride(0) * cache.element_size(),
+                heads=range(self._rank % shards, self._rank % shards + 1),
+                total_heads=shards,
+                head_stride=size,
+                group=group,
+                content="exact",
+            )
+        )
 
     def _add_state(self, group: int, name: str, spec: Any, cache: Any) -> None:
         self._paging[group] = _Paging(1, 1, by_token=False)

@@ -33,7 +33,8 @@ class Scheduler:
         if vllm_config.speculative_config:
             groups = {at: replace(group, append_only=False) for at, group in groups.items()}
         self._groups, lookahead = groups, vllm_config.num_prefill_lookahead_tokens
-        self._always_held_back = max(int(kv_cache_config.has_mamba_layers), lookahead - 1)
+        has_state = kv_cache_config.has_mamba_layers or any(map(_specs.is_ring, every))
+        self._always_held_back = max(int(has_state), lookahead - 1)
         sizes = tuple(groups[at].block_tokens if at in groups else 1 for at in range(len(every)))
         hears_late = _internals.clears_pages_before_telling_of_preemption(kv_cache_config)
         self._prefill = PrefillScheduler(settings, groups, sizes, hears_late)
@@ -61,7 +62,7 @@ class Scheduler:
         """How many of a prompt's last tokens prefill leaves to decode.
 
         Decode computes the last token in any case. It cannot do so a second time once recurrent
-        state has moved on, or a window has dropped what that token reads.
+        state or a ring has moved on, or a window has dropped what that token reads.
         """
         forgets = any(group.forgets_what_last_token_read(length) for group in self._groups.values())
         return max(self._always_held_back, forgets)

@@ -24,6 +24,8 @@ OPAQUE = {
     "HiddenStateCacheSpec",
 }
 STATE = "MambaSpec"
+# One block for each request, which is rewritten in place. Up to 0.33 a spec says so, and then a manager.
+RINGS = {"CircularBufferSpec", "CircularBufferManager"}
 NULL_BLOCK = 0
 # How blocks are kept, by the name of a group's spec in 0.33 and of its manager since.
 _APPEND_ONLY = {"FullAttentionSpec", "MLAAttentionSpec", "FullAttentionManager"}
@@ -47,10 +49,9 @@ def specs_of(group: Any) -> dict[str, Any]:
 
 
 def _refuse_unless_known(kind: str) -> None:
-    if kind not in {*ROWS, *OPAQUE, STATE, *MANAGERS}:
-        what = "ring caches" if kind.startswith("CircularBuffer") else kind
+    if kind not in {*ROWS, *OPAQUE, STATE, *RINGS, *MANAGERS}:
         raise ValueError(
-            f"kvferry cannot move this model's {what}; serve it with another connector"
+            f"kvferry cannot move this model's {kind}; serve it with another connector"
         )
 
 
@@ -79,15 +80,25 @@ def splits_by_head(spec: Any) -> bool:
     return bool(by_head and not spec.kv_quant_mode.is_nvfp4)
 
 
-def describe(group: Any) -> Group:
+def _policy(group: Any) -> tuple[str, int, Any]:
+    """The name of how a group's blocks are kept, their tokens, and what has its limits."""
     if hasattr(group, "manager_config"):
-        kind, block_size = group.manager_config.manager_cls.__name__, group.block_size
-        limits = group.manager_config.params
-    else:
-        common = group.kv_cache_spec
-        limits = next(iter(getattr(common, "kv_cache_specs", {}).values()), common)
-        kind, block_size = type(limits).__name__, common.block_size
+        config = group.manager_config
+        return config.manager_cls.__name__, group.block_size, config.params
+    common = group.kv_cache_spec
+    limits = next(iter(getattr(common, "kv_cache_specs", {}).values()), common)
+    return type(limits).__name__, common.block_size, limits
+
+
+def is_ring(group: Any) -> bool:
+    return _policy(group)[0] in RINGS
+
+
+def describe(group: Any) -> Group:
+    kind, block_size, limits = _policy(group)
     _refuse_unless_known(kind)
+    if kind in RINGS:
+        return Group(block_size, scratch_blocks=0)
     append_only = kind in _APPEND_ONLY
     window = None if append_only else getattr(limits, "sliding_window", None)
     return Group(

@@ -16,6 +16,7 @@ from .._serving.sender import Sender
 from .._serving.settings import Settings
 from .._serving.workers import Address, Place
 from ._identity import identity
+from ._internals import hands_out_only_idle_blocks
 from ._layout import CacheMap
 from ._metrics import Stats
 
@@ -36,6 +37,7 @@ class Worker:
         layout.check_codec(codec)
         # Each microbatch passes through every layer, so one pass does not make a layer final.
         self._by_layer = not parallel.use_ubatching
+        self._loads_at_once = hands_out_only_idle_blocks(vllm_config, kv_cache_config)
 
         host = settings.own_address(get_ip)
         index = parallel.data_parallel_index * parallel.world_size + parallel.rank
@@ -46,28 +48,37 @@ class Worker:
         if not codec.exact:
             logger.warning("kvferry's %s codec is lossy: it changes outputs", codec.name)
 
-        self._connecting = ThreadPoolExecutor(CONNECTING_THREADS, "kvferry-connect")
-        self._marking = ThreadPoolExecutor(1, "kvferry-mark")
+        self._connecting = ThreadPoolExecutor(
+            CONNECTING_THREADS, "kvferry-connect", self._use_device
+        )
+        self._marking = ThreadPoolExecutor(1, "kvferry-mark", self._use_device)
         links = Links(engine, place, self._connecting, logger)
         self.sender = Sender(engine, self._map.pages, self._marking, logger)
         self._receiver = Receiver(links, self._map.pages, settings, logger)
         self._reports, self._stats = Reports(), Stats()
         self._idle = True
 
+    def _use_device(self) -> None:
+        """A new thread would otherwise open a context on the first GPU, which takes memory there."""
+        if self._map.device.type == "cuda":
+            torch.cuda.set_device(self._map.device)
+
     def _gpu_stream(self) -> Any:
         on_gpu = self._map.device.type == "cuda"
         return torch.cuda.current_stream(self._map.device) if on_gpu else None
 
     def _event(self) -> Any:
+        """Waiting for a blocking event sleeps, where waiting for any other spins."""
         stream = self._gpu_stream()
-        return stream.record_event() if stream else None
+        return stream.record_event(torch.cuda.Event(blocking=True)) if stream else None
 
     def apply(self, metadata: StepMetadata) -> None:
         self._idle = metadata.idle
         self.sender.apply(metadata)
         for blocks in metadata.loads.values():
             self._map.clear_unfilled(blocks)
-        self._receiver.apply(metadata, self._event() if metadata.loads else None)
+        must_wait = metadata.loads and not self._loads_at_once
+        self._receiver.apply(metadata, self._event() if must_wait else None)
 
     def layer_written(self, name: str) -> None:
         if self._by_layer and (layer := self._map.final_layer_after(name)) is not None:

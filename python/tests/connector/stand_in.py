@@ -31,7 +31,7 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-BLOCK, WINDOW = 16, 40
+BLOCK, WINDOW, POOLED = 16, 40, 4
 ASK = {"do_remote_decode": True}
 _suffixes = itertools.count()
 
@@ -50,6 +50,7 @@ def _group(kind: str, names: list[str], block: int) -> Any:
             "full": lambda: kv.FullAttentionSpec(block, **heads),
             "latent": lambda: kv.MLAAttentionSpec(block, **heads | {"head_size": 2}),
             "window": lambda: kv.SlidingWindowSpec(block, sliding_window=WINDOW, **heads),
+            "ring": lambda: kv.CircularBufferSpec(block, **heads),
             "state": lambda: kv.MambaSpec(2048, **state),
         }
         return kv.KVCacheGroupSpec(names, specs[kind]())
@@ -65,6 +66,7 @@ def _group(kind: str, names: list[str], block: int) -> Any:
             {"sliding_window": WINDOW},
             kv.AttentionSpec(block, **heads),
         ),
+        "ring": (managers.CircularBufferManager, {}, kv.AttentionSpec(block, **heads)),
         "state": (managers.MambaManager, {}, kv.MambaSpec(2048, **state)),
     }[kind]
     policy = kv.ManagerConfig(manager, manager.Params(**params))
@@ -200,6 +202,13 @@ class StandIn:
         if kind == "state":
             assert not start or cache[table[-1], 0, 0, 0] == values[start - 1], "wrong state"
             cache[table[-1], 0, 0, 0] = values[-1]
+            return
+        if kind == "ring":
+            # As in a compressor, it holds the tokens of the open pool, and no others.
+            ring, open_pool = cache[table[0], 0, :, 0], torch.arange(start - start % POOLED, start)
+            assert ring[open_pool % self._block].equal(values[open_pool]), "a wrong ring"
+            open_pool = torch.arange(end - end % POOLED, end)
+            ring.zero_()[open_pool % self._block] = values[open_pool]
             return
         first = max(0, start - WINDOW + 1) if kind == "window" else 0
         places = torch.arange(first, end)

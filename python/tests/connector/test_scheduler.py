@@ -15,7 +15,7 @@ from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.request import RequestStatus
 
-KINDS = [["full"], ["latent"], ["full", "window"], ["full", "state"]]
+KINDS = [["full"], ["latent"], ["full", "window"], ["full", "state"], ["full", "ring"]]
 
 
 @pytest.fixture(scope="module")

@@ -17,13 +17,13 @@ from kvferry.vllm import _layout, _specs
 from vllm.v1 import kv_cache_interface as kv
 
 REFUSED_SPECS = {
-    *("CircularBufferSpec", "CrossAttentionSpec", "EncoderOnlyAttentionSpec"),
+    *("CrossAttentionSpec", "EncoderOnlyAttentionSpec"),
     *("HiSparseHotSpec", "HiSparseResidentSpec", "HiSparsePageSpec", "HiSparseHotPageSpec"),
     # No layer has these: they are parts or groups of other specs.
     *("ComponentSpec", "MultiComponentSpec", "ConvComponentSpec", "UniformTypeKVCacheSpecs"),
 }
 REFUSED_MANAGERS = {
-    *("CircularBufferManager", "CrossAttentionManager", "_HiSparseAuxiliaryManager"),
+    *("CrossAttentionManager", "_HiSparseAuxiliaryManager"),
     *("HiSparseHostManager", "HiSparseHotManager", "HiSparseDeviceManager"),
 }
 
@@ -46,11 +46,16 @@ def descendants(root):
 def test_no_spec_or_manager_is_unknown():
     specs = descendants("KVCacheSpec")
     assert {"MambaSpec", "MLAAttentionSpec"} <= specs
-    assert not specs - _specs.ROWS - _specs.OPAQUE - {_specs.STATE} - REFUSED_SPECS
+    assert not specs - _specs.ROWS - _specs.OPAQUE - {_specs.STATE} - _specs.RINGS - REFUSED_SPECS
     for name in _specs.ROWS & specs:
         assert not getattr(kv, name).__dataclass_fields__.keys() - _specs.KNOWN_FIELDS, name
     if hasattr(kv, "ManagerConfig"):
-        assert not descendants("SingleTypeKVCacheManager") - _specs.MANAGERS - REFUSED_MANAGERS
+        assert (
+            not descendants("SingleTypeKVCacheManager")
+            - _specs.MANAGERS
+            - _specs.RINGS
+            - REFUSED_MANAGERS
+        )
 
 
 def latent(**fields):
@@ -63,7 +68,8 @@ def tokens_moved(monkeypatch, specs):
     monkeypatch.setattr(_layout.CacheMap, "_holds_tokens_in_order", lambda _: True)
     monkeypatch.setattr(_layout, "Pages", lambda *_, tokens, **__: tokens)
     named = {f"layers.0.cache{'ab'[at]}": spec for at, spec in enumerate(specs)}
-    group = SimpleNamespace(manager_config=None, kv_cache_specs=named)
+    policy = SimpleNamespace(manager_cls=object, params=None)
+    group = SimpleNamespace(manager_config=policy, kv_cache_specs=named, block_size=64)
     described = SimpleNamespace(
         num_blocks=4, needs_kv_cache_zeroing=False, transfer_group_ids=[0], kv_cache_groups=[group]
     )

@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import kvferry
 import pytest
 import torch
 from servers import eventually
@@ -16,7 +17,7 @@ from kvferry._serving.blocks import Blocks, Group, blocks_of
 from kvferry._serving.links import Sources
 from kvferry._serving.messages import NewBlocks, NewClaim, NewStream, StepMetadata
 from kvferry._serving.settings import Settings
-from kvferry.vllm import _internals, _layout, _specs, _worker
+from kvferry.vllm import _internals, _layout, _worker
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.attention.backends.registry import MambaAttentionBackendEnum
 
@@ -40,7 +41,13 @@ def config(degree, stages=1, cache_dtype="auto"):
         hf_text_config=SimpleNamespace(linear_num_key_heads=KEY_HEADS),
     )
     cache = SimpleNamespace(cache_dtype=cache_dtype)
-    return SimpleNamespace(parallel_config=parallel, model_config=model, cache_config=cache)
+    return SimpleNamespace(
+        parallel_config=parallel,
+        model_config=model,
+        cache_config=cache,
+        kv_transfer_config=SimpleNamespace(is_kv_consumer=True),
+        speculative_config=None,
+    )
 
 
 @pytest.fixture
@@ -264,7 +271,8 @@ class Event:
         self.query, self.synchronize = self.done.is_set, self.done.wait
 
 
-def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server):
+def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server, monkeypatch):
+    monkeypatch.setattr(kv.KVCacheConfig, "needs_kv_cache_zeroing", True)
     source, target = pages(), pages() * 0
     prefill, decode = server(attention(1, 16), [source]), server(attention(1, 16), [target])
     written, later, pages_free = Event(), Event(), Event()
@@ -279,6 +287,14 @@ def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server):
         event.done.set()
     eventually("the page lands with no further step", lambda: target[2].equal(source[2]), 20)
     assert_all_end_well(prefill, decode)
+
+
+def test_a_load_waits_for_no_step_where_none_can_write_its_pages(server):
+    source, target = pages(), pages() * 0
+    prefill, decode = server(attention(1, 16), [source]), server(attention(1, 16), [target])
+    decode[0]._event = Event
+    hand_over(prefill, decode, ONE_PAGE, ONE_PAGE)
+    assert target[2].equal(source[2])
 
 
 def test_a_stage_skips_the_groups_of_others_and_a_drafter_has_a_layer_of_its_own(server):
@@ -302,10 +318,20 @@ def test_a_window_in_larger_pages_asks_only_for_what_the_sender_still_has(server
     assert target[3, :, 16:36].equal(torch.cat([source[4], source[6, :, :4]], dim=1))
 
 
-def test_ring_caches_are_refused():
-    ring = kv.CircularBufferSpec(16, num_kv_heads=1, head_size=64, dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match="ring caches"):
-        _specs.describe(kv.KVCacheGroupSpec([LAYER], ring))
+def test_a_ring_moves_exactly_and_between_degrees_only_if_ranks_hold_copies(server):
+    def ring(**more):
+        return kv.CircularBufferSpec(16, num_kv_heads=2, head_size=64, dtype=torch.bfloat16, **more)
+
+    source, targets = pages(), [pages() * 0 for _ in range(2)]
+    lossy = {"codec": "int4", "same_host": False}
+    prefill, decode = (
+        server(ring(max_tp_shards=1), it, settings=lossy) for it in ([source], targets)
+    )
+    hand_over(prefill, decode, Blocks(70, {0: (0, [2])}), Blocks(70, {0: (0, [5])}))
+    assert all(it[5].equal(source[2]) and not it[:5].any() for it in targets)
+    one, two = server(ring(), [source])[0], server(ring(), targets)[0]
+    with pytest.raises(kvferry.TransferError, match="heads"):
+        two._engine.connect(one._engine.address)
 
 
 @pytest.mark.parametrize(
