@@ -45,6 +45,9 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             raise ValueError("kvferry does not support context parallelism")
         if vllm_config.model_config.is_encoder_decoder:
             raise ValueError("kvferry does not support encoder-decoder models")
+        # Before 0.33, vLLM does not ask `supports_sleep_mode`.
+        if vllm_config.model_config.enable_sleep_mode:
+            raise ValueError("kvferry does not support sleep mode")
         self._worker: Worker | None = None
         self._close: Callable[[], None] = lambda: None
         if role == base.KVConnectorRole.SCHEDULER:
