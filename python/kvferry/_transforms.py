@@ -12,6 +12,7 @@ from typing import Any
 
 ROUND_UP_FROM = 0.58
 LARGEST_SYMBOL = 30_000
+LARGEST_COEFFICIENT = 4096
 MAPS = ("analysis", "prediction", "synthesis")
 
 Heads = tuple[int, int]
@@ -54,6 +55,7 @@ class TorchTransforms:
         if self._file.metadata()["id"] != codebook_id:
             raise ValueError(f"{codebook} has changed since it was opened")
         self._facts = json.loads(self._file.metadata()["facts"])
+        self._limit = LARGEST_COEFFICIENT * self._facts["step"]
         self._layers: dict[int, _Layer] = {}
         self._stream = torch.cuda.Stream(self._device, priority=-1) if pools[0].is_cuda else None
 
@@ -97,14 +99,15 @@ class TorchTransforms:
             own = self._apply("analysis", block, self._join(self._turn(block, keys, -1), values))
             guess = self._guess(state, block, own)
             size = (own - guess) * steps.reciprocal()
-            written, fits = steps.isfinite(), (size.abs() < LARGEST_SYMBOL).all(-1, keepdim=True)
+            small = (size.abs() < LARGEST_SYMBOL) & (own.abs() < self._limit)
+            written, fits = steps.isfinite(), small.all(-1, keepdim=True)
             size -= size.sign() * (ROUND_UP_FROM - 0.5)
             symbols = torch.where(written & fits, size.round(), 0)
             out.extend(bytes(2 * symbols.numel()))
             torch.frombuffer(out, dtype=torch.int16).copy_(symbols.view(-1).short())
             rows = (written & ~fits).view(-1).nonzero().view(-1)
             exact = self._join(keys, values).flatten(0, 1)[rows].tolist() if len(rows) else []
-            known = guess.addcmul_(symbols, steps.nan_to_num(posinf=0))
+            known = self._correct(guess, symbols, steps)
             return self._after(state, block, known), list(zip(rows.tolist(), exact, strict=True))
 
     def _reconstruct(
@@ -115,7 +118,7 @@ class TorchTransforms:
             steps = self._upload(block[3], torch.float32)[:, None]
             width = 2 * self._facts["group_heads"] * dim
             symbols = self._upload(coded, torch.int16).view(-1, len(steps), width).float()
-            known = self._guess(state, block, symbols).addcmul_(symbols, steps.nan_to_num(posinf=0))
+            known = self._correct(self._guess(state, block, symbols), symbols, steps)
             joined = self._apply("synthesis", block, known).unflatten(2, (2, -1, dim))
             # Each is `[tokens, groups, heads in a group, channels]`.
             keys, values = joined.permute(2, 1, 0, 3, 4)
@@ -180,6 +183,9 @@ class TorchTransforms:
         if before is None:
             return self._torch.zeros_like(like)
         return self._apply("prediction", block, before)
+
+    def _correct(self, guess: Any, symbols: Any, steps: Any) -> Any:
+        return guess.addcmul_(symbols, steps.nan_to_num(posinf=0)).clamp_(-self._limit, self._limit)
 
     def _after(self, state: State | None, block: Block, known: Any) -> State:
         """A new state, so that a call which fails has changed nothing."""

@@ -62,7 +62,8 @@ fn symbols_of_any_spread_come_back_in_nearly_their_entropy() {
             ordinary.chunk_by(|a, b| a == b).map(|run| run.len() as f32 / ordinary.len() as f32);
         let entropy: f32 = shares.map(|share| -share * share.log2()).sum();
         let bits = 8.0 * coded.len() as f32 / ordinary.len() as f32;
-        assert!(bits < 1.03 * entropy + 0.02, "{scale}: {bits} against {entropy}");
+        // Each stream of 2,048 symbols has about six bytes of its own.
+        assert!(bits < 1.03 * entropy + 0.03, "{scale}: {bits} against {entropy}");
     }
 }
 

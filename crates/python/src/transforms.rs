@@ -79,9 +79,9 @@ impl PythonChain {
     ) -> PyResult<Bound<'py, PyAny>> {
         let retired = std::mem::take(&mut *self.transforms.retired.lock());
         drop(retired);
-        let cells = cells.map(|Cells { pool, dtype, offsets, head_stride, channel_stride }| {
+        let cells = cells.map(|Cells { pool, content, offsets, head_stride, channel_stride }| {
             let offsets = PyByteArray::new(py, bytemuck::cast_slice(&offsets));
-            (pool, dtype, offsets, head_stride, channel_stride)
+            (pool, content.element().0, offsets, head_stride, channel_stride)
         });
         let steps = PyByteArray::new(py, bytemuck::cast_slice(&block.steps()));
         let block = (layer, (block.heads.start, block.heads.end), block.tokens.start, steps, cells);

@@ -129,8 +129,7 @@ class Settings:
         return chain, key, authority
 
     def start_engine(self, layout: Layout, pools: list[Pool | Any], listen: str) -> Engine:
-        on_gpu = getattr(pools[0], "is_cuda", False)
-        in_torch = on_gpu if self.transforms == "auto" else self.transforms == "torch"
+        in_torch = self.transforms == "torch"
         ucx: Any = self.ucx
         return Engine(
             layout,

@@ -37,8 +37,8 @@ impl Chain {
         let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let joined = plain.group(group, groups.len(), half);
-            let (symbols, exact) = transform.quantise(&joined, guess, &steps);
-            transform.correct(guess, &symbols, &steps);
+            let (symbols, exact) = transform.quantise(&joined, guess, block.step, &steps);
+            transform.correct(guess, &symbols, block.step, &steps);
             out.symbols.extend(symbols);
             out.exact.extend(exact.into_iter().map(|token| {
                 let at = (token * groups.len() + group) * half;
@@ -58,7 +58,7 @@ impl Chain {
         let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let symbols = &quantised.symbols[group * guess.len()..];
-            transform.correct(guess, symbols, &steps);
+            transform.correct(guess, symbols, block.step, &steps);
             rows.set_group(group, groups.len(), half, &transform.synthesise(guess));
         }
         let rotation = self.rotation(layer, block);

@@ -53,7 +53,8 @@ pub struct LayerFacts {
 
 /// One layer's transforms, packed for this CPU.
 pub struct Layer {
-    pub(super) facts: LayerFacts,
+    /// What the codebook says of it.
+    pub facts: LayerFacts,
     pub(super) context: Context,
     pub(super) head_dim: usize,
     pub(super) groups: Vec<Transform>,
@@ -67,13 +68,18 @@ impl Layer {
         Self { facts, context, head_dim, groups }
     }
 
+    /// The channels of one head's key or value.
+    pub fn head_dim(&self) -> usize {
+        self.head_dim
+    }
+
     /// The channels of one group's keys and values.
     pub fn width(&self) -> usize {
         self.groups[0].width()
     }
 
     /// The transforms of these heads, which are whole groups.
-    pub(super) fn groups_of(&self, heads: &Range<u32>) -> &[Transform] {
+    pub(crate) fn groups_of(&self, heads: &Range<u32>) -> &[Transform] {
         let size = self.width() / 2 / self.head_dim;
         &self.groups[heads.start as usize / size..heads.end as usize / size]
     }

@@ -1,22 +1,23 @@
 //! Codes symbols in about their entropy, with ANS.
 //!
 //! A band of 8 neighbouring coefficients has much the same spread, and picks the table that suits
-//! these very tokens. Where that spread is small, several symbols take one step of the coder.
+//! these very tokens. Each band has a stream of its own, so a GPU can take them all at once. Where that spread is small, several symbols take one step of the coder.
 
 use std::{borrow::Borrow, num::NonZeroU16, sync::LazyLock};
 
+use bytemuck::{Pod, Zeroable};
 use constriction::{
     UnwrapInfallible,
     stream::{
         Decode, Encode,
         model::{DecoderModel, EncoderModel, EntropyModel},
-        stack::DefaultAnsCoder,
+        stack::SmallAnsCoder,
     },
 };
 
 use crate::Damaged;
 
-pub(super) const BAND: usize = 8;
+pub(crate) const BAND: usize = 8;
 const PRECISION: usize = 12;
 const TOTAL: usize = 1 << PRECISION;
 /// Table `n` is for a logistic distribution of scale `s = 2^(n / 4) / 18`. These are `exp(-1 / 2s)`
@@ -26,7 +27,9 @@ const TABLE_COUNT: usize = 36;
 /// The first that codes one symbol at a time. It takes the symbols of a tuple that no table lists.
 const SINGLES: usize = 18;
 /// A band of zeros names this in place of a table, and takes no more room.
-const ZEROS: u8 = u8::MAX;
+pub(crate) const ZEROS: u8 = u8::MAX;
+/// In one stream. More would save bytes, but a GPU takes a stream's symbols one after another.
+pub(crate) const MOST_TOKENS: usize = 256;
 
 static TABLES: LazyLock<Vec<Table>> = LazyLock::new(|| (0..TABLE_COUNT).map(Table::new).collect());
 
@@ -106,7 +109,7 @@ impl Table {
     }
 
     #[inline(always)]
-    fn push<const N: usize>(&self, coder: &mut DefaultAnsCoder, symbols: &[i16; N]) {
+    fn push<const N: usize>(&self, coder: &mut SmallAnsCoder, symbols: &[i16; N]) {
         let entry = self.entry_of(symbols);
         if entry == self.escape {
             push_unlisted(coder, symbols);
@@ -115,17 +118,27 @@ impl Table {
     }
 
     #[inline(always)]
-    fn pop<const N: usize>(&self, coder: &mut DefaultAnsCoder, symbols: &mut [i16; N]) {
+    fn pop<const N: usize>(&self, coder: &mut SmallAnsCoder, symbols: &mut [i16; N]) {
         match coder.decode_symbol(self).unwrap_infallible() {
             entry if entry == self.escape => pop_unlisted(coder, symbols),
             entry => symbols.copy_from_slice(&self.tuples[usize::from(entry)][..N]),
         }
     }
+
+    #[inline(always)]
+    fn push_band<const N: usize>(&self, coder: &mut SmallAnsCoder, band: &[i16; BAND]) {
+        band.as_chunks::<N>().0.iter().rev().for_each(|tuple| self.push(coder, tuple));
+    }
+
+    #[inline(always)]
+    fn pop_band<const N: usize>(&self, coder: &mut SmallAnsCoder, band: &mut [i16; BAND]) {
+        band.as_chunks_mut::<N>().0.iter_mut().for_each(|tuple| self.pop(coder, tuple));
+    }
 }
 
 /// The coder is a stack, so everything is pushed in the reverse of its order.
 #[cold]
-fn push_unlisted(coder: &mut DefaultAnsCoder, symbols: &[i16]) {
+fn push_unlisted(coder: &mut SmallAnsCoder, symbols: &[i16]) {
     match symbols {
         [symbol] => symbol.to_be_bytes().into_iter().for_each(|byte| {
             coder.encode_symbol(byte, AnyByte).expect("every byte has a share");
@@ -135,7 +148,7 @@ fn push_unlisted(coder: &mut DefaultAnsCoder, symbols: &[i16]) {
 }
 
 #[cold]
-fn pop_unlisted(coder: &mut DefaultAnsCoder, symbols: &mut [i16]) {
+fn pop_unlisted(coder: &mut SmallAnsCoder, symbols: &mut [i16]) {
     match symbols {
         [symbol] => {
             let bytes = [(); 2].map(|()| coder.decode_symbol(AnyByte).unwrap_infallible());
@@ -149,81 +162,116 @@ fn pop_unlisted(coder: &mut DefaultAnsCoder, symbols: &mut [i16]) {
 
 /// Appends the code of `symbols`, which has `width` for each token, a multiple of 8.
 pub fn encode_symbols(symbols: &[i16], width: usize, out: &mut Vec<u8>) {
+    symbols.chunks(MOST_TOKENS * width).for_each(|segment| encode_segment(segment, width, out));
+}
+
+fn encode_segment(symbols: &[i16], width: usize, out: &mut Vec<u8>) {
     let (mut sizes, tokens) = (vec![0u32; width], symbols.len() / width);
     for row in symbols.chunks(width) {
         sizes.iter_mut().zip(row).for_each(|(sum, it)| *sum += u32::from(it.unsigned_abs()));
     }
     let choose = |band: &[u32]| {
-        let mean = band.iter().map(|&sum| sum as f32).sum::<f32>() / (BAND * tokens) as f32;
+        let mean = band.iter().sum::<u32>() as f32 / (BAND * tokens) as f32;
         let too_narrow = |pair: &&[Table]| pair[0].mean_size * pair[1].mean_size < mean * mean;
         if mean == 0.0 { ZEROS } else { TABLES.windows(2).take_while(too_narrow).count() as u8 }
     };
     let choices = Vec::from_iter(sizes.chunks(BAND).map(choose));
-    // Two coders take turns, since each step of one has to wait for the step before.
-    let mut coders = [(); 2].map(|()| DefaultAnsCoder::new());
-    for (band, &choice) in choices.iter().enumerate().rev() {
-        let Some(table) = TABLES.get(usize::from(choice)) else { continue };
-        let rows = symbols.chunks_exact(width).map(|row| &row.as_chunks().0[band]);
-        match table.tuple {
-            4 => push_band::<4>(table, &mut coders, rows),
-            2 => push_band::<2>(table, &mut coders, rows),
-            _ => push_band::<1>(table, &mut coders, rows),
+    let mut coders = vec![SmallAnsCoder::new(); choices.len()];
+    // Row by row, since each step of one coder has to wait for its step before.
+    for row in symbols.chunks_exact(width).rev() {
+        for ((band, coder), &choice) in
+            row.as_chunks::<BAND>().0.iter().zip(&mut coders).zip(&choices)
+        {
+            match TABLES.get(usize::from(choice)) {
+                None => {}
+                Some(table @ Table { tuple: 4, .. }) => table.push_band::<4>(coder, band),
+                Some(table @ Table { tuple: 2, .. }) => table.push_band::<2>(coder, band),
+                Some(table) => table.push_band::<1>(coder, band),
+            }
         }
     }
-    out.extend(choices);
-    for coder in coders {
+    for (table, coder) in choices.into_iter().zip(coders) {
         let words = coder.into_compressed().unwrap_infallible();
-        out.extend((words.len() as u32).to_le_bytes());
-        out.extend(words.into_iter().flat_map(u32::to_le_bytes));
-    }
-}
-
-fn push_band<'a, const N: usize>(
-    table: &Table,
-    [even, odd]: &mut [DefaultAnsCoder; 2],
-    rows: impl DoubleEndedIterator<Item = &'a [i16; BAND]>,
-) {
-    for row in rows.rev() {
-        for [first, second] in row.as_chunks::<N>().0.as_chunks().0.iter().rev() {
-            table.push(even, first);
-            table.push(odd, second);
-        }
+        Stream { table, words: bytemuck::cast_slice(&words) }.write(out);
     }
 }
 
 /// Fills `symbols`, which are all 0, from the front of `coded`, and uses that part up.
 pub fn decode_symbols(coded: &mut &[u8], width: usize, symbols: &mut [i16]) -> Result<(), Damaged> {
-    let choices = coded.split_off(..width / BAND).ok_or(Damaged)?;
-    let mut read_coder = || {
-        let count = u32::from_le_bytes(take(coded)?) as usize;
-        let words = coded.split_off(..4 * count).ok_or(Damaged)?.as_chunks().0;
-        let words = Vec::from_iter(words.iter().copied().map(u32::from_le_bytes));
-        DefaultAnsCoder::from_compressed(words).map_err(|_| Damaged)
-    };
-    let mut coders = [read_coder()?, read_coder()?];
-    for (band, &choice) in choices.iter().enumerate().filter(|it| *it.1 != ZEROS) {
-        let table = TABLES.get(usize::from(choice)).ok_or(Damaged)?;
-        let rows = symbols.chunks_exact_mut(width).map(|row| &mut row.as_chunks_mut().0[band]);
-        match table.tuple {
-            4 => pop_band::<4>(table, &mut coders, rows),
-            2 => pop_band::<2>(table, &mut coders, rows),
-            _ => pop_band::<1>(table, &mut coders, rows),
+    for segment in symbols.chunks_mut(MOST_TOKENS * width) {
+        let open = |_| {
+            let Stream { table, words } = Stream::read(coded)?;
+            let coder = SmallAnsCoder::from_compressed(bytemuck::pod_collect_to_vec(words));
+            Ok((TABLES.get(usize::from(table)), coder.map_err(|_| Damaged)?))
+        };
+        let mut streams: Vec<_> = (0..width / BAND).map(open).collect::<Result<_, Damaged>>()?;
+        for row in segment.chunks_exact_mut(width) {
+            for (band, (table, coder)) in row.as_chunks_mut::<BAND>().0.iter_mut().zip(&mut streams)
+            {
+                match table {
+                    None => {}
+                    Some(table @ Table { tuple: 4, .. }) => table.pop_band::<4>(coder, band),
+                    Some(table @ Table { tuple: 2, .. }) => table.pop_band::<2>(coder, band),
+                    Some(table) => table.pop_band::<1>(coder, band),
+                }
+            }
         }
+        streams.iter().all(|it| it.1.is_empty()).then_some(()).ok_or(Damaged)?;
     }
-    coders.iter().all(|coder| coder.is_empty()).then_some(()).ok_or(Damaged)
+    Ok(())
 }
 
-fn pop_band<'a, const N: usize>(
-    table: &Table,
-    [even, odd]: &mut [DefaultAnsCoder; 2],
-    rows: impl Iterator<Item = &'a mut [i16; BAND]>,
-) {
-    for row in rows {
-        for [first, second] in row.as_chunks_mut::<N>().0.as_chunks_mut().0 {
-            table.pop(even, first);
-            table.pop(odd, second);
+/// One band's code for up to [`MOST_TOKENS`].
+pub(crate) struct Stream<'a> {
+    pub table: u8,
+    /// Of 16 bits each.
+    pub words: &'a [u8],
+}
+
+impl<'a> Stream<'a> {
+    pub fn write(&self, out: &mut Vec<u8>) {
+        out.push(self.table);
+        if self.table != ZEROS {
+            out.extend(((self.words.len() / 2) as u16).to_le_bytes());
+            out.extend(self.words);
         }
     }
+
+    pub fn read(coded: &mut &'a [u8]) -> Result<Self, Damaged> {
+        let [table] = take(coded)?;
+        let count = match usize::from(table) {
+            ..TABLE_COUNT => u16::from_le_bytes(take(coded)?),
+            _ if table == ZEROS => 0,
+            _ => return Err(Damaged),
+        };
+        Ok(Self { table, words: coded.split_off(..2 * usize::from(count)).ok_or(Damaged)? })
+    }
+}
+
+/// `Table` in `gpu/entropy.cu`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct FlatTable {
+    tuple: u32,
+    radius: u32,
+    escape: u32,
+    mean_size: f32,
+    shares: [[u16; 2]; 256],
+    tuples: [[i8; 4]; 256],
+    entries: [u8; TOTAL],
+}
+
+pub(crate) fn flat_tables() -> Vec<FlatTable> {
+    let flat = |it: &Table| FlatTable {
+        tuple: it.tuple as u32,
+        radius: it.radius as u32,
+        escape: it.escape.into(),
+        mean_size: it.mean_size,
+        shares: it.shares.map(|(start, share)| [start, share.get()]),
+        tuples: it.tuples.map(|tuple| tuple.map(|symbol| symbol as i8)),
+        entries: *it.entries,
+    };
+    TABLES.iter().map(flat).collect()
 }
 
 /// Uses up the first bytes.

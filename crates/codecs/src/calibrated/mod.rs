@@ -7,7 +7,7 @@
 mod block;
 mod chain;
 mod codebook;
-mod entropy;
+pub(crate) mod entropy;
 mod file;
 mod rotation;
 mod rows;

@@ -7,6 +7,9 @@ use kvferry_kernels::{Context, Linear, Weights};
 const ROUND_UP_FROM: f32 = 0.58;
 /// A token with a larger symbol, or one that is no number, travels exactly.
 const LARGEST_SYMBOL: f32 = 30_000.0;
+/// So does one with a larger coefficient, in the codebook's steps. A GPU keeps coefficients in f16,
+/// which below this is never off by more than a step.
+const LARGEST_COEFFICIENT: f32 = 4096.0;
 
 /// One group's three affine maps, each a `[width, width]` matrix of outputs by inputs and a bias.
 #[derive(Debug, Clone)]
@@ -19,7 +22,7 @@ pub struct Matrices {
     pub synthesis: (Vec<f16>, Vec<f32>),
 }
 
-pub(super) struct Transform {
+pub(crate) struct Transform {
     analysis: Linear,
     prediction: Linear,
     synthesis: Linear,
@@ -31,6 +34,11 @@ impl Transform {
             Linear::new(context, &[Weights::F16(matrix)], bias.len()).with_bias(bias.clone())
         };
         Self { analysis: pack(analysis), prediction: pack(prediction), synthesis: pack(synthesis) }
+    }
+
+    /// The analysis, the prediction and the synthesis.
+    pub fn maps(&self) -> [&Linear; 3] {
+        [&self.analysis, &self.prediction, &self.synthesis]
     }
 
     pub fn width(&self) -> usize {
@@ -46,7 +54,13 @@ impl Transform {
 
     /// The symbols, and the tokens that they cannot hold, whose own are 0. A token with a step of
     /// 0 is not rounded, and one with an infinite step is of no interest.
-    pub fn quantise(&self, joined: &[f32], guess: &[f32], steps: &[f32]) -> (Vec<i16>, Vec<usize>) {
+    pub fn quantise(
+        &self,
+        joined: &[f32],
+        guess: &[f32],
+        step: f32,
+        steps: &[f32],
+    ) -> (Vec<i16>, Vec<usize>) {
         let (width, mut exact) = (self.width(), Vec::new());
         let (mut coefficients, mut symbols) = (vec![0.0; joined.len()], vec![0; joined.len()]);
         self.analysis.forward(joined, &mut coefficients);
@@ -58,7 +72,7 @@ impl Transform {
             let (scale, mut fits) = (steps[token].recip(), true);
             for ((symbol, own), guess) in symbols.iter_mut().zip(own).zip(guess) {
                 let size = (own - guess) * scale;
-                fits &= size.abs() < LARGEST_SYMBOL;
+                fits &= (size.abs() < LARGEST_SYMBOL) & (own.abs() < LARGEST_COEFFICIENT * step);
                 *symbol = round(size - (ROUND_UP_FROM - 0.5).copysign(size));
             }
             if !fits {
@@ -70,10 +84,13 @@ impl Transform {
     }
 
     /// Turns the guess into the coefficients that the receiver has.
-    pub fn correct(&self, guess: &mut [f32], symbols: &[i16], steps: &[f32]) {
+    pub fn correct(&self, guess: &mut [f32], symbols: &[i16], step: f32, steps: &[f32]) {
+        let limit = LARGEST_COEFFICIENT * step;
         let rows = guess.chunks_mut(self.width()).zip(symbols.chunks(self.width()));
         for ((guess, symbols), step) in rows.zip(steps).filter(|it| it.1.is_finite()) {
-            guess.iter_mut().zip(symbols).for_each(|(it, &symbol)| *it += f32::from(symbol) * step);
+            guess.iter_mut().zip(symbols).for_each(|(it, &symbol)| {
+                *it = (*it + f32::from(symbol) * step).max(-limit).min(limit)
+            });
         }
     }
 

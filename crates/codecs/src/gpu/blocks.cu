@@ -2,7 +2,6 @@
 // formats and explains the arithmetic, which this repeats bit for bit.
 
 enum { RAW, LOSSLESS, FP8, BY_CHANNEL = 0x10, BY_TOKEN = 0x20 };
-enum { BF16, F16, F32 };
 enum { MAX_ROWS = 32, MAX_WIDTH = 1024, LANES = 8, RANGE_BITS = 24, ROW_THREADS = TEAM_THREADS / MAX_ROWS };
 enum { TOO_LARGE = (127 + 120) << 7, REBIAS = (127 - 7) << 23, STEP_SHIFT = 20 };
 #define ROUNDER 8388608.0f
@@ -33,8 +32,6 @@ typedef struct {
     float factors[MAX_WIDTH];
 } Team;
 
-#define BITS __float_as_uint
-#define FLOAT __uint_as_float
 FUNCTION float even_of(unsigned pair) { return FLOAT(pair << 16); }
 FUNCTION float odd_of(unsigned pair) { return FLOAT(pair & 0xffff0000); }
 FUNCTION unsigned narrow(float value) { return (BITS(value) + 0x8000) >> 16; }
@@ -78,17 +75,8 @@ FUNCTION int has_words(const Team *team, unsigned row) {
     return team->block.shape.column_stride == 2 && team->rows[row] % 4 == 0;
 }
 
-FUNCTION unsigned to_bf16(unsigned element, unsigned bits) {
-    if (element == BF16) return bits;
-    if (element == F16) bits = BITS(float_of_half(bits));
-    return (bits & 0x7fffffff) > 0x7f800000 ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-FUNCTION unsigned from_bf16(unsigned element, unsigned bits) {
-    if (element != F16) return element == BF16 ? bits : bits << 16;
-    float value = FLOAT(bits << 16);
-    return half_of_float((bits & 0x7fff) < 0x7f80 ? fminf(fmaxf(value, -65504.0f), 65504.0f) : value);
-}
+FUNCTION unsigned to_bf16(unsigned element, unsigned bits) { return element == BF16 ? bits : round_to(BF16, widen(element, bits)); }
+FUNCTION unsigned from_bf16(unsigned element, unsigned bits) { return element == BF16 ? bits : round_to(element, widen(BF16, bits)); }
 
 FUNCTION unsigned load_value(const Team *team, unsigned row, unsigned column) {
     u64 address = value_address(team, row, column);

@@ -40,6 +40,11 @@ impl Linear {
         self.outputs
     }
 
+    /// The weights, `[outputs, inputs]`, and the bias. It must have been packed in `f32`.
+    pub fn unpack(&self) -> (Vec<f32>, Option<&[f32]>) {
+        (self.packed.unpack(self.outputs), self.bias.as_deref())
+    }
+
     /// Writes the result for `x`, `[tokens, inputs]`, to `out`, `[tokens, outputs]`.
     pub fn forward(&self, x: &[f32], out: &mut [f32]) {
         product::run(&self.packed, x, out, self.outputs, Output::Store(self.bias.as_deref()));

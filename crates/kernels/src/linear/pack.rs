@@ -87,4 +87,22 @@ impl Packed {
         });
         Self { ctx, inputs, blocks, words }
     }
+
+    pub(super) fn unpack(&self, outputs: usize) -> Vec<f32> {
+        fn panel_of<S: Simd>(_: S) -> usize {
+            S::PANEL
+        }
+        let Self { ctx, inputs, blocks, .. } = *self;
+        assert_eq!(ctx.words(inputs), inputs, "only f32 keeps the weights as they were");
+        let (panel, mut weights) = (dispatch!(ctx, |s| panel_of(s)), Vec::new());
+        for output in 0..outputs {
+            let (strip, column) = (output / STRIP, output % STRIP);
+            let first = STRIP + column / panel * panel * blocks.depth + column % panel;
+            let own = self.words.chunks_exact(blocks.packed_len()).skip(strip * blocks.count);
+            let words =
+                own.flat_map(|block| block[first..].iter().step_by(panel).take(blocks.depth));
+            weights.extend(words.take(inputs));
+        }
+        weights
+    }
 }

@@ -14,6 +14,7 @@ use crate::{
     layout::PageMap,
     link::{EngineContext, Listener, adopt},
     log::{Log, log},
+    memory::cuda::GpuCodebook,
     memory::offer_table::OfferTable,
     os::{clock, host},
     protocol::OfferKind,
@@ -70,6 +71,8 @@ impl Engine {
         if let Some(device) = pools[0].device() {
             device.warm(config.threads + 1).map_err(Error::system("prepare the GPU"))?;
         }
+        let gpu_codebook = codebook_on_gpu(&config, &layout, &pools)
+            .map_err(Error::system("load the codebook"))?;
         let listener = Listener::open(&config)?;
         let address = listener.address().map_err(Error::system("read the listening address"))?;
         let log = Log::start().map_err(Error::system("start the engine's threads"))?;
@@ -78,7 +81,16 @@ impl Engine {
         let offer_table = (config.same_host && pools[0].device().is_none()).then(OfferTable::new);
         let (id, layout, offer_table) =
             (host::random(), Arc::new(layout), offer_table.and_then(Result::ok));
-        let context = EngineContext { id, config, layout, pools, offer_table, clock_identity, log };
+        let context = EngineContext {
+            id,
+            config,
+            layout,
+            pools,
+            gpu_codebook,
+            offer_table,
+            clock_identity,
+            log,
+        };
         let runtime = EngineRuntime::start(context, listener)?;
         log!(runtime.core.context.log, INFO, %address, "listening");
         runtime.core.context.log.flush();
@@ -198,5 +210,20 @@ fn connect(connector: &Connector, address: &str) -> Result<Peer> {
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Engine").field("address", &self.address).finish_non_exhaustive()
+    }
+}
+
+/// The kernels load whole numbers, so a cache at odd addresses is coded on the host.
+fn codebook_on_gpu(
+    config: &Config,
+    layout: &Layout,
+    pools: &[Pool],
+) -> std::io::Result<Option<Arc<GpuCodebook>>> {
+    let is_aligned = pools.iter().all(|pool| pool.as_ptr().cast::<f32>().is_aligned());
+    match (pools[0].device(), &config.codebook, layout.indexable_layers()) {
+        (Some(device), Some(codebook), Ok(layers)) if is_aligned && config.transforms.is_none() => {
+            GpuCodebook::upload(device, codebook, layers).map(|it| Some(Arc::new(it)))
+        }
+        _ => Ok(None),
     }
 }

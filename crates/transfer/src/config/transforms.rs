@@ -1,4 +1,4 @@
-//! Lets the calibrated codec's transforms run where the cache lies, as on a GPU through torch. The
+//! Lets the calibrated codec's transforms run outside the engine, as in torch. The
 //! engine then handles only symbols. The Python package implements this.
 
 use std::{io, ops::Range};
@@ -13,8 +13,8 @@ pub(crate) const BLOCK_TOKENS: u16 = 2048;
 #[allow(missing_docs)]
 pub struct Cells {
     pub pool: u32,
-    /// The type of the numbers, as torch calls it.
-    pub dtype: &'static str,
+    /// What their region holds.
+    pub content: crate::Content,
     /// Of each token's first head.
     pub offsets: Vec<u64>,
     pub head_stride: u64,

@@ -33,7 +33,7 @@ impl Geometry {
     ) -> Option<Cells> {
         let (halves, page_tokens) = (self.content.halves(), u64::from(self.page_tokens));
         let row_bytes = if halves == [true; 2] { self.cell_bytes / 2 } else { self.cell_bytes };
-        let (dtype, element) = self.content.element();
+        let element = self.content.element().1;
         let (skipped, token_stride, channel_stride) = match (self.content.has_key_columns(), half) {
             (true, 0) => (0, element, page_tokens * element),
             (true, _) => (page_tokens * row_bytes, row_bytes, element),
@@ -50,7 +50,7 @@ impl Geometry {
         };
         halves[half].then(|| Cells {
             pool: self.pool,
-            dtype,
+            content: self.content,
             offsets: tokens.map(offset).collect(),
             head_stride: self.head_stride,
             channel_stride,

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use crate::{
     Config, Layout, Pool,
     log::Log,
-    memory::{cuda::Device, offer_table::OfferTable},
+    memory::{
+        cuda::{Device, GpuCodebook},
+        offer_table::OfferTable,
+    },
 };
 
 /// What every part of an engine reads, and none changes.
@@ -16,6 +19,8 @@ pub(crate) struct EngineContext {
     pub config: Config,
     pub layout: Arc<Layout>,
     pub pools: Vec<Pool>,
+    /// Present if the calibrated codec runs on the pools' GPU.
+    pub gpu_codebook: Option<Arc<GpuCodebook>>,
     /// Absent where no peer could read it.
     pub offer_table: Option<OfferTable>,
     /// See [`clock::identity`](crate::os::clock::identity).

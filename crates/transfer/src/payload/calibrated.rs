@@ -2,7 +2,7 @@
 //!
 //! A block depends on the same tokens in the layer before, but lanes take and deliver slices in any
 //! order. So each range of tokens has a chain, which codes its blocks in turn for whichever thread
-//! comes by. Different chains run at once, and so does the entropy coder on any blocks.
+//! comes by. Different chains run at once, and so does the host's entropy coder on any blocks.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -22,7 +22,10 @@ use crate::{
     Error,
     config::transforms::{Cells, ExternalChain},
     layout::Segment,
-    memory::scatter::{gather, scatter},
+    memory::{
+        cuda::{GpuChain, LayerBlock},
+        scatter::{gather, scatter},
+    },
     os,
     protocol::{Digest, Slice},
     sync::Mutex,
@@ -35,11 +38,22 @@ pub(super) struct CalibratedCoder {
     chains: Mutex<HashMap<Range<u32>, Arc<Mutex<Progress>>>>,
 }
 
-#[derive(Default)]
+/// Who makes a chain's matrix products.
+enum Transforms {
+    Host(Chain),
+    External(Box<dyn ExternalChain>),
+    /// It has an entropy coder too.
+    Gpu(GpuChain),
+}
+
+/// What the transforms make of a block, and take back.
+enum Transformed {
+    Symbols(Quantised),
+    Code(Vec<u8>),
+}
+
 struct Progress {
-    native: Chain,
-    /// It takes the place of the native chain.
-    external: Option<Box<dyn ExternalChain>>,
+    transforms: Transforms,
     /// The pieces that are yet to go through the chain.
     todo: VecDeque<u64>,
     /// On the sender: blocks that wait for the entropy coder.
@@ -47,7 +61,17 @@ struct Progress {
     /// On the sender: each block's code, in case a lane loses it.
     codes: HashMap<u64, Vec<u8>>,
     /// On the receiver: blocks that came before their turn.
-    early: HashMap<u64, (Quantised, Digest)>,
+    early: HashMap<u64, (Transformed, Digest)>,
+}
+
+impl Progress {
+    /// The first block to do is done. After the last, what the transforms remember is of no use.
+    fn advance(&mut self) {
+        self.todo.pop_front();
+        if self.todo.is_empty() {
+            self.transforms = Transforms::Host(Chain::default());
+        }
+    }
 }
 
 impl CalibratedCoder {
@@ -98,15 +122,19 @@ impl<'a> BlockSlice<'a> {
     fn encode(&self, driver: &Driver) -> io::Result<Vec<u8>> {
         let chain = self.chain(driver);
         let (own, mut progress) = (self.slice.pieces.start, chain.lock());
-        if let Some(code) = progress.codes.get(&own) {
-            return Ok(code.clone());
-        }
         while !progress.quantised.contains_key(&own) {
+            if let Some(code) = progress.codes.get(&own) {
+                return Ok(code.clone());
+            }
             let Some(guard) = driver.enter(self.slice.work.job) else { return Ok(Vec::new()) };
             let next = progress.todo[0];
-            let quantised = self.sibling(next, driver)?.quantise(&mut progress, guard)?;
-            progress.quantised.insert(next, quantised.into());
-            progress.todo.pop_front();
+            match self.sibling(next, driver)?.transform(&mut progress.transforms, guard)? {
+                Transformed::Symbols(symbols) => {
+                    drop(progress.quantised.insert(next, symbols.into()))
+                }
+                Transformed::Code(code) => drop(progress.codes.insert(next, code)),
+            }
+            progress.advance();
         }
         let (quantised, mut code) = (progress.quantised[&own].clone(), Vec::new());
         drop(progress);
@@ -123,17 +151,23 @@ impl<'a> BlockSlice<'a> {
         if code.is_empty() {
             return Ok(());
         }
-        let quantised = Quantised::decode(self.layer, &self.block, code).map_err(damaged)?;
+        let arrived = match driver.0.context().gpu_codebook {
+            Some(_) => Transformed::Code(code.into()),
+            None => Transformed::Symbols(
+                Quantised::decode(self.layer, &self.block, code).map_err(damaged)?,
+            ),
+        };
         let (digest, job) = (coded_digest(&self.slice, code), self.slice.work.job);
         let chain = self.chain(driver);
         let progress = &mut *chain.lock();
-        progress.early.insert(self.slice.pieces.start, (quantised, digest));
-        while let Some((piece, (quantised, digest))) =
+        progress.early.insert(self.slice.pieces.start, (arrived, digest));
+        while let Some((piece, (arrived, digest))) =
             progress.todo.front().and_then(|piece| progress.early.remove_entry(piece))
         {
-            progress.todo.pop_front();
             let next = self.sibling(piece, driver)?;
-            match next.reconstruct(progress, &quantised, driver) {
+            let written = next.reconstruct(&mut progress.transforms, &arrived, driver);
+            progress.advance();
+            match written {
                 Ok(Some(guard)) => guard.finish_with(&next.slice, digest),
                 Ok(None) => progress.todo.clear(),
                 Err(cause) => {
@@ -146,39 +180,66 @@ impl<'a> BlockSlice<'a> {
         Ok(())
     }
 
-    fn quantise(&self, progress: &mut Progress, guard: PageGuard) -> io::Result<Quantised> {
+    fn transform(&self, transforms: &mut Transforms, guard: PageGuard) -> io::Result<Transformed> {
         let (block, head_dim) = (&self.block, self.codebook.facts().head_dim);
-        if let Some(chain) = &mut progress.external {
-            return chain.quantise(self.index, block, self.cells());
-        }
+        let chain = match transforms {
+            Transforms::Host(chain) => chain,
+            Transforms::External(chain) => {
+                return chain.quantise(self.index, block, self.cells()).map(Transformed::Symbols);
+            }
+            Transforms::Gpu(chain) => {
+                return self.on_gpu(&guard, |it| chain.encode(it)).map(Transformed::Code);
+            }
+        };
         let (segments, mut raw) = self.room()?;
         gather(guard.pools(), &segments, &mut raw)?;
         drop(guard);
         let mut rows = Rows::zeros(block.tokens.len() * block.heads.len() * head_dim);
         self.for_each_page(&mut raw, |page, bytes| rows.read(block.tokens.start, page, bytes));
-        let chain = &mut progress.native;
-        Ok(on_this_thread(|| chain.quantise(self.layer, block, &rows)))
+        Ok(Transformed::Symbols(on_this_thread(|| chain.quantise(self.layer, block, &rows))))
     }
 
     /// Returns the guard under which it wrote the pages, or `None` if the pull has ended.
     fn reconstruct(
         &self,
-        Progress { native, external, .. }: &mut Progress,
-        quantised: &Quantised,
+        transforms: &mut Transforms,
+        arrived: &Transformed,
         driver: &Driver,
     ) -> io::Result<Option<PageGuard>> {
         let (block, enter) = (&self.block, || driver.enter(self.slice.work.job));
-        if let Some(chain) = external {
-            let write = |guard| {
-                chain.reconstruct(self.index, block, self.cells(), quantised).map(|()| guard)
-            };
-            return enter().map(write).transpose();
-        }
-        let rows = on_this_thread(|| native.reconstruct(self.layer, block, quantised));
+        let rows = match (transforms, arrived) {
+            (Transforms::Host(chain), Transformed::Symbols(symbols)) => {
+                on_this_thread(|| chain.reconstruct(self.layer, block, symbols))
+            }
+            (Transforms::External(chain), Transformed::Symbols(symbols)) => {
+                let write = |guard| {
+                    chain.reconstruct(self.index, block, self.cells(), symbols).map(|()| guard)
+                };
+                return enter().map(write).transpose();
+            }
+            (Transforms::Gpu(chain), Transformed::Code(code)) => {
+                let write =
+                    |guard| self.on_gpu(&guard, |it| chain.decode(it, code)).map(|()| guard);
+                return enter().map(write).transpose();
+            }
+            _ => unreachable!("only a GPU takes codes, and it takes nothing else"),
+        };
         let (segments, mut raw) = self.room()?;
         self.for_each_page(&mut raw, |page, bytes| rows.write(block.tokens.start, page, bytes));
         let write = |guard: PageGuard| scatter(guard.pools(), &segments, &raw).map(|_| guard);
         enter().map(write).transpose()
+    }
+
+    fn on_gpu<T>(&self, guard: &PageGuard, call: impl FnOnce(LayerBlock<'_>) -> T) -> T {
+        let (Self { layer, block, slice, .. }, mut segments) = (self, Vec::new());
+        slice.work.segments(slice.pieces.clone(), &mut segments);
+        call(LayerBlock {
+            layer,
+            block,
+            pools: guard.pools(),
+            cells: self.cells(),
+            segments: &segments,
+        })
     }
 
     fn cells(&self) -> [Cells; 2] {
@@ -199,8 +260,14 @@ impl<'a> BlockSlice<'a> {
     fn chain(&self, driver: &Driver) -> Arc<Mutex<Progress>> {
         let start = || {
             let todo = self.slice.work.plan.blocks_of(&self.block.tokens).collect();
-            let external = driver.0.context().config.transforms.as_ref().map(|it| it.start_chain());
-            Arc::new(Mutex::new(Progress { todo, external, ..Progress::default() }))
+            let context = driver.0.context();
+            let transforms = match (&context.gpu_codebook, &context.config.transforms) {
+                (Some(codebook), _) => Transforms::Gpu(GpuChain::new(codebook.clone())),
+                (None, Some(external)) => Transforms::External(external.start_chain()),
+                (None, None) => Transforms::Host(Chain::default()),
+            };
+            let (quantised, codes, early) = Default::default();
+            Arc::new(Mutex::new(Progress { transforms, todo, quantised, codes, early }))
         };
         self.coder.chains.lock().entry(self.block.tokens.clone()).or_insert_with(start).clone()
     }

@@ -4,12 +4,13 @@ use kvferry_codecs::Coding;
 
 use super::calibrated::CalibratedCoder;
 use crate::{
-    Codec, Result, config::transforms, layout::PageMap, link::EngineContext, protocol::Slice,
+    Codec, Result, config::transforms, layout::PageMap, link::EngineContext, memory::cuda,
+    protocol::Slice,
 };
 
 /// What the receiver asks the sender to do with these pages; `None` for nothing.
 pub(crate) fn coding_for(
-    EngineContext { layout, config, .. }: &EngineContext,
+    EngineContext { layout, config, gpu_codebook, .. }: &EngineContext,
     codec: &Codec,
     pages: &PageMap,
     prompt_tokens: Option<u32>,
@@ -22,6 +23,8 @@ pub(crate) fn coding_for(
         (*end, *written) = (prompt_tokens.unwrap_or(pages.written.min(*end)), pages.written);
         if config.transforms.is_some() {
             *block_tokens = transforms::BLOCK_TOKENS;
+        } else if gpu_codebook.is_some() {
+            *block_tokens = cuda::BLOCK_TOKENS;
         }
     }
     Ok(coding)

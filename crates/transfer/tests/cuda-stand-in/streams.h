@@ -9,7 +9,7 @@ typedef struct Work {
     enum { COPY, CLEAR, KERNEL_RUN, EVENT, GATE, IDLE } kind;
     uint64_t to, from, size, due;
     const Kernel *kernel;
-    Launch launch;
+    Argument argument;
     Event *event;
     struct Work *next;
 } Work;
@@ -55,7 +55,7 @@ static int run(Work *work) {
     case EVENT: work->event->happened = 1; release(work->event); break;
     case GATE: return *(volatile unsigned *)HOST(work->to) >= work->size;
     case IDLE: break;
-    case KERNEL_RUN: run_kernel(work->kernel, work->size, work->launch);
+    case KERNEL_RUN: run_kernel(work->kernel, work->size, &work->argument);
     }
     return 1;
 }
@@ -114,7 +114,7 @@ int cuStreamSynchronize(Stream *stream) {
     NEED_CONTEXT;
     stream = stream ? stream : streams;
     pthread_mutex_lock(&stream->lock);
-    int skipped = stream->first && stream->last->kind == KERNEL_RUN && stream->last->launch.count && skips("kernels");
+    int skipped = stream->first && stream->last->kind == KERNEL_RUN && stream->last->argument.launch.count && skips("kernels");
     if (skipped) stream->last->due += 1000000;
     pthread_mutex_unlock(&stream->lock);
     while (!skipped && !advance(stream)) usleep(20);
@@ -151,6 +151,7 @@ int cuEventRecord(Event *event, Stream *stream) {
 }
 
 int cuEventQuery(Event *event) { NEED_CONTEXT; return event->happened || skips("events") ? OK : NOT_READY; }
+int cuEventSynchronize(Event *event) { NEED_CONTEXT; while (!event->happened) usleep(50); return OK; }
 int cuEventDestroy_v2(Event *event) { NEED_CONTEXT; release(event); return OK; }
 
 int cuModuleLoadData(const char **module, const char *ptx) { NEED_CONTEXT; *module = ptx; return OK; }
@@ -167,8 +168,8 @@ int cuLaunchKernel(const Kernel *function, unsigned blocks, unsigned blocks_y, u
                    unsigned threads_y, unsigned threads_z, unsigned shared, Stream *stream, void **arguments) {
     NEED_CONTEXT;
     if (!blocks || !threads || threads > 1024) return INVALID_VALUE;
-    if (!function->run) return queue(stream, (Work){IDLE});
+    if (!function->name) return queue(stream, (Work){IDLE});
     if (!stream || stream->priority != HIGHEST_PRIORITY) die("a kernel was launched without priority");
     if (threads != TEAM_THREADS) die("a kernel was launched with teams of another size");
-    return queue(stream, (Work){KERNEL_RUN, .size = blocks, .kernel = function, .launch = launch_of(function, arguments)});
+    return queue(stream, (Work){KERNEL_RUN, .size = blocks, .kernel = function, .argument = argument_of(function, arguments)});
 }

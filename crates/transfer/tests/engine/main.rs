@@ -8,6 +8,7 @@ mod cuda;
 mod failover;
 mod faults;
 mod gpu;
+mod gpu_calibrated;
 mod gpu_codecs;
 mod hardware;
 mod input;

@@ -2,15 +2,16 @@
 //!
 //! Everything here is called with the device entered.
 
-use std::{ffi::c_void, io, ptr::null_mut, sync::Arc};
+use std::{
+    ffi::{CStr, c_void},
+    io,
+    ptr::null_mut,
+    sync::Arc,
+};
 
 use cudarc::driver::sys as driver;
 
-use super::{
-    check,
-    kernels::{Kernel, Kernels},
-    pinned::Pinned,
-};
+use super::{check, kernels::Kernels, pinned::Pinned};
 
 /// `TEAM_THREADS` in `kernel.h`.
 const BLOCK_THREADS: u32 = 128;
@@ -153,14 +154,14 @@ impl Channel {
         let mut arguments: [*mut c_void; 3] =
             [(&raw mut list).cast(), (&raw mut count).cast(), (&raw mut width).cast()];
         // SAFETY: the arguments are the kernel's, and whoever listed the copies vouched for them.
-        unsafe { self.start_kernel(Kernel::Copy, blocks, &mut arguments) }
+        unsafe { self.start_kernel(c"copy", blocks, &mut arguments) }
     }
 
     /// # Safety
     /// The arguments must be the kernel's, and all that it reaches must stay valid until the next wait.
     pub unsafe fn start_kernel(
         &mut self,
-        kernel: Kernel,
+        kernel: &CStr,
         blocks: u32,
         arguments: &mut [*mut c_void],
     ) -> io::Result<()> {
@@ -183,6 +184,23 @@ impl Channel {
                 null_mut(),
             )
         })
+    }
+
+    /// Like [`Channel::wait`], for work that takes long: that spins, and this sleeps.
+    pub fn wait_asleep(&mut self) -> io::Result<()> {
+        use driver::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
+        let (mut event, flags) =
+            (null_mut(), CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: the stream is alive, and so is the event between these calls. If one of them fails,
+        // the wait below still waits.
+        unsafe {
+            if check("make an event", driver::cuEventCreate(&mut event, flags)).is_ok() {
+                driver::cuEventRecord(event, self.stream as _);
+                driver::cuEventSynchronize(event);
+                driver::cuEventDestroy_v2(event);
+            }
+        }
+        self.wait()
     }
 
     /// Nothing is under way afterwards. After an error the context runs nothing ever again.

@@ -1,5 +1,6 @@
 //! GPU memory, through the CUDA driver, which is loaded at run time. Handles are kept as numbers.
 
+mod calibrated;
 mod channel;
 mod device;
 mod event;
@@ -12,6 +13,7 @@ mod workspace;
 
 use std::{ffi::CStr, io};
 
+pub(crate) use calibrated::{BLOCK_TOKENS, GpuChain, GpuCodebook, LayerBlock};
 use cudarc::driver::sys::{self as driver, CUresult};
 pub(crate) use device::Device;
 pub use event::CudaStream;

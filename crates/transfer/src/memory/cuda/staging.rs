@@ -4,10 +4,7 @@ use std::{io, mem::ManuallyDrop, sync::Arc};
 
 use bytemuck::cast_slice;
 
-use super::{
-    Device, Outcome, Worklist, channel::Channel, kernels::Kernel, pinned::Pinned,
-    workspace::Workspace,
-};
+use super::{Device, Outcome, Worklist, channel::Channel, pinned::Pinned, workspace::Workspace};
 use crate::memory::{Mode, Pool, RangeLock, locate};
 
 /// Enough to fill the bus, and few enough to leave most of the GPU to the model meanwhile.
@@ -109,11 +106,11 @@ impl Staging {
         let (channel, Pinned { address: pinned, .. }) = &mut *self.loan;
         let launch = |list, count| Launch { list, count, runs, outcomes, staged, pinned: *pinned };
         let (is_writing, coded) = (list.mode == Mode::Write, &list.coded);
-        let codec = if is_writing { Kernel::Decode } else { Kernel::Encode };
+        let codec = if is_writing { c"decode" } else { c"encode" };
         let coding = (codec, launch(blocks, list.blocks.len()), usize::MAX);
         let after = [
-            (Kernel::Pack, launch(slots, list.slots.len()), PACKING_TEAMS),
-            (Kernel::Sum, launch(terms, list.terms.len()), usize::MAX),
+            (c"pack", launch(slots, list.slots.len()), PACKING_TEAMS),
+            (c"sum", launch(terms, list.terms.len()), usize::MAX),
         ];
         // SAFETY: the worklist has checked that its tables stay within the pools and below its end,
         // and the buffer and the workspace are as large. `self` keeps all three until the next wait.
