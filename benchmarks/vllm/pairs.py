@@ -10,12 +10,15 @@ from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parents[1] / "python" / "tests" / "connector"))
-from servers import Json, Process, Server, free_port, prompt, router, running, vllm
+from servers import FLAGS, Json, Process, Server, free_port, prompt, router, running, vllm
 
 __all__ = [
+    "FLAGS",
     "NIXL",
+    "SETTINGS",
     "Json",
     "Server",
+    "free_port",
     "limit_link",
     "model_folder",
     "own_network",
@@ -23,6 +26,7 @@ __all__ = [
     "prompt",
     "router",
     "running",
+    "vllm",
 ]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,8 +56,14 @@ def own_network() -> None:
 
 
 def limit_link(bytes_per_s: float) -> None:
-    rule = f"qdisc replace dev lo root tbf rate {8 * bytes_per_s:.0f}bit burst 128kb limit 16mb"
-    subprocess.run(["tc", *rule.split()], check=True)
+    """0 lifts the limit."""
+    burst = min(max(128 << 10, bytes_per_s / 2000), 4 << 20)
+    kind = (
+        f"tbf rate {8 * bytes_per_s:.0f}bit burst {burst:.0f} limit 16mb"
+        if bytes_per_s
+        else "noqueue"
+    )
+    subprocess.run(["tc", *f"qdisc replace dev lo root {kind}".split()], check=True)
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 FLAGS = [
-    *("--served-model-name", "m", "--enforce-eager", "--block-size", "32"),
+    *("--enforce-eager", "--block-size", "32"),
     *("--max-num-seqs", "8", "--max-num-batched-tokens", "512"),
     *("--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.05"),
 ]
@@ -145,21 +145,18 @@ class Process(Server):
 
 
 def vllm(
-    model: object, log: Path, flags: str, connector: Json | None = None, **settings: str
+    model: object,
+    log: Path,
+    flags: str,
+    connector: Json | None = None,
+    base: Sequence[str] = FLAGS,
+    **settings: str,
 ) -> Process:
     """Starts a server. `connector` changes kvferry's `--kv-transfer-config`; without it there is none."""
     port = free_port()
-    command = [
-        "vllm",
-        "serve",
-        model,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-        *FLAGS,
-        *flags.split(),
-    ]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
+    command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "m"]
+    command += [*base, *flags.split()]
     if connector is not None:
         ours = {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm"}
         command += ["--kv-transfer-config", json.dumps(ours | {"kv_role": "kv_both"} | connector)]
@@ -211,7 +208,8 @@ def assert_no_page_is_held(*servers: Server, within: float = 60) -> None:
 def router(prefill: Sequence[Server], decode: Sequence[Server], log: Path) -> Process:
     """Starts vllm-router before servers that are up."""
     port = free_port()
-    command: list[object] = ["vllm-router", "--vllm-pd-disaggregation", "--policy", "round_robin"]
+    command: list[object] = [sys.executable, "-m", "vllm_router.launch_router"]
+    command += ["--vllm-pd-disaggregation", "--policy", "round_robin"]
     command += ["--host", "127.0.0.1", "--port", port]
     command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     for flag, servers in ("--prefill", prefill), ("--decode", decode):

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 mod cache;
+mod calibrated;
 mod driver;
 mod rig;
 mod sender;
@@ -45,7 +46,7 @@ fn main() -> ExitCode {
         Some(sender::FLAG) => sender::serve(cache),
         Some("--name") => println!("{gpu}"),
         _ => {
-            let report = measure(cache, sizes, if is_real { 11 } else { 1 });
+            let report = measure(cache, sizes, if is_real { 11 } else { 1 }, is_real);
             match is_real {
                 true => println!("# {gpu}\n\n{report}"),
                 false => println!("Every byte landed. The stand-in driver has no speed to report."),
@@ -55,7 +56,7 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn measure(cache: Cache, sizes: &[usize], rounds: usize) -> String {
+fn measure(cache: Cache, sizes: &[usize], rounds: usize, is_real: bool) -> String {
     let mut rig = Rig::new(cache);
     for (tokens, fragmented) in [(sizes[1], false), (sizes[sizes.len() - 1], true)] {
         rig.check(&Request::new(cache, tokens, fragmented, 1));
@@ -78,7 +79,8 @@ fn measure(cache: Cache, sizes: &[usize], rounds: usize) -> String {
         "Milliseconds and GB/s: the median of up to {rounds} interleaved rounds. A whole pull to the host \
          goes on over TCP to the other process's pool on the GPU.\n\n{idle}\n{codecs}\n\
          ## Beside a busy compute stream\n\nIt runs in the receiver, so a sender over TCP also has to \
-         share the GPU with another process.\n\n{busy}\nA compute kernel takes {alone:.2?} alone.{slowed}"
+         share the GPU with another process.\n\n{busy}\nA compute kernel takes {alone:.2?} alone.{slowed}\n\n{}",
+        calibrated::report(is_real, rounds, alone)
     )
 }
 
