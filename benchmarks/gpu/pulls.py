@@ -58,7 +58,8 @@ def with_nixl(api: Any, pool: Any, is_source: bool, other: Connection) -> Prepar
     other.send((pool.data_ptr(), agent.get_agent_metadata()))
     their_address, metadata = other.recv()
     if is_source:
-        return lambda *_: lambda: None
+        # Its own thread answers, for as long as the agent is kept.
+        return lambda *_: agent.get_new_notifs
 
     def describe(owner: str, address: int) -> Any:
         starts = np.arange(address, address + pool.nbytes, PIECE_BYTES, dtype=np.uint64)
@@ -90,7 +91,7 @@ def take_part(
     library: str, over_tcp: bool, device: str, is_source: bool, other: Connection
 ) -> None:
     """The target prints the contender's row."""
-    os.environ["UCX_NET_DEVICES"] = "lo"
+    os.environ |= {"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y", "NIXL_LOG_LEVEL": "ERROR"}
     if over_tcp:
         os.environ |= NIXL_OVER_TCP | {"UCX_TLS": "tcp,self" + ",cuda_copy" * (device == "cuda")}
     # Some builds of torch crash NIXL if they are loaded before it.

@@ -53,7 +53,7 @@ pub(crate) struct Args {
     /// Adds the calibrated codec, with the ratio that `kvferry calibrate` measured
     #[arg(long, value_name = "FILE.safetensors")]
     codebook: Option<PathBuf>,
-    /// Its transforms run on the GPU, as in the vLLM connector, and are taken to cost no time
+    /// Its transforms run on the GPU, and are taken to cost no time
     #[arg(long, requires = "codebook")]
     gpu_transforms: bool,
     /// Print JSON instead of tables

@@ -17,13 +17,17 @@ const STEP: f32 = 2.5;
 
 /// `alone` is the time of the busy stream's kernel with nothing beside it.
 pub fn report(is_real: bool, rounds: usize, alone: Duration) -> String {
-    let (shape @ [layers, heads, _, head_dim], pages) = if is_real { ([32, 8, 4, 128], 512) } else { ([2, 2, 1, 16], 16) };
-    let layout = PagedCache::new(layers as u32, heads as u32, 2 * head_dim, pages).layout("benchmark", "bf16").unwrap();
+    let (shape @ [layers, heads, _, head_dim], pages) =
+        if is_real { ([32, 8, 4, 128], 512) } else { ([2, 2, 1, 16], 16) };
+    let layout = PagedCache::new(layers as u32, heads as u32, 2 * head_dim, pages)
+        .layout("benchmark", "bf16")
+        .unwrap();
     let mut config = Config::default();
     (config.same_host, config.codebook) = (false, Some(samples::codebook(shape, STEP)));
     let pools = [0; 2].map(|_| Pool::cuda(0, layout.pool_bytes(0)).unwrap());
     pools[0].write(0, &pattern(0..pools[0].size())).unwrap();
-    let [sender, receiver] = pools.map(|pool| Engine::new(config.clone(), layout.clone(), [pool]).unwrap());
+    let [sender, receiver] =
+        pools.map(|pool| Engine::new(config.clone(), layout.clone(), [pool]).unwrap());
     let peer = receiver.connect(&sender.local_addr().to_string()).unwrap();
     let pull = || {
         let offer = sender.offer(Ticket::random(), [Pages::new(0..pages)]).unwrap();
@@ -40,7 +44,8 @@ pub fn report(is_real: bool, rounds: usize, alone: Duration) -> String {
         let seconds = began.elapsed().as_secs_f64();
         (bytes as f64 / seconds / 1e9, (cpu() - used).as_secs_f64() / seconds)
     };
-    let ((rate, cores), ((busy_rate, _), beside)) = (flat_out(), driver::beside_busy_stream(flat_out));
+    let ((rate, cores), ((busy_rate, _), beside)) =
+        (flat_out(), driver::beside_busy_stream(flat_out));
     let cores = cores / 2.0 * PREFILL_RATE / rate;
     let share = (1.0 - alone.div_duration_f64(beside)) / 2.0 * PREFILL_RATE / busy_rate;
     let is_met = busy_rate >= PREFILL_RATE && cores <= MOST_CORES && share <= MOST_GPU_SHARE;
