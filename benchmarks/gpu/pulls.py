@@ -91,9 +91,12 @@ def take_part(
     library: str, over_tcp: bool, device: str, is_source: bool, other: Connection
 ) -> None:
     """The target prints the contender's row."""
-    os.environ |= {"UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y", "NIXL_LOG_LEVEL": "ERROR"}
+    os.environ |= {"UCX_NET_DEVICES": "lo", "NIXL_LOG_LEVEL": "ERROR"}
     if over_tcp:
         os.environ |= NIXL_OVER_TCP | {"UCX_TLS": "tcp,self" + ",cuda_copy" * (device == "cuda")}
+    else:
+        # Without it, UCX leaves its shared-memory lanes out.
+        os.environ["UCX_MM_ERROR_HANDLING"] = "y"
     # Some builds of torch crash NIXL if they are loaded before it.
     api = importlib.import_module("nixl_cu13._api") if library == "NIXL" else None
     import torch

@@ -225,7 +225,7 @@ def run(args: argparse.Namespace, scratch: Path, token_bytes: int, samples: Samp
             measure(pair, servers, args.device, token_bytes, until - 10, samples)
 
 
-class OutOfTime(Exception):
+class OutOfTime(SystemExit):
     pass
 
 
@@ -241,7 +241,7 @@ def main() -> int:
     parser.add_argument("--codec", help="compare this codec with raw, and leave NIXL out")
     parser.add_argument("--codebook", type=Path, help="for --codec calibrated")
     parser.add_argument("--tcp-only", action="store_true", help="leave out the pairs on one host")
-    parser.add_argument("--seconds", type=int, default=500, help="when to stop and report")
+    parser.add_argument("--seconds", type=int, default=480, help="when to stop and report")
     args = parser.parse_args()
     if not os.environ.get("KVFERRY_BENCHMARK_IS_ISOLATED"):
         command = ["unshare", "-n" if os.geteuid() == 0 else "-rn", sys.executable, *sys.argv]
@@ -249,7 +249,7 @@ def main() -> int:
     own_network()
 
     def stop(*_: object) -> None:
-        raise OutOfTime
+        raise OutOfTime("error: the time ran out; raise --seconds or add --tcp-only")
 
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(args.seconds)
@@ -267,7 +267,7 @@ def main() -> int:
             run(args, Path(scratch), token_bytes, samples)
         except OutOfTime:
             report(samples, token_bytes)
-            raise SystemExit("error: the time ran out; raise --seconds or add --tcp-only") from None
+            raise
         signal.alarm(0)
     return int(not report(samples, token_bytes) and args.device == "cuda")
 
