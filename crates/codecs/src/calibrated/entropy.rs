@@ -3,7 +3,12 @@
 //! A band of 8 neighbouring coefficients has much the same spread, and picks the table that suits
 //! these very tokens. Each band has a stream of its own, so a GPU can take them all at once. Where that spread is small, several symbols take one step of the coder.
 
-use std::{borrow::Borrow, num::NonZeroU16, sync::LazyLock};
+use std::{
+    borrow::Borrow,
+    num::NonZeroU16,
+    slice::{ChunksExact, ChunksExactMut},
+    sync::LazyLock,
+};
 
 use bytemuck::{Pod, Zeroable};
 use constriction::{
@@ -124,16 +129,6 @@ impl Table {
             entry => symbols.copy_from_slice(&self.tuples[usize::from(entry)][..N]),
         }
     }
-
-    #[inline(always)]
-    fn push_band<const N: usize>(&self, coder: &mut SmallAnsCoder, band: &[i16; BAND]) {
-        band.as_chunks::<N>().0.iter().rev().for_each(|tuple| self.push(coder, tuple));
-    }
-
-    #[inline(always)]
-    fn pop_band<const N: usize>(&self, coder: &mut SmallAnsCoder, band: &mut [i16; BAND]) {
-        band.as_chunks_mut::<N>().0.iter_mut().for_each(|tuple| self.pop(coder, tuple));
-    }
 }
 
 /// The coder is a stack, so everything is pushed in the reverse of its order.
@@ -177,18 +172,16 @@ fn encode_segment(symbols: &[i16], width: usize, out: &mut Vec<u8>) {
     };
     let choices = Vec::from_iter(sizes.chunks(BAND).map(choose));
     let mut coders = vec![SmallAnsCoder::new(); choices.len()];
-    // Row by row, since each step of one coder has to wait for its step before.
-    for row in symbols.chunks_exact(width).rev() {
-        for ((band, coder), &choice) in
-            row.as_chunks::<BAND>().0.iter().zip(&mut coders).zip(&choices)
-        {
-            match TABLES.get(usize::from(choice)) {
-                None => {}
-                Some(table @ Table { tuple: 4, .. }) => table.push_band::<4>(coder, band),
-                Some(table @ Table { tuple: 2, .. }) => table.push_band::<2>(coder, band),
-                Some(table) => table.push_band::<1>(coder, band),
-            }
+    for (tuple, bands) in in_pairs(&choices) {
+        let mut pair = [(); 2].map(|()| SmallAnsCoder::new());
+        let (tables, rows) =
+            (bands.map(|band| &TABLES[usize::from(choices[band])]), symbols.chunks_exact(width));
+        match tuple {
+            4 => push_pair::<4>(tables, &mut pair, bands, rows),
+            2 => push_pair::<2>(tables, &mut pair, bands, rows),
+            _ => push_pair::<1>(tables, &mut pair, bands, rows),
         }
+        [coders[bands[0]], coders[bands[1]]] = pair;
     }
     for (table, coder) in choices.into_iter().zip(coders) {
         let words = coder.into_compressed().unwrap_infallible();
@@ -196,27 +189,70 @@ fn encode_segment(symbols: &[i16], width: usize, out: &mut Vec<u8>) {
     }
 }
 
+/// Two bands with tuples of one size are coded together, since each step of one coder has to wait
+/// for its step before. A band that is left over is coded twice.
+fn in_pairs(choices: &[u8]) -> Vec<(usize, [usize; 2])> {
+    let tuple_of =
+        |(band, &choice): (usize, &u8)| Some((TABLES.get(usize::from(choice))?.tuple, band));
+    let mut bands = Vec::from_iter(choices.iter().enumerate().filter_map(tuple_of));
+    bands.sort_unstable();
+    let pairs = bands.chunk_by(|a, b| a.0 == b.0).flat_map(|alike| alike.chunks(2));
+    pairs.map(|pair| (pair[0].0, [pair[0].1, pair[pair.len() - 1].1])).collect()
+}
+
+fn push_pair<const N: usize>(
+    tables: [&Table; 2],
+    [first, second]: &mut [SmallAnsCoder; 2],
+    bands: [usize; 2],
+    rows: ChunksExact<'_, i16>,
+) {
+    for row in rows.rev() {
+        let [ours, theirs] = bands.map(|band| row.as_chunks::<BAND>().0[band].as_chunks::<N>().0);
+        for (ours, theirs) in ours.iter().zip(theirs).rev() {
+            tables[0].push(first, ours);
+            tables[1].push(second, theirs);
+        }
+    }
+}
+
+fn pop_pair<const N: usize>(
+    tables: [&Table; 2],
+    [first, second]: &mut [SmallAnsCoder; 2],
+    bands: [usize; 2],
+    rows: ChunksExactMut<'_, i16>,
+) {
+    for row in rows {
+        let row = row.as_chunks_mut::<BAND>().0;
+        for tuple in 0..BAND / N {
+            tables[0].pop(first, &mut row[bands[0]].as_chunks_mut::<N>().0[tuple]);
+            tables[1].pop(second, &mut row[bands[1]].as_chunks_mut::<N>().0[tuple]);
+        }
+    }
+}
+
 /// Fills `symbols`, which are all 0, from the front of `coded`, and uses that part up.
 pub fn decode_symbols(coded: &mut &[u8], width: usize, symbols: &mut [i16]) -> Result<(), Damaged> {
     for segment in symbols.chunks_mut(MOST_TOKENS * width) {
-        let open = |_| {
-            let Stream { table, words } = Stream::read(coded)?;
-            let coder = SmallAnsCoder::from_compressed(bytemuck::pod_collect_to_vec(words));
-            Ok((TABLES.get(usize::from(table)), coder.map_err(|_| Damaged)?))
-        };
-        let mut streams: Vec<_> = (0..width / BAND).map(open).collect::<Result<_, Damaged>>()?;
-        for row in segment.chunks_exact_mut(width) {
-            for (band, (table, coder)) in row.as_chunks_mut::<BAND>().0.iter_mut().zip(&mut streams)
-            {
-                match table {
-                    None => {}
-                    Some(table @ Table { tuple: 4, .. }) => table.pop_band::<4>(coder, band),
-                    Some(table @ Table { tuple: 2, .. }) => table.pop_band::<2>(coder, band),
-                    Some(table) => table.pop_band::<1>(coder, band),
-                }
+        let streams: Vec<_> =
+            (0..width / BAND).map(|_| Stream::read(coded)).collect::<Result<_, _>>()?;
+        let choices = Vec::from_iter(streams.iter().map(|it| it.table));
+        for (tuple, bands) in in_pairs(&choices) {
+            let open = |band: usize| {
+                SmallAnsCoder::from_compressed(bytemuck::pod_collect_to_vec(streams[band].words))
+                    .map_err(|_| Damaged)
+            };
+            let mut pair = [open(bands[0])?, open(bands[1])?];
+            let (tables, rows) = (
+                bands.map(|band| &TABLES[usize::from(choices[band])]),
+                segment.chunks_exact_mut(width),
+            );
+            match tuple {
+                4 => pop_pair::<4>(tables, &mut pair, bands, rows),
+                2 => pop_pair::<2>(tables, &mut pair, bands, rows),
+                _ => pop_pair::<1>(tables, &mut pair, bands, rows),
             }
+            pair.iter().all(|coder| coder.is_empty()).then_some(()).ok_or(Damaged)?;
         }
-        streams.iter().all(|it| it.1.is_empty()).then_some(()).ok_or(Damaged)?;
     }
     Ok(())
 }
