@@ -41,6 +41,7 @@ _Path: TypeAlias = str | PathLike[str]
 _Content: TypeAlias = Literal[
     "unknown",
     "exact",
+    "fp8",
     "packed",
     "keys",
     "values",

@@ -23,7 +23,7 @@ pub enum Codec {
     /// As they are.
     #[default]
     Raw,
-    /// Exact, in 12 bits a value.
+    /// Exact, in 12 bits a value of bf16, and about 7 of fp8.
     Lossless,
     /// E4M3 floats, with a scale for each head of a page.
     Fp8,
@@ -139,7 +139,7 @@ pub enum Content {
     /// Not said. Every codec is refused.
     #[default]
     Unknown,
-    /// Recurrent state, or a cache in fp8. It passes through every codec exactly.
+    /// Recurrent state, or anything else that must not change. It passes through every codec exactly.
     Exact,
     /// bf16 in an order of the back end's own. Lossy codecs are refused.
     Packed,
@@ -167,9 +167,17 @@ pub enum Content {
     KeyColumnsF16,
     /// Like `KeyColumns`, in f32.
     KeyColumnsF32,
+    /// A cache in E4M3 or E5M2. `lossless` shrinks it, and it passes through other codecs exactly.
+    Fp8,
 }
 
 impl Content {
+    /// Whether no codec may change it.
+    #[doc(hidden)]
+    pub fn stays_exact(self) -> bool {
+        matches!(self, Self::Exact | Self::Fp8)
+    }
+
     /// The same arrangement in bf16, and the type that it really has.
     pub(crate) fn split(self) -> (Self, Element) {
         match self {
@@ -255,6 +263,14 @@ impl Coding {
         self.block_tokens().map_or(LEAST_PIECE_TOKENS, u32::from).next_multiple_of(page_tokens)
     }
 
+    /// False if such cells travel as they are.
+    pub fn acts_on(&self, content: Content, cell_bytes: u64) -> bool {
+        let fits_blocks =
+            cell_bytes.is_multiple_of(UNIT_BYTES as u64) && cell_bytes <= 2 * MAX_WIDTH as u64;
+        !content.stays_exact()
+            || (content == Content::Fp8 && *self == Self::Lossless && fits_blocks)
+    }
+
     /// Why this cannot act on such cells, if it cannot.
     pub fn unsupported_reason(&self, content: Content, cell_bytes: u64) -> Option<&'static str> {
         let (content, element) = content.split();
@@ -263,7 +279,7 @@ impl Coding {
         let fits = cell_bytes.is_multiple_of(channel_bytes * UNIT_BYTES as u64 / 2)
             && cell_bytes <= channel_bytes * MAX_WIDTH as u64;
         match content {
-            Content::Exact => None,
+            Content::Exact | Content::Fp8 => None,
             Content::Unknown => Some("it is not declared to hold bf16, f16 or f32 keys or values"),
             _ if *self == Self::Lossless && element != Element::Bf16 => {
                 Some("it is not in bf16; use raw or a lossy codec")

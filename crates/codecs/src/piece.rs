@@ -13,7 +13,8 @@ use crate::{
 
 /// Some tokens and heads of one region, densely packed.
 ///
-/// Its content and cell size must have passed [`Coding::unsupported_reason`].
+/// Its content and cell size must have passed [`Coding::unsupported_reason`], and for an fp8 cache
+/// [`Coding::acts_on`].
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Piece {
     /// What the cells hold.
@@ -42,8 +43,9 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    pub fn scheme(&self, coding: &Coding, layer: u32) -> Scheme {
+    pub fn scheme(&self, coding: &Coding, &Piece { content, layer, .. }: &Piece) -> Scheme {
         match coding {
+            Coding::Lossless if content == Content::Fp8 => Scheme::Bytes(7),
             Coding::Lossless => Scheme::Lossless,
             Coding::Fp8 => Scheme::Fp8,
             Coding::Calibrated { .. } => unreachable!("it codes whole layers, not pieces"),
@@ -124,7 +126,7 @@ impl Piece {
             return raw.len();
         }
         self.blocks().fold(0, |written, block| {
-            let scheme = block.scheme(coding, self.layer);
+            let scheme = block.scheme(coding, self);
             let (raw, out) = (&raw[block.offset..], &mut out[written..]);
             written + dispatch!(level, simd => block::encode(simd, scheme, block.grid, raw, out))
         })

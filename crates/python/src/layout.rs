@@ -54,6 +54,7 @@ impl Region {
         let content = match content {
             "unknown" => Content::Unknown,
             "exact" => Content::Exact,
+            "fp8" => Content::Fp8,
             "packed" => Content::Packed,
             "keys" => Content::Keys,
             "values" => Content::Values,

@@ -133,7 +133,7 @@ class CacheMap:
         if by_token:
             self._cut_by_token.append((group, cache))
 
-        content: Any = "exact" if cache.element_size() == 1 else "unknown"
+        content: Any = ("fp8" if plain else "exact") if cache.element_size() == 1 else "unknown"
         if (suffix := _CONTENT_SUFFIXES.get(cache.dtype)) is not None:
             halves = not latent and width == 2 * spec.head_size
             if by_token and (latent or halves):

@@ -4,6 +4,7 @@
 //! The unit of work is 16 values, held as 8 pairs in 32-bit lanes. Widening to `f32` is then a
 //! shift or a mask, and packing works within lanes, so no scheme needs a shuffle.
 
+mod bytes;
 mod fp8;
 mod grid;
 mod integers;
@@ -32,6 +33,8 @@ pub(crate) enum Scheme {
     ByChannel(u8),
     /// Likewise for each token.
     ByToken(u8),
+    /// For an fp8 cache. Its encoder chooses the bits itself.
+    Bytes(u8),
 }
 
 impl Scheme {
@@ -42,6 +45,7 @@ impl Scheme {
             Self::Fp8 => 2,
             Self::ByChannel(bits) => 0x10 | bits,
             Self::ByToken(bits) => 0x20 | bits,
+            Self::Bytes(bits) => 0x30 | bits,
         }
     }
 
@@ -50,11 +54,12 @@ impl Scheme {
         let sized = [Self::ByChannel(bits), Self::ByToken(bits)].into_iter();
         let mut all = [Self::Raw, Self::Lossless, Self::Fp8]
             .into_iter()
-            .chain(sized.filter(|_| BITS.contains(&bits)));
+            .chain(sized.filter(|_| BITS.contains(&bits)))
+            .chain(bytes::BITS.map(Self::Bytes));
         all.find(|scheme| scheme.tag() == tag)
     }
 
-    /// The bytes after the header, but for the lossless scheme's exceptions.
+    /// The bytes after the header, but for exceptions and escapes.
     fn bytes(self, grid: Grid) -> usize {
         match self {
             Self::Raw => grid.rows * grid.row_bytes,
@@ -62,11 +67,16 @@ impl Scheme {
             Self::Fp8 => fp8::bytes(grid),
             Self::ByChannel(bits) => integers::bytes_by_channel(grid, bits),
             Self::ByToken(bits) => integers::bytes_by_token(grid, bits),
+            Self::Bytes(bits) => bytes::bytes(grid, bits),
         }
     }
 
     fn code_bytes(self, grid: Grid, own: u32) -> usize {
-        let exceptions = if self == Self::Lossless { lossless::exception_bytes(own) } else { 0 };
+        let exceptions = match self {
+            Self::Lossless => lossless::exception_bytes(own),
+            Self::Bytes(_) => bytes::escape_bytes(own),
+            _ => 0,
+        };
         HEADER_BYTES + self.bytes(grid) + exceptions
     }
 }
@@ -80,13 +90,20 @@ pub(crate) fn encode<S: Simd>(
     raw: &[u8],
     out: &mut [u8],
 ) -> usize {
-    let (bytes, raw_bytes) = (scheme.bytes(grid), Scheme::Raw.bytes(grid));
+    let (scheme, largest, window) = match scheme {
+        Scheme::Bytes(_) => {
+            let (bits, start) = bytes::choose_window(grid, raw);
+            (Scheme::Bytes(bits), 0, start)
+        }
+        _ => (scheme, largest_magnitude(simd, grid, raw), 0),
+    };
+    let raw_bytes = Scheme::Raw.bytes(grid);
     let (header, out) = out[..HEADER_BYTES + raw_bytes].split_at_mut(HEADER_BYTES);
-    let largest = largest_magnitude(simd, grid, raw);
-    if bytes < raw_bytes && largest < TOO_LARGE {
+    if scheme.bytes(grid) < raw_bytes && largest < TOO_LARGE {
         // The scheme's part of the header.
         let own = match scheme {
             Scheme::Raw => None,
+            Scheme::Bytes(bits) => bytes::encode(simd, grid, bits, window, raw, out),
             Scheme::Lossless => lossless::encode(simd, grid, largest, raw, out),
             Scheme::Fp8 => Some(fp8::encode(simd, grid, largest, raw, out)),
             // With the bits known, the packer's shifts are constants.
@@ -125,7 +142,9 @@ pub(crate) fn check(grid: Grid, coded: &[u8]) -> Result<(Scheme, u32, usize), Da
     let (scheme, own) = (Scheme::from_tag(header as u8).ok_or(Damaged)?, header >> 8);
     let (start, end) = (HEADER_BYTES + scheme.bytes(grid), scheme.code_bytes(grid, own));
     let exceptions = coded.get(start..end).ok_or(Damaged)?;
-    lossless::lie_within(exceptions, grid).then_some((scheme, own, end)).ok_or(Damaged)
+    (scheme != Scheme::Lossless || lossless::lie_within(exceptions, grid))
+        .then_some((scheme, own, end))
+        .ok_or(Damaged)
 }
 
 /// Returns the bytes read.
@@ -145,6 +164,7 @@ pub(crate) fn decode<S: Simd>(
             }
         }
         Scheme::Lossless => lossless::decode(simd, grid, own, body, raw),
+        Scheme::Bytes(bits) => bytes::decode(simd, grid, bits, own, body, raw),
         Scheme::Fp8 => fp8::decode(simd, grid, own, body, raw),
         Scheme::ByChannel(bits) => integers::decode_by_channel(simd, grid, bits, own, body, raw),
         Scheme::ByToken(bits) => integers::decode_by_token(simd, grid, bits, body, raw),

@@ -1,7 +1,7 @@
 // Encodes blocks straight from their pages, and decodes them into theirs. `../block` has the
 // formats and explains the arithmetic, which this repeats bit for bit.
 
-enum { RAW, LOSSLESS, FP8, BY_CHANNEL = 0x10, BY_TOKEN = 0x20 };
+enum { RAW, LOSSLESS, FP8, BY_CHANNEL = 0x10, BY_TOKEN = 0x20, BYTES = 0x30 };
 enum { MAX_ROWS = 32, MAX_WIDTH = 1024, LANES = 8, RANGE_BITS = 24, ROW_THREADS = TEAM_THREADS / MAX_ROWS };
 enum { TOO_LARGE = (127 + 120) << 7, REBIAS = (127 - 7) << 23, STEP_SHIFT = 20 };
 #define ROUNDER 8388608.0f
@@ -111,7 +111,7 @@ FUNCTION Format format_of(const Shape *shape, unsigned tag) {
     Format it;
     unsigned columns = shape->width / (2 * LANES), by_channel = (tag & 0xf0) == BY_CHANNEL;
     it.kind = tag < BY_CHANNEL ? tag : tag & 0xf0;
-    it.bits = tag == RAW ? 16 : tag == LOSSLESS ? 12 : tag == FP8 ? 8 : tag & 0xf;
+    it.bits = tag == RAW ? 16 : tag == LOSSLESS ? 12 : tag == FP8 ? 8 : (tag & 0xf) * (it.kind == BYTES ? 2 : 1);
     it.pair_bits = 2 * it.bits;
     it.sections = by_channel ? columns : shape->rows;
     it.pairs = by_channel ? shape->rows : columns;
@@ -137,6 +137,29 @@ FUNCTION float from_e4m3(unsigned code) {
     return FLOAT(BITS(value) | (code & 0x80) << 24);
 }
 
+// Of an fp8 cache, two bytes count as one value here.
+FUNCTION unsigned escape_of(const Format *it) { return (1 << (it->bits / 2 - 1)) - 1; }
+
+FUNCTION unsigned encode_byte(const Format *it, unsigned own, unsigned byte) {
+    unsigned place = (byte & 0x7f) - (own & 0xff);
+    return (place < escape_of(it) ? place : escape_of(it)) | (byte & 0x80) >> (8 - it->bits / 2);
+}
+
+FUNCTION unsigned decode_byte(const Format *it, unsigned own, unsigned code) {
+    return (((code & escape_of(it)) + own) & 0x7f) | (code << (8 - it->bits / 2) & 0x80);
+}
+
+// The pairs that a thread takes where their order matters.
+FUNCTION unsigned stretch_start(const Shape *shape, unsigned t) {
+    return shape->rows * shape->width / 2 * t / TEAM_THREADS;
+}
+
+FUNCTION unsigned exceptions_before(const Team *team, unsigned t) {
+    unsigned before = 0;
+    while (t--) before += team->own_exceptions[t];
+    return before;
+}
+
 FUNCTION float least_of(unsigned kind, unsigned range) { return FLOAT((kind == BY_CHANNEL ? range >> 8 : range) << 16); }
 
 FUNCTION float step_of(unsigned kind, unsigned range, unsigned own) {
@@ -159,9 +182,8 @@ FUNCTION void find_largest(Team *team) {
 
 // Counts the exceptions in a thread's stretch of the block, and stores `room` of them from `to` on.
 FUNCTION unsigned scan_exceptions(const Team *team, unsigned t, unsigned lowest, u64 to, unsigned room) {
-    unsigned pairs = team->block.shape.width / 2, all = team->block.shape.rows * pairs, found = 0;
-    unsigned stretch = (all + TEAM_THREADS - 1) / TEAM_THREADS;
-    for (unsigned at = t * stretch; at < (t + 1) * stretch && at < all; at++) {
+    unsigned pairs = team->block.shape.width / 2, found = 0;
+    for (unsigned at = stretch_start(&team->block.shape, t); at < stretch_start(&team->block.shape, t + 1); at++) {
         unsigned pair = load_pair(team, at / pairs, at % pairs);
         for (unsigned index = 2 * at; index < 2 * at + 2; index++, pair >>= 16) {
             if ((pair & 0x7fff) >= lowest << 7) continue;
@@ -181,6 +203,42 @@ FUNCTION unsigned count_exceptions(Team *team) {
         if (found) atomicAdd(&team->exceptions, found);
     }
     return team->exceptions << 8 | lowest;
+}
+
+// Like `scan_exceptions`.
+FUNCTION unsigned scan_escapes(const Team *team, const Format *it, unsigned t, unsigned start, u64 to, unsigned room) {
+    unsigned pairs = team->block.shape.width / 2, found = 0;
+    for (unsigned at = stretch_start(&team->block.shape, t); at < stretch_start(&team->block.shape, t + 1); at++) {
+        unsigned bytes = load_pair(team, at / pairs, at % pairs);
+        for (unsigned left = 4; left--; bytes >>= 8) {
+            if ((bytes & 0x7f) - start < escape_of(it)) continue;
+            if (found < room) THE(unsigned char, to + found) = bytes;
+            found++;
+        }
+    }
+    for (unsigned at = found; at < room; at++) THE(unsigned char, to + at) = 0;
+    return found;
+}
+
+// Returns the rank of the best window, whose low byte has its bits and its start.
+FUNCTION unsigned choose_window(Team *team) {
+    unsigned pairs = team->block.shape.width / 2, sampled = (team->block.shape.rows + 3) / 4 * pairs, *counts = team->ranges;
+    EACH_THREAD(magnitude) counts[magnitude] = 0;
+    EACH_THREAD(t) for (unsigned at = t; at < sampled; at += TEAM_THREADS)
+        for (unsigned bytes = load_pair(team, at / pairs * 4, at % pairs), left = 4; left--; bytes >>= 8) atomicAdd(&counts[bytes & 0x7f], 1);
+    EACH_THREAD(start) for (unsigned bits = 6, at = start, inside = 0; bits <= 7; bits++) {
+        unsigned end = start + (1 << (bits - 1)) - 1;
+        if (end > 128) break;
+        while (at < end) inside += counts[at++];
+        atomicMax(&team->largest, (8 * inside + (8 - bits) * 4 * sampled) << 8 | (bits - 6) << 7 | (127 - start));
+    }
+    return team->largest;
+}
+
+FUNCTION unsigned count_escapes(Team *team, const Format *it) {
+    unsigned start = 127 - (team->largest & 127);
+    EACH_THREAD(t) atomicAdd(&team->exceptions, team->own_exceptions[t] = scan_escapes(team, it, t, start, 0, 0));
+    return team->exceptions << 8 | start;
 }
 
 FUNCTION unsigned find_channel_ranges(Team *team, float per_step) {
@@ -223,7 +281,9 @@ FUNCTION void find_token_ranges(Team *team, float per_step) {
     }
 }
 
-FUNCTION unsigned encode_value(const Team *team, unsigned kind, unsigned own, unsigned group, unsigned value) {
+FUNCTION unsigned encode_value(const Team *team, const Format *it, unsigned own, unsigned group, unsigned value) {
+    unsigned kind = it->kind;
+    if (kind == BYTES) return encode_byte(it, own, value) | encode_byte(it, own, value >> 8) << it->bits / 2;
     if (kind == RAW) return value;
     if (kind == LOSSLESS) return less_or_zero(value & 0x7fff, (own & 0xff) << 7) | (value & 0x8000) >> 4;
     // The inverse of a power of two, without a division.
@@ -244,8 +304,8 @@ FUNCTION unsigned encode_word(const Team *team, const Format *it, unsigned own, 
         } else {
             unsigned row = by_channel ? field - it->ranges : section, pair = (by_channel ? section : field) * LANES + lane;
             unsigned values = load_pair(team, row, pair), group = by_channel ? 2 * pair : row;
-            code = encode_value(team, it->kind, own, group, values & 0xffff) |
-                   encode_value(team, it->kind, own, group + by_channel, values >> 16) << it->bits;
+            code = encode_value(team, it, own, group, values & 0xffff) |
+                   encode_value(team, it, own, group + by_channel, values >> 16) << it->bits;
         }
         made |= shift < 0 ? code >> -shift : code << shift;
         shift += field < it->ranges ? (unsigned)RANGE_BITS : it->pair_bits;
@@ -258,30 +318,32 @@ FUNCTION unsigned encode_word(const Team *team, const Format *it, unsigned own, 
 KERNEL void encode(Launch launch) {
     SHARED Team team;
     open_block(&team, launch);
-    find_largest(&team);
     const Shape *shape = &team.block.shape;
     unsigned tag = shape->tag, raw_words = shape->rows * shape->width / 2, own = 0;
+    if ((tag & 0xf0) == BYTES) tag = BYTES | (6 + (choose_window(&team) >> 7 & 1));
+    else find_largest(&team);
     Format it = format_of(shape, tag);
-    int fits = it.words < raw_words && team.largest < TOO_LARGE;
+    int fits = it.words < raw_words && (it.kind == BYTES || team.largest < TOO_LARGE);
     float per_step = 1.0f / ((1 << it.bits) - 1);
-    if (fits && it.kind == LOSSLESS) own = count_exceptions(&team), fits = it.words + (own >> 8) <= raw_words;
+    if (fits && it.kind == LOSSLESS) own = count_exceptions(&team);
+    else if (fits && it.kind == BYTES) own = count_escapes(&team, &it);
     else if (fits && it.kind == FP8) own = team.largest >> 7;
     else if (fits && it.kind == BY_CHANNEL) own = find_channel_ranges(&team, per_step);
     else if (fits && it.kind == BY_TOKEN) find_token_ranges(&team, per_step);
-    if (!fits) own = 0, it = format_of(shape, tag = RAW);
+    unsigned exceptions = it.kind == LOSSLESS ? own >> 8 : it.kind == BYTES ? ((own >> 8) + 3) / 4 : 0;
+    if (!fits || it.words + exceptions > raw_words) own = exceptions = 0, it = format_of(shape, tag = RAW);
 
-    unsigned exceptions = it.kind == LOSSLESS ? own >> 8 : 0;
     u64 slot = launch.staged + team.block.place, body = slot + 8;
     EACH_THREAD(t) {
         if (!t) THE(unsigned, slot) = 4 * (1 + it.words + exceptions), THE(unsigned, slot + 4) = own << 8 | tag;
         for (unsigned word = t; word < it.words; word += TEAM_THREADS)
             THE(unsigned, body + 4 * word) =
                 word < it.first_word ? team.ranges[word] : encode_word(&team, &it, own, word - it.first_word);
-        if (exceptions && team.own_exceptions[t]) {
-            unsigned word = it.words;
-            for (unsigned earlier = 0; earlier < t; earlier++) word += team.own_exceptions[earlier];
-            scan_exceptions(&team, t, own & 0xff, body + 4 * word, team.own_exceptions[t]);
-        }
+        u64 rest = body + 4 * it.words;
+        unsigned count = exceptions ? team.own_exceptions[t] : 0;
+        if (count && it.kind == LOSSLESS) scan_exceptions(&team, t, own & 0xff, rest + 4 * exceptions_before(&team, t), count);
+        if (count && it.kind == BYTES) scan_escapes(&team, &it, t, own & 0xff, rest + exceptions_before(&team, t), count);
+        if (it.kind == BYTES && (own >> 8) + t < 4 * exceptions) THE(unsigned char, rest + (own >> 8) + t) = 0;
     }
 }
 
@@ -300,6 +362,22 @@ FUNCTION unsigned decode_value(unsigned kind, unsigned own, unsigned range, unsi
     return narrow(fmaf(code, step_of(kind, range, own), least_of(kind, range)));
 }
 
+// Decodes a thread's stretch if `escapes` is not 0, and returns how many escapes it has.
+FUNCTION unsigned decode_bytes(const Team *team, const Format *it, unsigned t, unsigned own, u64 body, u64 escapes) {
+    unsigned pairs = team->block.shape.width / 2, found = 0;
+    u64 end = body + 4 * (it->words + ((own >> 8) + 3) / 4);
+    for (unsigned at = stretch_start(&team->block.shape, t); at < stretch_start(&team->block.shape, t + 1); at++) {
+        unsigned codes = read_field(body + 4 * (at % LANES), at / LANES * it->pair_bits, it->pair_bits), bytes = 0;
+        for (unsigned shift = 0; shift < 32; shift += 8, codes >>= it->bits / 2) {
+            unsigned byte = decode_byte(it, own, codes), is_escape = (codes & escape_of(it)) == escape_of(it);
+            if (is_escape && escapes) byte = escapes + found < end ? THE(unsigned char, escapes + found) : 0;
+            bytes |= byte << shift, found += is_escape;
+        }
+        if (escapes) store_pair(team, at / pairs, at % pairs, bytes & 0xffff, bytes >> 16);
+    }
+    return found;
+}
+
 // The host has checked each block's header, its length and its exceptions.
 KERNEL void decode(Launch launch) {
     SHARED Team team;
@@ -308,6 +386,11 @@ KERNEL void decode(Launch launch) {
     u64 body = launch.staged + team.block.place + 4;
     unsigned header = THE(unsigned, body - 4), own = header >> 8, pairs = shape->width / 2;
     Format it = format_of(shape, header & 0xff);
+    if (it.kind == BYTES) {
+        EACH_THREAD(t) team.own_exceptions[t] = decode_bytes(&team, &it, t, own, body, 0);
+        EACH_THREAD(t) decode_bytes(&team, &it, t, own, body, body + 4 * it.words + exceptions_before(&team, t));
+        return;
+    }
     EACH_THREAD(t) for (unsigned at = t; at < shape->rows * pairs; at += TEAM_THREADS) {
         unsigned row = at / pairs, pair = at % pairs, even = 0, odd = 0;
         unsigned bit = (at / LANES) * it.pair_bits;

@@ -59,7 +59,7 @@ impl Piece {
                 width: width as u16,
                 rows: it.grid.rows as u16,
                 element: element as u16,
-                tag: it.scheme(coding, self.layer).tag().into(),
+                tag: it.scheme(coding, self).tag().into(),
             }
         })
     }

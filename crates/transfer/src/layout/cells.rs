@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::{Geometry, Layout, PageMap};
-use crate::{Content, Result, config::transforms::Cells, error::require};
+use crate::{Result, config::transforms::Cells, error::require};
 
 impl Layout {
     /// Each coded layer with its heads, if all their numbers lie at multiples of their size.
     pub(crate) fn indexable_layers(&self) -> Result<Vec<(u32, Range<u32>)>> {
         let mut layers = Vec::new();
-        for it in self.regions.iter().filter(|it| it.content != Content::Exact) {
+        for it in self.regions.iter().filter(|it| !it.content.stays_exact()) {
             let places = [it.offset, it.page_stride, it.token_stride, it.head_stride];
             require!(
                 places.iter().all(|bytes| bytes.is_multiple_of(it.content.element().1)),

@@ -1,7 +1,7 @@
 //! Whether a codebook was fitted to a cache of this shape.
 
 use super::{Geometry, Layout};
-use crate::{Codebook, Codec, Content, Result, error::require};
+use crate::{Codebook, Codec, Result, error::require};
 
 /// A block has whole pages, and numbers its tokens in 16 bits.
 pub(super) const MAX_PAGE_TOKENS: u32 = 8192;
@@ -12,7 +12,7 @@ impl Layout {
         self.check_codec(&Codec::Calibrated)?;
         let facts = codebook.facts();
         let (model, size) = (facts.model.escape_debug(), facts.group_heads as u32);
-        let coded = Vec::from_iter(self.regions.iter().filter(|it| it.content != Content::Exact));
+        let coded = Vec::from_iter(self.regions.iter().filter(|it| !it.content.stays_exact()));
         for layer in coded.chunk_by(|a, b| a.layer == b.layer) {
             let region = layer[0];
             require!(

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kvferry_codecs::Coding;
 
-use crate::{Codec, Content, Result, error::require};
+use crate::{Codec, Result, error::require};
 
 const MAX_REGIONS: usize = 4096;
 const MAX_NAME_BYTES: usize = 1024;
@@ -107,7 +107,7 @@ impl Layout {
             )));
         }
         let Codec::Guided(guide) = codec else { return Ok(()) };
-        for region in self.regions.iter().filter(|region| region.content != Content::Exact) {
+        for region in self.regions.iter().filter(|region| !region.content.stays_exact()) {
             require!(
                 region.heads.clone().all(|head| guide.knows(region.layer, head)),
                 "the guide's profile lacks heads of {region}; profile this model"
@@ -118,7 +118,8 @@ impl Layout {
 
     pub(crate) fn codec_conflict(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
         self.regions.iter().find_map(|region| {
-            let is_joined = region.content != Content::Exact && coding.block_tokens().is_none();
+            let is_joined = coding.acts_on(region.content, region.cell_bytes)
+                && coding.block_tokens().is_none();
             let tokens = if is_joined {
                 coding.piece_tokens(region.page_tokens)
             } else {

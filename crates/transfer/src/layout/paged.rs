@@ -52,8 +52,8 @@ impl PagedCache {
 
     /// The layout, for a pool of [`Layout::pool_bytes`].
     ///
-    /// Codecs act on a `dtype` of `bf16`, `f16` or `f32`, also spelt as PyTorch does. They pass one
-    /// that starts with `fp8` or `float8` through, and are refused on any other.
+    /// Codecs act on a `dtype` of `bf16`, `f16` or `f32`, also spelt as PyTorch does. They keep one
+    /// that starts with `fp8` or `float8` exact, and are refused on any other.
     pub fn layout(&self, model: &str, dtype: &str) -> Result<Layout> {
         let (heads, tokens, cell) = (self.heads.len(), self.page_tokens as usize, self.head_bytes);
         [heads, tokens, self.pages as usize, self.layers.len(), 2]
@@ -69,7 +69,7 @@ impl PagedCache {
             "bf16" | "bfloat16" => [Content::Keys, Content::Values],
             "f16" | "fp16" | "float16" => [Content::KeysF16, Content::ValuesF16],
             "f32" | "fp32" | "float32" => [Content::KeysF32, Content::ValuesF32],
-            _ if dtype.starts_with("fp8") || dtype.starts_with("float8") => [Content::Exact; 2],
+            _ if dtype.starts_with("fp8") || dtype.starts_with("float8") => [Content::Fp8; 2],
             _ => [Content::Unknown; 2],
         };
         let names =

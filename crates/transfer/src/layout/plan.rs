@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use kvferry_codecs::{Coding, Content, Piece};
+use kvferry_codecs::{Coding, Piece};
 
 use super::{
     Geometry, PageMap, Route, Span, TokenEnds,
@@ -54,7 +54,6 @@ pub(crate) struct Plan {
     moved: BTreeMap<u32, Range<usize>>,
     pub pieces: u64,
     pub bytes: u64,
-    has_codec: bool,
     pub has_blocks: bool,
 }
 
@@ -66,6 +65,8 @@ struct Step {
     spans: Range<usize>,
     pieces: Range<u64>,
     piece_tokens: u32,
+    /// Whether a codec acts on them.
+    is_coded: bool,
     /// In a block, the pair that holds the other half of the layer's keys and values.
     other_half: Option<usize>,
 }
@@ -93,18 +94,21 @@ impl Plan {
         if block_tokens.is_some_and(|tokens| !(1..=MAX_BLOCK_TOKENS).contains(&tokens)) {
             return None;
         }
-        let (has_codec, has_blocks) = (coding.is_some(), block_tokens.is_some());
-        let is_coded = |region: &Geometry| has_blocks && region.content != Content::Exact;
-        let groups_where = |test: &dyn Fn(Content) -> bool| {
-            let regions = route.source.regions.iter().filter(|it| has_codec && test(it.content));
-            BTreeSet::from_iter(regions.map(|it| it.group))
+        let has_blocks = block_tokens.is_some();
+        let is_coded = |region: &Geometry| {
+            coding.is_some_and(|it| it.acts_on(region.content, region.cell_bytes))
+        };
+        let is_block = |region: &Geometry| has_blocks && is_coded(region);
+        let groups_where = |test: &dyn Fn(&Geometry) -> bool| {
+            BTreeSet::from_iter(
+                route.source.regions.iter().filter(|it| test(it)).map(|it| it.group),
+            )
         };
         // Keys by channel are in order only within one page.
-        let joined_groups = &groups_where(&|it| it != Content::Exact)
-            - &groups_where(&|it| !has_blocks && it.has_key_columns());
+        let joined_groups = &groups_where(&is_coded)
+            - &groups_where(&|it| !has_blocks && it.content.has_key_columns());
         let (steps, moved, pieces, bytes) = Default::default();
-        let mut plan =
-            Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_codec, has_blocks };
+        let mut plan = Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_blocks };
         let mut groups = BTreeMap::<u32, GroupTotals>::new();
         for span in spans {
             let Some(group) = plan.route.source.group(span.group) else { continue };
@@ -133,7 +137,7 @@ impl Plan {
             }
             let bytes = totals.tokens.checked_mul(heads.len() as u64 * region.cell_bytes)?;
             plan.bytes = plan.bytes.checked_add(bytes)?;
-            if is_coded(region)
+            if is_block(region)
                 && let Some(step) = lone_half.take()
             {
                 let first =
@@ -143,7 +147,7 @@ impl Plan {
                 plan.steps[step].other_half = Some(alike.then_some(index)?);
                 continue;
             }
-            if is_coded(region) && region.content.halves() != [true; 2] {
+            if is_block(region) && region.content.halves() != [true; 2] {
                 lone_half = Some(plan.steps.len());
             }
             let pieces = plan.pieces..plan.pieces + totals.pieces;
@@ -156,6 +160,7 @@ impl Plan {
                 spans,
                 pieces,
                 piece_tokens,
+                is_coded: is_coded(region),
                 other_half: None,
             });
         }
@@ -196,7 +201,7 @@ impl Plan {
         ends: Option<&TokenEnds>,
     ) -> impl Iterator<Item = Range<u64>> {
         let source = |step: &Step| self.region(step.pair, Side::Source);
-        let is_block = move |step: &Step| self.has_blocks && source(step).content != Content::Exact;
+        let is_block = move |step: &Step| self.has_blocks && step.is_coded;
         // A block is coded after those of the same tokens in earlier layers, whatever their group.
         let first_missing = |step| {
             let group = source(step).group;
@@ -239,9 +244,7 @@ impl Plan {
 
     /// Whether a codec acts on this piece. Exact content travels as it is under any.
     pub fn is_coded(&self, piece: u64) -> bool {
-        let content = |step: &Step| self.region(step.pair, Side::Source).content;
-        self.has_codec
-            && self.steps_from(piece).first().is_some_and(|it| content(it) != Content::Exact)
+        self.steps_from(piece).first().is_some_and(|step| step.is_coded)
     }
 
     /// The end of the slice that starts at `first` and has about `bytes`, but at least one piece.
@@ -250,7 +253,7 @@ impl Plan {
         let (mut end, is_coded) = (first, self.is_coded(first));
         for step in self.steps_from(first) {
             let region = self.region(step.pair, Side::Source);
-            if self.has_blocks || is_coded != (self.has_codec && region.content != Content::Exact) {
+            if self.has_blocks || step.is_coded != is_coded {
                 break;
             }
             let cells = u64::from(step.piece_tokens) * step.heads.len() as u64;
@@ -302,7 +305,7 @@ impl Plan {
     pub fn block(&self, piece: u64) -> Option<(u32, Range<u32>, Range<u32>)> {
         let (step, tokens) = self.visit(piece..piece + 1).next().filter(|_| self.has_blocks)?;
         let region = self.region(step.pair, Side::Source);
-        (region.content != Content::Exact).then(|| (region.layer, step.heads.clone(), tokens))
+        step.is_coded.then(|| (region.layer, step.heads.clone(), tokens))
     }
 
     /// The blocks of exactly these tokens, in order.

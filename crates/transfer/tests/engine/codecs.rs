@@ -84,7 +84,7 @@ fn a_codec_reshards_and_skips_a_prefix_like_any_pull() {
 }
 
 #[test]
-fn an_fp8_cache_passes_through_a_lossy_codec_exactly() {
+fn an_fp8_cache_passes_through_a_lossy_codec_exactly_and_shrinks_under_lossless() {
     let [sender, receiver] = [0; 2].map(|_| {
         let layout = cache(2).layout("model", "fp8_e4m3").unwrap();
         let pool = pool(coded(), layout.pool_bytes(0));
@@ -95,6 +95,22 @@ fn an_fp8_cache_passes_through_a_lossy_codec_exactly() {
     let receipt = ended(&receiver.connect(&sender).pull(offer.ticket(), shrunk).unwrap()).unwrap();
     assert_eq!(receipt.wire_bytes, receipt.bytes);
     receiver.assert_holds(1, &[0]);
+
+    // One byte in 64 may be any, and the others have one of this many magnitudes.
+    let (peer, noise) = (receiver.connect(&sender), 0..sender.pool.size() as u64);
+    for (magnitudes, ratio) in [(128, 0.998), (60, 1.11), (30, 1.29)] {
+        let draw = |bits: u64| match bits >> 58 {
+            0 => bits as u8,
+            _ => (((bits >> 8) % magnitudes + 40) as u8 & 0x7f) | (bits as u8 & 0x80),
+        };
+        let sent = Vec::from_iter(noise.clone().map(kvferry_codecs::splitmix64).map(draw));
+        sender.pool.write(0, &sent).unwrap();
+        let offer = sender.engine.offer(Ticket::random(), [Pages::new([0, 1])]).unwrap();
+        let transfer = peer.pull(offer.ticket(), pull(&[0, 1]).codec(Codec::Lossless)).unwrap();
+        let receipt = ended(&transfer).unwrap();
+        assert!(receipt.bytes as f64 >= ratio * receipt.wire_bytes as f64, "{receipt:?}");
+        assert!(receiver.snapshot() == sent);
+    }
 }
 
 #[test]

@@ -81,6 +81,13 @@ impl Shape {
                 };
                 let value = (value * scale) as f32;
                 match dtype {
+                    // Two bytes about an E4M3 or an E5M2 value of 1, or strays.
+                    _ if self.content == Content::Fp8 => place.fill_with(|| {
+                        let spread = if scale > 1.0 { 14 } else { 30 };
+                        let usual = rng.random_range(56 - spread..56 + spread)
+                            | (rng.random::<u8>() & 0x80);
+                        if rng.random_bool(odd_share) { rng.random() } else { usual }
+                    }),
                     "float32" => place.copy_from_slice(&value.to_le_bytes()),
                     "float16" => place.copy_from_slice(&half::f16::from_f32(value).to_le_bytes()),
                     _ => place.copy_from_slice(&value.to_le_bytes()[2..]),
@@ -100,6 +107,7 @@ fn gpu_and_cpu_code_and_sum_alike_in_either_role() {
         Values,
         KeysAndValues,
         Packed,
+        Fp8,
         KeysAndValuesF16,
         KeysAndValuesF32,
         KeyColumns,
