@@ -41,7 +41,10 @@ from pairs import (
 
 SIZES = {"cuda": (512, 2048, 8192, 32768), "cpu": (128, 512)}
 # Only what lets two servers share a GPU.
-GPU_FLAGS = "--max-num-seqs 16 --kv-cache-memory-bytes 5G --gpu-memory-utilization 0.25"
+GPU_FLAGS = [
+    *("--served-model-name", "m", "--max-num-seqs", "16"),
+    *("--kv-cache-memory-bytes", "5G", "--gpu-memory-utilization", "0.25"),
+]
 FIRST_TOKEN_TARGET, SLOWDOWN_TARGET, JUDGED_FROM_TOKENS = 1.15, 0.03, 2048
 LEAST_SAMPLES, MOST_SAMPLES = 3, {"cuda": 15, "cpu": 3}
 # Each link's bytes a second. With none, only the machine limits it.
@@ -103,7 +106,7 @@ def pairs_for(args: argparse.Namespace) -> list[Pair]:
 @contextlib.contextmanager
 def serving(pair: Pair, model: Path, device: str, logs: Path) -> Iterator[list[Server]]:
     """The prefill server, the decode server and the router."""
-    base = GPU_FLAGS.split() if device == "cuda" else FLAGS
+    base = GPU_FLAGS if device == "cuda" else FLAGS
     flags = f"--max-model-len {SIZES[device][-1] + 32}"
     if device == "cuda":
         shared = {name: it for name, it in SETTINGS.items() if "MULTIPROCESSING" not in name}

@@ -32,7 +32,7 @@ ENVIRONMENT = {
     "PYTHONDONTWRITEBYTECODE": "",
 }
 FLAGS = [
-    *("--enforce-eager", "--block-size", "32"),
+    *("--served-model-name", "m", "--enforce-eager", "--block-size", "32"),
     *("--max-num-seqs", "8", "--max-num-batched-tokens", "512"),
     *("--kv-cache-memory-bytes", "256M", "--gpu-memory-utilization", "0.05"),
 ]
@@ -155,8 +155,7 @@ def vllm(
     """Starts a server. `connector` changes kvferry's `--kv-transfer-config`; without it there is none."""
     port = free_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
-    command += ["--host", "127.0.0.1", "--port", port, "--served-model-name", "m"]
-    command += [*base, *flags.split()]
+    command += ["--host", "127.0.0.1", "--port", port, *base, *flags.split()]
     if connector is not None:
         ours = {"kv_connector": "KvferryConnector", "kv_connector_module_path": "kvferry.vllm"}
         command += ["--kv-transfer-config", json.dumps(ours | {"kv_role": "kv_both"} | connector)]
