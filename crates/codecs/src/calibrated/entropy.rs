@@ -1,7 +1,8 @@
 //! Codes symbols in about their entropy, with ANS.
 //!
 //! A band of 8 neighbouring coefficients has much the same spread, and picks the table that suits
-//! these very tokens. Each band has a stream of its own, so a GPU can take them all at once. Where that spread is small, several symbols take one step of the coder.
+//! these very tokens. Each band has a stream of its own, so a GPU can take them all at once.
+//! Where that spread is small, several symbols take one step of the coder.
 
 use std::{
     borrow::Borrow,
@@ -32,7 +33,7 @@ const TABLE_COUNT: usize = 36;
 /// The first that codes one symbol at a time. It takes the symbols of a tuple that no table lists.
 const SINGLES: usize = 18;
 /// A band of zeros names this in place of a table, and takes no more room.
-pub(crate) const ZEROS: u8 = u8::MAX;
+const ZEROS: u8 = u8::MAX;
 /// In one stream. More would save bytes, but a GPU takes a stream's symbols one after another.
 pub(crate) const MOST_TOKENS: usize = 256;
 

@@ -219,9 +219,12 @@ fn codebook_on_gpu(
     layout: &Layout,
     pools: &[Pool],
 ) -> std::io::Result<Option<Arc<GpuCodebook>>> {
+    let (Some(device), Some(codebook)) = (pools[0].device(), &config.codebook) else {
+        return Ok(None);
+    };
     let is_aligned = pools.iter().all(|pool| pool.as_ptr().cast::<f32>().is_aligned());
-    match (pools[0].device(), &config.codebook, layout.indexable_layers()) {
-        (Some(device), Some(codebook), Ok(layers)) if is_aligned && config.transforms.is_none() => {
+    match layout.indexable_layers() {
+        Ok(layers) if is_aligned && config.transforms.is_none() => {
             GpuCodebook::upload(device, codebook, layers).map(|it| Some(Arc::new(it)))
         }
         _ => Ok(None),

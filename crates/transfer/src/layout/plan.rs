@@ -104,9 +104,11 @@ impl Plan {
                 route.source.regions.iter().filter(|it| test(it)).map(|it| it.group),
             )
         };
-        // Keys by channel are in order only within one page.
-        let joined_groups = &groups_where(&is_coded)
-            - &groups_where(&|it| !has_blocks && it.content.has_key_columns());
+        let joined_groups = coding.map_or_else(BTreeSet::new, |_| {
+            // Keys by channel are in order only within one page.
+            &groups_where(&is_coded)
+                - &groups_where(&|it| !has_blocks && it.content.has_key_columns())
+        });
         let (steps, moved, pieces, bytes) = Default::default();
         let mut plan = Self { route, steps, spans: Vec::new(), moved, pieces, bytes, has_blocks };
         let mut groups = BTreeMap::<u32, GroupTotals>::new();

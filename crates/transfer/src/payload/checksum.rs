@@ -32,9 +32,11 @@ pub(super) fn digest(pools: &[Pool], slice: &Slice) -> Digest {
             staging.start(&list)?;
             Ok(sums.digest(staging.outcomes()?))
         };
-        // A page that cannot be read must match nothing.
-        digest.add(0, host::random() as u64);
-        return on_gpu().unwrap_or(digest);
+        return on_gpu().unwrap_or_else(|_| {
+            // A page that cannot be read must match nothing.
+            digest.add(0, host::random() as u64);
+            digest
+        });
     }
     let (mut segments, mut positions) = (Vec::new(), Vec::new());
     for_each_segment(slice, |segment, position| {
@@ -62,7 +64,6 @@ pub(super) fn position_of_code(slice: &Slice) -> Position {
 }
 
 /// A slice's share of the digest, while a GPU takes it: each layer with the number of its outcome.
-#[derive(Default)]
 pub(super) struct Sums(Vec<(u32, usize)>);
 
 impl Sums {

@@ -1,5 +1,5 @@
-//! Brings a lane's slices from the GPU to pinned buffers, many at a time and coded on the way. While one buffer is
-//! on the wire, the next is being filled.
+//! Brings a lane's slices from the GPU to pinned buffers, many at a time and coded on the way.
+//! While one buffer is on the wire, the next is being filled.
 
 use std::{collections::VecDeque, io, ops::Range, sync::Arc};
 

@@ -1,5 +1,5 @@
-//! Takes a lane's slices from pinned buffers to the GPU, many at a time and decoded on the way. While one buffer is
-//! being emptied, the next is filled from the wire.
+//! Takes a lane's slices from pinned buffers to the GPU, many at a time and decoded on the
+//! way. While one buffer is being emptied, the next is filled from the wire.
 
 use std::{io, ops::Range, sync::Arc};
 
