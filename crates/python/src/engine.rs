@@ -227,6 +227,17 @@ impl Engine {
         Ok(notice.map(|inner| Notice { inner, pins: self.pins.clone() }))
     }
 
+    #[pyo3(signature = (timeout = None))]
+    fn next_message(
+        &self,
+        py: Python<'_>,
+        timeout: Option<f64>,
+    ) -> PyResult<Option<(Peer, Vec<u8>)>> {
+        let next = |time| self.with(|engine| engine.next_message(time)).transpose();
+        let message = blocking::wait(py, timeout, next)?.transpose()?;
+        Ok(message.map(|(inner, bytes)| (Peer { inner, pins: self.pins.clone() }, bytes)))
+    }
+
     fn metrics(&self) -> PyResult<String> {
         self.with(engine::Engine::metrics)
     }
@@ -340,6 +351,10 @@ impl Peer {
         let claim =
             py.detach(|| self.inner.claim_with(ticket.parse()?, &options)).map_err(raise)?;
         Ok(Claim { inner: Mutex::new(Some(claim)), pins: self.pins.clone() })
+    }
+
+    fn send_message(&self, py: Python<'_>, message: &[u8]) -> PyResult<()> {
+        py.detach(|| self.inner.send_message(message)).map_err(raise)
     }
 
     fn close(&self, py: Python<'_>) {

@@ -190,9 +190,16 @@ impl Engine {
     /// The oldest unread push, waiting up to `timeout` for one.
     pub fn next_notice(&self, timeout: Duration) -> Option<Notice> {
         self.runtime.core.check_process().ok()?;
-        let (info, ticket, spans) = self.runtime.core.notices.pop(timeout)?;
+        let (info, (ticket, spans)) = self.runtime.core.notices.pop(timeout)?;
         let tokens = spans.into_iter().map(|span| (span.group, span.tokens)).collect();
         Some(Notice { peer: Peer::new(&self.runtime.core, info), ticket, tokens })
+    }
+
+    /// The oldest unread [message](Peer::send_message) and its sender, waiting up to `timeout`.
+    pub fn next_message(&self, timeout: Duration) -> Option<(Peer, Vec<u8>)> {
+        self.runtime.core.check_process().ok()?;
+        let (info, bytes) = self.runtime.core.messages.pop(timeout)?;
+        Some((Peer::new(&self.runtime.core, info), bytes))
     }
 
     /// The engine's metrics as OpenMetrics text, for a Prometheus endpoint to serve.

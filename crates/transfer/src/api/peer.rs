@@ -9,6 +9,8 @@ use crate::{
     runtime::{ClaimParameters, Core, OpenClaim, PeerInfo},
 };
 
+const MAX_MESSAGE_BYTES: usize = 1 << 20;
+
 /// A link to another engine. Clones share it, and it stays open until either side closes it.
 #[derive(Clone)]
 pub struct Peer {
@@ -73,6 +75,17 @@ impl Peer {
     /// Like [`Peer::claim`], for an offer that has several readers or is yet to be made.
     pub fn claim_with(&self, ticket: Ticket, options: &ClaimOptions) -> Result<Claim> {
         self.open_claim(ticket, options, None).map(Claim)
+    }
+
+    /// Sends up to 1 MiB to the peer's [`Engine::next_message`](crate::Engine::next_message), and
+    /// returns at once. Messages arrive in order, unless the link closes first.
+    pub fn send_message(&self, bytes: impl Into<Vec<u8>>) -> Result<()> {
+        let bytes = bytes.into();
+        require!(
+            bytes.len() <= MAX_MESSAGE_BYTES,
+            "a message has at most 1 MiB; offer pages for more"
+        );
+        self.core.send_message(&self.info, bytes)
     }
 
     /// Closes the link. Its open requests fail on both sides.

@@ -103,8 +103,13 @@ impl Control {
         let Queued { frames, small } = &mut *self.queued.lock();
         let before = frames.len();
         write_frame(message, frames);
-        if !matches!(message, Message::Grant { .. } | Message::Notice { .. } | Message::Pull { .. })
-        {
+        if !matches!(
+            message,
+            Message::Grant { .. }
+                | Message::Notice { .. }
+                | Message::Pull { .. }
+                | Message::Application(_)
+        ) {
             *small += frames.len() - before;
         }
     }

@@ -154,6 +154,7 @@ mod tests {
             Message::Cancel { id: RequestId(4) },
             Message::Refuse { id: RequestId(0), why: Refusal::Busy },
             Message::Notice { ticket: 9, spans: vec![span] },
+            Message::Application(vec![1, 2, 3]),
         ]
     }
 

@@ -55,6 +55,8 @@ pub(crate) enum Message {
     Decline { id: RequestId },
     /// Either side: I close the link. With failover, a connection that ends does not say so.
     Goodbye,
+    /// Either side: these bytes are for your application.
+    Application(Vec<u8>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, BorshSerialize, BorshDeserialize)]

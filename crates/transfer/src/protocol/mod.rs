@@ -137,6 +137,7 @@ impl Machine {
             Message::Check { id, layers } => self.on_check(link, id, layers)?,
             Message::Checked { id, digest } => self.on_checked(link, id, digest)?,
             Message::LaneLost { lane, slices } => self.on_lane_lost(link, lane, slices)?,
+            Message::Application(bytes) => self.outputs.push_back(Output::Message(link, bytes)),
             Message::Notice { ticket, spans } => {
                 self.outputs.push_back(Output::Notice(link, Ticket(ticket), spans));
             }
@@ -190,6 +191,10 @@ impl Machine {
         } else {
             self.finish_landed(slice, digest, now);
         }
+    }
+
+    pub fn send_message(&mut self, link: LinkId, bytes: Vec<u8>) {
+        self.send(link, Message::Application(bytes));
     }
 
     fn send(&mut self, link: LinkId, message: Message) {

@@ -36,6 +36,8 @@ pub(crate) enum Output {
     /// No success depends on the pages that the stream had before its restart.
     Emptied(Ticket),
     Notice(LinkId, Ticket, Vec<Span>),
+    /// For the application.
+    Message(LinkId, Vec<u8>),
     /// Peers that can see an [`super::OfferDirectory`], or only this link's, may read these pages.
     Publish(Ticket, SharedPages, Option<LinkId>),
     /// Undoes a publication. It must take effect before any later output does.

@@ -9,15 +9,16 @@ use std::{
 };
 
 use super::{
+    inbox::Inbox,
     link::Link,
     mailbox::{Command, Mailboxes},
     metrics::Metrics,
-    notices::Notices,
     peer::PeerInfo,
     status::{OfferStatus, RequestStatus},
 };
 use crate::{
     Cause, Error, Release, Result, Ticket,
+    layout::Span,
     link::{Control, EngineContext},
     log::log,
     os::{
@@ -37,7 +38,8 @@ use crate::{
 /// What all threads and handles of one engine share: the state machine, and who hears of its outputs.
 pub(crate) struct Core {
     pub context: Arc<EngineContext>,
-    pub notices: Notices,
+    pub notices: Inbox<(Ticket, Vec<Span>)>,
+    pub messages: Inbox<Vec<u8>>,
     pub(super) process: Process,
     pub(super) metrics: Metrics,
     pub(super) spinner: Spinner,
@@ -95,7 +97,8 @@ impl Core {
         };
         Self {
             context,
-            notices: Notices::default(),
+            notices: Inbox::new(),
+            messages: Inbox::new(),
             process: Process::current(),
             metrics: Metrics::new(),
             spinner: Spinner::default(),
@@ -194,20 +197,29 @@ impl Core {
                 later.wake = true;
             }
             Output::Notice(link, ticket, spans) => {
-                let Some(Link { info, .. }) = state.links.get(&link).map(Arc::as_ref) else {
-                    return;
-                };
-                let most = self.context.config.max_requests;
-                if !self.notices.push((info.clone(), ticket, spans), most) {
-                    log!(
-                        self.context.log,
-                        WARN,
-                        ?ticket,
-                        "too many unread notices; this offer will expire"
-                    );
-                }
+                let bytes = size_of_val(&spans[..]);
+                self.deliver(state, link, &self.notices, (ticket, spans), bytes);
+            }
+            Output::Message(link, message) => {
+                let bytes = message.len();
+                self.deliver(state, link, &self.messages, message, bytes);
             }
         }
+    }
+
+    fn deliver<T>(&self, state: &State, link: LinkId, inbox: &Inbox<T>, item: T, bytes: usize) {
+        let Some(Link { info, .. }) = state.links.get(&link).map(Arc::as_ref) else { return };
+        if !inbox.push(info, item, bytes, self.context.config.max_requests) {
+            let peer = info.address;
+            log!(self.context.log, WARN, %peer, "too many unread notices or messages; dropped one");
+        }
+    }
+
+    pub fn send_message(&self, peer: &PeerInfo, bytes: Vec<u8>) -> crate::Result<()> {
+        self.check_process()?;
+        peer.check_open()?;
+        self.step(|state, _| state.machine.send_message(peer.link, bytes));
+        Ok(())
     }
 
     fn run_deferred(&self, later: Deferred) {

@@ -72,6 +72,28 @@ fn a_push_is_a_notice_that_starts_a_pull() {
 }
 
 #[test]
+fn messages_arrive_in_order_and_can_be_answered_until_the_link_closes() {
+    for transport in transports() {
+        let (asked, asking) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));
+        let peer = asking.connect(&asked);
+        let messages = Vec::from_iter((0..40u8).map(|n| vec![n; (usize::from(n) % 2) << 20]));
+        messages.iter().for_each(|it| peer.send_message(&it[..]).unwrap());
+        assert!(matches!(peer.send_message(vec![0; (1 << 20) + 1]), Err(Error::Invalid(_))));
+        for sent in &messages {
+            let (from, message) = asked.engine.next_message(PATIENCE).unwrap();
+            assert!(message == *sent);
+            from.send_message([message.len().min(1) as u8]).unwrap();
+        }
+        for n in 0..40 {
+            assert_eq!(asking.engine.next_message(PATIENCE).unwrap().1, [n % 2]);
+        }
+        assert!(asked.engine.next_message(Duration::ZERO).is_none());
+        peer.close();
+        assert!(matches!(peer.send_message([]), Err(Error::PeerLost(_))));
+    }
+}
+
+#[test]
 fn layers_travel_when_they_are_ready_and_not_before() {
     for transport in transports() {
         let (sender, receiver) = (Rank::new(transport, cache(4)), Rank::new(transport, cache(4)));

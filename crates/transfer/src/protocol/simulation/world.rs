@@ -392,7 +392,7 @@ impl World {
                     lane.state = LaneState::Closing;
                 }
             }
-            Output::Wake(_) | Output::Notice(..) => {}
+            Output::Wake(_) | Output::Notice(..) | Output::Message(..) => {}
         }
     }
 }
