@@ -43,7 +43,7 @@ class Sender:
         # The streams whose pages this step writes, and those of them that it finishes.
         self._growing: list[Stream] = []
         self._finishing: list[Stream] = []
-        self.expired = 0
+        self._expired = 0
 
     def restart_preempted(self, metadata: StepMetadata) -> None:
         """Call this before anything may write to the pages of preempted requests."""
@@ -124,7 +124,7 @@ class Sender:
                     self._abort(sequence)
                 continue
             del self._streams[request_id]
-            self.expired += why == "expired"
+            self._expired += why == "expired"
             if http:
                 http.sequences.discard(request_id)
                 if not http.sequences:
@@ -132,6 +132,10 @@ class Sender:
         free = {request_id for request_id in self._ended if request_id not in self._streams}
         self._ended -= free
         return free
+
+    def take_expired(self) -> int:
+        expired, self._expired = self._expired, 0
+        return expired
 
 
 def _finish_after(written: Event, stream: Stream) -> None:

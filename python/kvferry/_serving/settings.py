@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import Codebook, Codec, Engine, Layout, Pool, TorchTransforms
 from .._native import fingerprint
+from .workers import Address
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 MIN_SECRET_BYTES = 16
@@ -24,7 +25,7 @@ MAX_PEM_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Settings:
-    """See docs/vllm.md."""
+    """See docs/serving.md."""
 
     host: str = "127.0.0.1"
     port: int = 0
@@ -105,8 +106,11 @@ class Settings:
                 "settings, or allow_unauthenticated"
             )
 
-    def own_address(self, default: Callable[[], str]) -> str:
-        """This worker's IP address. `default` finds it if `host` is auto."""
+    def listen_address(self, worker: int, default: Callable[[], str]) -> Address:
+        """For the worker with this number in its server. `default` finds its host if that is auto."""
+        return Address(self._own_host(default), self.port and self.port + worker, "")
+
+    def _own_host(self, default: Callable[[], str]) -> str:
         if "/" not in self.host:
             return default() if self.host == "auto" else self.host
         network = ipaddress.ip_network(self.host, strict=False)

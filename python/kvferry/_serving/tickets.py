@@ -4,9 +4,10 @@ An HTTP request has a key, and a sequence for each of its prompts and samples. E
 ticket follows from that key.
 """
 
+import hashlib
 import hmac
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,13 @@ class Inputs(NamedTuple):
     def differences(self, other: "Inputs") -> list[str]:
         names = zip(self._fields, self, other, strict=True)
         return [name for name, ours, theirs in names if ours != theirs]
+
+
+def digest(*buffers: Any) -> str:
+    hashed = hashlib.sha256()
+    for buffer in buffers:
+        hashed.update(buffer)
+    return hashed.hexdigest()[:32]
 
 
 def derive(key: str, *words: object) -> str:

@@ -13,10 +13,9 @@ from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
 
 from .. import Layout, Pages, Region
 from .._serving.blocks import Blocks
+from .._serving.pools import content_suffix, place_in_pools
 from .._serving.workers import Place
 from . import _internals, _specs
-
-_CONTENT_SUFFIXES = {torch.bfloat16: "", torch.float16: "_f16", torch.float32: "_f32"}
 
 
 @dataclass(frozen=True)
@@ -97,15 +96,6 @@ class CacheMap:
         drafts = self._stages > 1 and "mtp" in name.split(".")
         return layer + (self._model.get_total_num_hidden_layers() if drafts else 0)
 
-    def _place(self, cache: Any) -> tuple[int, int]:
-        """The pool that a view lies in, and its offset there."""
-        storage = cache.untyped_storage()
-        starts = [pool.data_ptr() for pool in self.pools]
-        if storage.data_ptr() not in starts:
-            self.pools.append(torch.empty(0, dtype=torch.uint8, device=cache.device).set_(storage))
-            starts.append(storage.data_ptr())
-        return starts.index(storage.data_ptr()), cache.data_ptr() - storage.data_ptr()
-
     def _add_attention(self, group: int, name: str, spec: Any, cache: Any) -> None:
         pages, heads, tokens, width = cache.shape
         page_stride, head_stride, token_stride, step = (
@@ -134,7 +124,7 @@ class CacheMap:
             self._cut_by_token.append((group, cache))
 
         content: Any = ("fp8" if plain else "exact") if cache.element_size() == 1 else "unknown"
-        if (suffix := _CONTENT_SUFFIXES.get(cache.dtype)) is not None:
+        if (suffix := content_suffix(cache)) is not None:
             halves = not latent and width == 2 * spec.head_size
             if by_token and (latent or halves):
                 content = ("keys" if latent else "keys_and_values") + suffix
@@ -147,7 +137,7 @@ class CacheMap:
         if heads == 1 and not latent:
             shards = min(shards, spec.max_tp_shards or self._model.get_total_num_kv_heads())
         first = self._rank * shards // self._degree * heads
-        pool, offset = self._place(cache)
+        pool, offset = place_in_pools(cache, self.pools)
         self._regions.append(
             Region(
                 self._layer_of(name),
@@ -192,7 +182,10 @@ class CacheMap:
         self._formats.add(f"a ring of {cache.dtype} with the axes and sizes {order}")
         # Unless its spec says that ranks hold copies, it is refused between differing degrees.
         shards = 1 if spec.max_tp_shards == 1 else self._degree
-        (pool, offset), size = self._place(cache), page.numel() * cache.element_size()
+        (pool, offset), size = (
+            place_in_pools(cache, self.pools),
+            page.numel() * cache.element_size(),
+        )
         self._regions.append(
             Region(
                 self._layer_of(name),
@@ -213,7 +206,7 @@ class CacheMap:
     def _add_state(self, group: int, name: str, spec: Any, cache: Any) -> None:
         self._paging[group] = _Paging(1, 1, by_token=False)
         self._formats.add(f"state in {', '.join(map(str, spec.dtypes))}")
-        pool, offset = self._place(cache)
+        pool, offset = place_in_pools(cache, self.pools)
         shards = 1 if spec.tp_replicated else self._degree
         for part, start, size, units in self._state_parts(spec, shards):
             first = self._rank % shards * units

@@ -8,19 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-HISTOGRAMS = {
-    "transfer_seconds": "From a worker asking for its pages until it knows that they have landed.",
-    "queue_seconds": "The part of that before the first byte moves.",
-    "wire_seconds": "The part of that in which bytes move.",
-}
-COUNTERS = {
-    "bytes": "Bytes of cache that were loaded.",
-    "wire_bytes": "The same after the codec.",
-    "failed_loads": "Loads that failed, counted by each worker.",
-    "expired_offers": "Offers that no decode worker came for, counted by each worker.",
-}
-# From 0.1 ms to 52 s.
-BUCKETS = [1e-4 * 2**step for step in range(20)]
+from .._serving.metrics import BUCKETS, COUNTERS, HISTOGRAMS
 
 
 class Stats(KVConnectorStats):

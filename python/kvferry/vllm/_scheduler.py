@@ -8,6 +8,7 @@ from typing import Any
 from vllm.logger import init_logger
 from vllm.v1.request import RequestStatus
 
+from .._serving.adapters import Adapters
 from .._serving.decode_scheduler import DecodeScheduler
 from .._serving.messages import Reports, StepMetadata
 from .._serving.prefill_scheduler import PrefillScheduler
@@ -16,7 +17,7 @@ from .._serving.settings import Settings
 from .._serving.transfer_params import TransferParams
 from .._serving.workers import Address, Workers
 from . import _internals, _specs
-from ._inputs import Adapters, Placeholders, inputs_of
+from ._inputs import Placeholders, adapter_digest, inputs_of
 from ._router import from_router, to_router
 
 logger = init_logger("vllm.kvferry")
@@ -42,7 +43,7 @@ class Scheduler:
         # The requests that are being sent, each with its count of preemptions.
         self._prefilling: dict[str, tuple[Any, int]] = {}
         self._settings = settings
-        self._adapters = Adapters(names_suffice=bool(settings.model_id))
+        self._adapters = Adapters(bool(settings.model_id), logger)
         self._placeholders = Placeholders(vllm_config.model_config)
         # The requests that hold placeholders, each with how many of its tokens cannot be computed here.
         self._must_load: dict[str, int] = {}
@@ -72,7 +73,7 @@ class Scheduler:
         length = len(request.prompt_token_ids or ())
         tokens = max(0, length - self._held_back(length))
         http_request_id, index, sampled = _internals.place_in_http_request(request.request_id)
-        inputs = partial(inputs_of, request, self._adapters.digest(request.lora_request))
+        inputs = partial(inputs_of, request, adapter_digest(self._adapters, request.lora_request))
         ours = Request(request.request_id, http_request_id, index, sampled, tokens, inputs)
         if params.get("do_remote_prefill") and request.abort_immediately:
             if refused := self._parse(params, None):

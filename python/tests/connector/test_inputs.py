@@ -1,6 +1,8 @@
 """Which requests get which caches, under vLLM's real scheduler."""
 
 import json
+import logging
+from functools import partial
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from servers import prompt
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
+from kvferry._serving.adapters import Adapters
 from kvferry.vllm import _inputs
 from stand_in import ASK, one_after_the_other, pair, run, settle
 from vllm.lora.request import LoRARequest
@@ -113,24 +116,28 @@ def adapter(folder, weight=1.0, number=1, **config):
     return LoRARequest("tuned", number, str(folder))
 
 
+def reader(names_suffice=False):
+    return partial(_inputs.adapter_digest, Adapters(names_suffice, logging.getLogger()))
+
+
 def test_an_adapter_is_known_by_its_content(tmp_path):
     def digest(*args, **config):
-        return _inputs.Adapters(names_suffice=False).digest(adapter(*args, **config))
+        return reader()(adapter(*args, **config))
 
     first = digest(tmp_path / "a")
     assert first == digest(tmp_path / "b", target_modules=["v", "q"], base_model_name_or_path="/m")
     assert first not in (digest(tmp_path / "a", 2.0), digest(tmp_path / "a", lora_alpha=32))
 
-    adapters = _inputs.Adapters(names_suffice=False)
-    assert adapters.digest(adapter(tmp_path / "c")) == first
+    read = reader()
+    assert read(adapter(tmp_path / "c")) == first
     replaced, second = adapter(tmp_path / "c", 2.0), digest(tmp_path / "a", 2.0)
-    assert adapters.digest(replaced) not in (first, second)
+    assert read(replaced) not in (first, second)
     replaced.load_inplace = True
-    assert adapters.digest(replaced) == second
+    assert read(replaced) == second
 
     absent = LoRARequest("tuned", 1, str(tmp_path / "absent"))
     for names_suffice in False, True:
-        ours, theirs = (_inputs.Adapters(names_suffice).digest(absent) for _ in range(2))
+        ours, theirs = (reader(names_suffice)(absent) for _ in range(2))
         assert (ours == theirs) == names_suffice
 
 

@@ -279,7 +279,7 @@ def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server, 
     for step, event in (7, written), (8, later):
         prefill[0].sender.apply(StepMetadata(step))
         prefill[0].sender.end_step(None, event)
-    decode[0]._event = lambda: pages_free
+    decode[0].event = lambda: pages_free
     ask(prefill, decode, ONE_PAGE)
     offer(prefill, ONE_PAGE)
     for event in pages_free, written:
@@ -292,7 +292,7 @@ def test_on_a_gpu_each_side_waits_for_its_own_step_and_not_for_the_next(server, 
 def test_a_load_waits_for_no_step_where_none_can_write_its_pages(server):
     source, target = pages(), pages() * 0
     prefill, decode = server(attention(1, 16), [source]), server(attention(1, 16), [target])
-    decode[0]._event = Event
+    decode[0].event = Event
     hand_over(prefill, decode, ONE_PAGE, ONE_PAGE)
     assert target[2].equal(source[2])
 
@@ -304,7 +304,7 @@ def test_a_stage_skips_the_groups_of_others_and_a_drafter_has_a_layer_of_its_own
         for name in (LAYER, "mtp.layers.0.attn")
     )
     assert len(first._map.pages(Blocks(16, {0: (0, [2]), 1: (0, [3])}))) == 1
-    assert first._engine.connect(last._engine.address).connected
+    assert first.engine.connect(last.engine.address).connected
 
 
 def test_a_window_in_larger_pages_asks_only_for_what_the_sender_still_has(server):
@@ -331,7 +331,7 @@ def test_a_ring_moves_exactly_and_between_degrees_only_if_ranks_hold_copies(serv
     assert all(it[5].equal(source[2]) and not it[:5].any() for it in targets)
     one, two = server(ring(), [source])[0], server(ring(), targets)[0]
     with pytest.raises(kvferry.TransferError, match="heads"):
-        two._engine.connect(one._engine.address)
+        two.engine.connect(one.engine.address)
 
 
 @pytest.mark.parametrize(
