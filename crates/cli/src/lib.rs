@@ -47,7 +47,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     };
     output::start_logging();
     kvferry_files::finish_writes_before_exit();
-    kvferry_jobs::host::exit_cleanly_when_out_of_memory();
+    kvferry_host::exit_cleanly_when_out_of_memory();
     let Err(Failure { message, status }) = cli.command.run(Cli::command) else { return 0 };
     output::tell(format_args!("error: {message}"));
     status

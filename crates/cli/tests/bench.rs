@@ -7,7 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use kvferry_codecs::calibrated::samples;
-use kvferry_jobs::traffic::{Arrival, Traffic};
+use kvferry_fleet::traffic::{Arrival, Traffic};
 use kvferry_model::{CacheDtype, Source};
 use kvferry_transfer::{Config, Engine, PagedCache, Pool};
 use serde_json::{Value, json};
@@ -75,7 +75,7 @@ impl Place {
     /// A client whose first request is over, and whose second is an hour away.
     fn idling(&self, flags: &str) -> Running {
         let mut command = self.command(&format!("{SMALL} --tokens 16 --gap 3600 {flags}"));
-        command.env("RUST_LOG", "kvferry_jobs=debug").stderr(Stdio::piped());
+        command.env("RUST_LOG", "kvferry_fleet=debug").stderr(Stdio::piped());
         let mut client = Running(command.spawn().unwrap());
         let log = BufReader::new(client.0.stderr.as_mut().unwrap());
         assert!(log.lines().any(|line| line.unwrap().contains("checked a request")));
@@ -239,7 +239,7 @@ fn a_load_fails_when_a_sender_dies() {
     let place = Place::new();
     let (listener, connect) = place.listen("");
     let mut command = place.command(&format!("{SMALL} {connect} --rate 20 --tokens 16"));
-    let command = command.env("RUST_LOG", "kvferry_jobs=debug").stderr(Stdio::piped());
+    let command = command.env("RUST_LOG", "kvferry_fleet=debug").stderr(Stdio::piped());
     let mut client = Running(command.spawn().unwrap());
     let mut log = BufReader::new(client.0.stderr.take().unwrap()).lines().map(Result::unwrap);
     assert!(log.any(|line| line.contains("checked a request")));

@@ -4,6 +4,7 @@
 
 mod any_value;
 mod json;
+pub mod json_list;
 mod signals;
 mod table;
 mod text;

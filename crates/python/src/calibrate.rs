@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use kvferry_files::write_atomically;
-use kvferry_jobs::calibrate::{
+use kvferry_model::Projections;
+use kvferry_studies::calibrate::{
     self as job, AttentionLayer, CalibrateError, HostedCalibration, HostedModel, Observed, Rows,
     Shape,
 };
-use kvferry_jobs::profile::Event;
-use kvferry_model::Projections;
+use kvferry_studies::profile::Event;
 use pyo3::{exceptions::PyUserWarning, prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 
 use crate::{errors::invalid, profile::unwritable};

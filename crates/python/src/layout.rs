@@ -2,7 +2,7 @@
 
 use std::{ops::Range, path::PathBuf};
 
-use kvferry_jobs::codec::NamedCodec;
+use kvferry_studies::codec::NamedCodec;
 use kvferry_transfer::{self as engine, Content, PageOrder, PagedCache};
 use pyo3::{
     exceptions::PyValueError,

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use kvferry_files::{write_atomically, write_json};
-use kvferry_jobs::host;
-use kvferry_jobs::profile::{self as job, AttentionInputs, Heads, RunInfo};
+use kvferry_host as host;
+use kvferry_studies::profile::{self as job, AttentionInputs, Heads, RunInfo};
 use pyo3::{exceptions::PyOSError, prelude::*};
 
 use crate::errors::invalid;

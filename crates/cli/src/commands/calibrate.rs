@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use kvferry_files::write_atomically;
-use kvferry_jobs::calibrate::{Calibrate, Calibration};
+use kvferry_studies::calibrate::{Calibrate, Calibration};
 
 use super::profile::{input_files, text_source, with_progress};
 use super::text::TextFlags;

@@ -1,6 +1,6 @@
 //! `kvferry doctor`.
 
-use kvferry_jobs::doctor::{Check, diagnose};
+use kvferry_fleet::doctor::{Check, diagnose};
 use kvferry_report::printable;
 
 use crate::failure::Failure;

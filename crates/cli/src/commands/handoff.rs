@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use kvferry_files::write_json;
-use kvferry_jobs::codec::{CodecError, NamedCodec, takes_profile};
-use kvferry_jobs::handoff::{self, Handoff};
 use kvferry_results::handoff_set::HandoffSet;
+use kvferry_studies::codec::{CodecError, NamedCodec, takes_profile};
+use kvferry_studies::handoff::{self, Handoff};
 use kvferry_transfer::Codec;
 
 use super::calibrate::nats;

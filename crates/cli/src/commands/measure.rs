@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use kvferry_files::{write_atomically, write_json};
-use kvferry_jobs::bench::{self, CacheDtype, Shape, Sweep, Transport};
-use kvferry_jobs::host::MIB;
-use kvferry_jobs::profile::{ProfileOptions, TextSource};
+use kvferry_fleet::bench::{self, CacheDtype, Shape, Sweep, Transport};
+use kvferry_host::MIB;
 use kvferry_results::{Content, Document};
+use kvferry_studies::profile::{ProfileOptions, TextSource};
 
 use super::bench::run_locally;
 use super::profile::{self, CHECKPOINT_SECONDS};

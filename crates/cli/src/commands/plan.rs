@@ -4,8 +4,8 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, value_parser};
-use kvferry_jobs::plan::{CacheDtype, Link, Plan};
-use kvferry_jobs::traffic::{Lengths, Traffic};
+use kvferry_fleet::plan::{CacheDtype, Link, Plan};
+use kvferry_fleet::traffic::{Lengths, Traffic};
 use kvferry_results::plan::Workers;
 use kvferry_transfer::Codebook;
 

@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use kvferry_files::{write_atomically, write_json};
-use kvferry_jobs::profile::{
+use kvferry_studies::profile::{
     Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextSource,
 };
 

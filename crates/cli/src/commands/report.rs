@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use kvferry_files::check_writable;
-use kvferry_jobs::host;
+use kvferry_host as host;
 use kvferry_report::Report;
 use kvferry_results::Document;
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 use kvferry_files::write_json;
-use kvferry_jobs::sparse::{Policy, Sparse};
+use kvferry_studies::sparse::{Policy, Sparse};
 
 use super::calibrate::nats;
 use super::profile::{PrecisionFlag, input_files, text_source, with_progress};

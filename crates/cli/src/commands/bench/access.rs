@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use kvferry_jobs::bench::{Access, Tls};
+use kvferry_fleet::bench::{Access, Tls};
 
 use crate::failure::Failure;
 

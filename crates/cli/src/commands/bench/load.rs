@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use kvferry_jobs::bench::Load;
-use kvferry_jobs::traffic::{Lengths, Traffic};
+use kvferry_fleet::bench::Load;
+use kvferry_fleet::traffic::{Lengths, Traffic};
 
 use crate::failure::Failure;
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use clap::{ArgGroup, ValueEnum};
 use kvferry_files::write_json;
-use kvferry_jobs::bench::{
+use kvferry_fleet::bench::{
     self, ClientOutcome, Codebook, Listener, Load, Placement, Sender, Servers, Sweep, Transport,
 };
-use kvferry_jobs::host::MIB;
+use kvferry_host::MIB;
 use kvferry_results::transfer::TransferResult;
 
 use self::access::AccessArgs;

@@ -1,0 +1,8 @@
+//! The commands about links, traffic and servers, as functions that return results.
+//!
+//! This crate is internal to kvferry and promises no stable interface.
+
+pub mod bench;
+pub mod doctor;
+pub mod plan;
+pub mod traffic;
