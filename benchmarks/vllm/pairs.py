@@ -1,16 +1,16 @@
 """A prefill and a decode server, set up alike for every connector."""
 
 import contextlib
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 HERE = Path(__file__).parent
-sys.path.insert(0, str(HERE.parents[1] / "python" / "tests" / "connector"))
-from servers import FLAGS, Json, Process, Server, free_port, prompt, router, running, vllm
+TESTS = HERE.parents[1] / "python" / "tests"
+sys.path[:0] = map(str, (HERE.parent, TESTS, TESTS / "connector"))
+from processes import Json, free_port, prompt, running
+from servers import FLAGS, Process, Server, router, vllm
+from testbed import limit_link, model_folder, own_network
 
 __all__ = [
     "FLAGS",
@@ -29,7 +29,6 @@ __all__ = [
     "vllm",
 ]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NIXL: Json = {"kv_connector": "NixlConnector", "kv_connector_module_path": None}
 SETTINGS = {
     # One process for each engine, as on a GPU. Otherwise four of them spin, waiting for messages.
@@ -41,29 +40,6 @@ SETTINGS = {
     "UCX_TCP_TX_SEG_SIZE": "64k",
     "PYTHONPATH": str(HERE),
 }
-
-
-def model_folder(download: bool = True) -> Path:
-    files = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(MODEL, allow_patterns=files, local_files_only=not download))
-
-
-def own_network() -> None:
-    """Makes sure that the loopback device, which is going to be slowed, is nobody else's."""
-    if "UP" in subprocess.check_output(["ip", "link"], text=True):
-        raise SystemExit("error: this network is in use; run it under `unshare -rn`")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-
-
-def limit_link(bytes_per_s: float) -> None:
-    """0 lifts the limit."""
-    burst = min(max(128 << 10, bytes_per_s / 2000), 4 << 20)
-    kind = (
-        f"tbf rate {8 * bytes_per_s:.0f}bit burst {burst:.0f} limit 16mb"
-        if bytes_per_s
-        else "noqueue"
-    )
-    subprocess.run(["tc", *f"qdisc replace dev lo root {kind}".split()], check=True)
 
 
 @contextlib.contextmanager

@@ -5,4 +5,7 @@
 pub mod bench;
 pub mod doctor;
 pub mod plan;
+mod server;
 pub mod traffic;
+
+pub use server::ServerError;

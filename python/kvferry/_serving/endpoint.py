@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from .. import Layout, Pages
 from .blocks import Blocks
 from .links import Links
+from .mailbox import Mailbox
 from .messages import Reports
 from .metrics import observations
 from .receiver import Receiver
@@ -53,6 +54,7 @@ class Endpoint:
         )
         self._marking = ThreadPoolExecutor(1, "kvferry-mark", self._use_device)
         self.links = Links(engine, place, self._connecting, logger)
+        self.mailbox = Mailbox(engine, settings.announce_s)
         self.sender = Sender(engine, cache.pages, self._marking, logger)
         self.receiver = Receiver(self.links, cache.pages, settings, logger)
 

@@ -20,6 +20,10 @@ class Sources:
     def are_settled(self) -> bool:
         return all(link.done() for link, _ in self._links)
 
+    def peers(self) -> list[tuple[Peer, int]]:
+        """Each with its number of readers. Waits for the links, and raises if one failed."""
+        return [(link.result(), readers) for link, readers in self._links]
+
     def claim(self, ticket: str, early: bool) -> list[Claim]:
         """Waits for the links. If one fails, the other peers are told not to wait for this reader."""
         claims, failure = [], None
@@ -54,6 +58,11 @@ class Links:
         found = self._place.sources(workers)
         return Sources([(self._link(address), readers) for address, readers in found])
 
+    def are_up(self, workers: Workers) -> bool:
+        """Whether the links to them have been made or are being made, and none has ended."""
+        links = (self._peers.get(address) for address, _ in self._place.sources(workers))
+        return all(link and not _is_dead(link) for link in links)
+
     def run(self, work: Callable[[], T], would_wait: bool) -> "Future[T]":
         """Does the work now, or on a thread. What it waits for was queued first, so that ends."""
         if would_wait:
@@ -66,11 +75,8 @@ class Links:
         return done
 
     def _link(self, address: Address) -> "Future[Peer]":
-        def is_dead(link: "Future[Peer]") -> bool:
-            return link.done() and (link.exception() is not None or not link.result().connected)
-
-        if address not in self._peers or is_dead(self._peers[address]):
-            self._peers = {known: link for known, link in self._peers.items() if not is_dead(link)}
+        if address not in self._peers or _is_dead(self._peers[address]):
+            self._peers = {known: link for known, link in self._peers.items() if not _is_dead(link)}
             self._peers[address] = self._threads.submit(self._connect, address)
         return self._peers[address]
 
@@ -81,3 +87,7 @@ class Links:
             raise PeerLost(f"the prefill worker at {address} has restarted")
         self._logger.info("kvferry pulls from %s over %s", address, peer.transport)
         return peer
+
+
+def _is_dead(link: "Future[Peer]") -> bool:
+    return link.done() and (link.exception() is not None or not link.result().connected)

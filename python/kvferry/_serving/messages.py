@@ -18,7 +18,7 @@ class Event(Protocol):
 class NewStream:
     ticket: str
     # See `tickets.refusal_ticket`.
-    refusal: str
+    refusal: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A worker's claims and loads. No call waits for a peer or a GPU, except briefly in an idle step."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -67,11 +68,9 @@ class Receiver:
         self._loading: dict[str, _Incoming] = {}
         self._news = CompletionQueue()
         self._reports = Reports()
-        self._idle = True
 
     def apply(self, metadata: StepMetadata, pages_free: Event | None) -> None:
         """`pages_free` is the end of the earlier work that may still write the loads' pages."""
-        self._idle = metadata.idle
         for request_id, claim in metadata.claims.items():
             self._claim(request_id, claim)
         for request_id, blocks in metadata.loads.items():
@@ -135,8 +134,21 @@ class Receiver:
             )
         return Codec("raw")
 
-    def poll(self) -> dict[str, bool]:
-        """The loads to whose pages nothing can write any more, each once, and if it succeeded."""
+    def cancel(self, request_id: str) -> None:
+        """Forgets a load, and returns once nothing can write to its pages."""
+        if incoming := self._loading.pop(request_id, None):
+            incoming.declined = True
+            with contextlib.suppress(*_FAILURES):
+                if pull := incoming.pull.result():
+                    pull.transfer.cancel()
+                    pull.transfer.wait()
+            incoming.claims.add_done_callback(_decline)
+
+    def poll(self, idle: bool) -> dict[str, bool]:
+        """The loads to whose pages nothing can write any more, each once, and if it succeeded.
+
+        It waits briefly for one if the worker is `idle`.
+        """
         for completion in self._news.wait(0):
             request_id, index = completion.key
             if incoming := self._waiting.get(request_id):
@@ -147,7 +159,7 @@ class Receiver:
                 self._reports.started.append((request_id, started))
         ended = {}
         for index, (request_id, incoming) in enumerate(list(self._loading.items())):
-            succeeded = self._has_succeeded(request_id, incoming, self._idle and index == 0)
+            succeeded = self._has_succeeded(request_id, incoming, idle and index == 0)
             if succeeded is not None:
                 del self._loading[request_id]
                 incoming.claims.add_done_callback(_decline)

@@ -1,6 +1,7 @@
 """A worker's streams. No call waits for a peer or a GPU."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from logging import Logger
@@ -8,7 +9,7 @@ from typing import Any
 
 from .. import CompletionQueue, Engine, Pages, Stream, TransferError
 from .blocks import Blocks
-from .messages import Event, NewBlocks, NewStream, StepMetadata
+from .messages import Event, NewStream, StepMetadata
 
 ALL_LAYERS = 2**32 - 1
 # More steps than a framework has in flight at once.
@@ -48,24 +49,30 @@ class Sender:
     def restart_preempted(self, metadata: StepMetadata) -> None:
         """Call this before anything may write to the pages of preempted requests."""
         for request_id in metadata.preempted:
-            if stream := self._streams.get(request_id):
-                stream.restart()
+            self.restart(request_id)
 
     def apply(self, metadata: StepMetadata) -> None:
         self._step = metadata.step
         for request_id, tickets in metadata.streams.items():
-            self._attempt(self._open, request_id, tickets)
+            with self._aborting_on_error(request_id):
+                self.open(request_id, tickets)
         self.restart_preempted(metadata)
-        for request_id, blocks in metadata.blocks:
-            self._attempt(self._add, request_id, blocks)
+        for request_id, new in metadata.blocks:
+            with self._aborting_on_error(request_id):
+                if new.step == self._step:
+                    self.add(request_id, new.blocks, new.last)
+                else:
+                    # Only the step that wrote the pages is waited for, and not those queued since.
+                    self.finish(request_id, new.blocks, self._step_ends.get(new.step))
         for request_id, succeeded in metadata.ended.items():
             self._ended.add(request_id)
             if not succeeded:
                 self._abort(request_id)
 
-    def _attempt(self, action: Callable[[str, Any], None], request_id: str, order: Any) -> None:
+    @contextlib.contextmanager
+    def _aborting_on_error(self, request_id: str) -> Iterator[None]:
         try:
-            action(request_id, order)
+            yield
         except (TransferError, ValueError) as error:
             self._logger.error("Cannot offer the cache of %r: %s", request_id, error)
             self._abort(request_id)
@@ -74,9 +81,11 @@ class Sender:
         if stream := self._streams.get(request_id):
             stream.abort()
 
-    def _open(self, request_id: str, tickets: NewStream) -> None:
+    def open(self, request_id: str, tickets: NewStream) -> None:
         stream = self._streams[request_id] = self._engine.open_stream(ticket=tickets.ticket)
         self._released.watch(stream, (request_id, tickets.refusal))
+        if not tickets.refusal:
+            return
         if not (http := self._http_requests.get(tickets.refusal)):
             refusal = self._engine.open_stream(ticket=tickets.refusal)
             http = self._http_requests[tickets.refusal] = _HttpRequest(refusal)
@@ -85,18 +94,33 @@ class Sender:
         if http.refusal.wait(0) == "cancelled":
             stream.abort()
 
-    def _add(self, request_id: str, new: NewBlocks) -> None:
+    def add(self, request_id: str, blocks: Blocks, last: bool = False) -> None:
+        """These blocks are written by the step that is about to run, or by earlier ones."""
+        if stream := self._streams.get(request_id):
+            stream.add(self._pages(blocks))
+            self._growing.append(stream)
+            self._finishing += [stream] * last
+
+    def finish(self, request_id: str, blocks: Blocks, written: Event | None) -> None:
+        """These are the last blocks, and all have been written, or will be at the event."""
         if not (stream := self._streams.get(request_id)):
             return
-        stream.add(self._pages(new.blocks))
-        if new.step == self._step:
-            self._growing.append(stream)
-            self._finishing += [stream] * new.last
-        # Only the step that wrote the pages is waited for, and not those that were queued since.
-        elif (written := self._step_ends.get(new.step)) and not written.query():
+        stream.add(self._pages(blocks))
+        if written and not written.query():
             self._threads.submit(_finish_after, written, stream)
         else:
             stream.finish()
+
+    def restart(self, request_id: str) -> None:
+        """Returns once the pages that were added may be reused."""
+        if stream := self._streams.get(request_id):
+            stream.restart()
+
+    def withdraw(self, request_id: str) -> None:
+        """Likewise, and ends the stream."""
+        if stream := self._streams.get(request_id):
+            stream.abort()
+            stream.wait()
 
     def layer_written(self, layer: int, gpu_stream: Any) -> None:
         """This step's pages are final up to this layer, once the GPU's work so far has ended."""
@@ -123,7 +147,8 @@ class Sender:
                 for sequence in http.sequences if http and why == "cancelled" else ():
                     self._abort(sequence)
                 continue
-            del self._streams[request_id]
+            if self._streams.get(request_id) is completion.request:
+                del self._streams[request_id]
             self._expired += why == "expired"
             if http:
                 http.sequences.discard(request_id)

@@ -55,7 +55,7 @@ class Worker(Endpoint):
 
     def poll(self) -> Any:
         """Names each request once, and a load only when nothing can write to its pages."""
-        results, loads = KVConnectorTransferResults(), self.receiver.poll()
+        results, loads = KVConnectorTransferResults(), self.receiver.poll(self._idle)
         results.finished_sending |= self.sender.poll()
         results.finished_recving |= loads.keys()
         results.failed_recving |= {

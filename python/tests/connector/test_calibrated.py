@@ -7,7 +7,8 @@ import uuid
 import pytest
 from kvferry._serving.settings import Settings
 from kvferry._weights import checkpoint_files
-from servers import assert_no_page_is_held, assert_same_output, prompt, router, running, vllm
+from processes import prompt, running
+from servers import assert_no_page_is_held, assert_same_output, router, vllm
 
 FLAGS = "--dtype float32 --max-model-len 2000 --max-num-batched-tokens 200"
 

@@ -7,15 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import quote
 
+from processes import eventually, prompt, running
 from servers import (
     RECORDING,
     assert_every_byte_arrived,
     assert_no_page_is_held,
     assert_same_output,
-    eventually,
-    prompt,
     router,
-    running,
     vllm,
 )
 

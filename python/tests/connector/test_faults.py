@@ -6,7 +6,8 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import assert_no_page_is_held, assert_same_output, eventually, prompt, running, vllm
+from processes import eventually, prompt, running
+from servers import assert_no_page_is_held, assert_same_output, vllm
 
 LEASE_S = 3
 BLOCKS = 48

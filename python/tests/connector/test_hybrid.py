@@ -1,15 +1,8 @@
 """A model with recurrent state, whose CPU kernels take only bf16. So the bytes are compared."""
 
 import torch
-from servers import (
-    RECORDING,
-    assert_every_byte_arrived,
-    assert_same_output,
-    eventually,
-    prompt,
-    running,
-    vllm,
-)
+from processes import eventually, prompt, running
+from servers import RECORDING, assert_every_byte_arrived, assert_same_output, vllm
 
 
 def test_every_byte_of_state_and_cache_arrives_through_the_lossless_codec(saved, tmp_path):

@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 import torch
+from processes import prompt
 from safetensors.torch import save_file
-from servers import prompt
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 

@@ -5,7 +5,7 @@ import time
 import uuid
 
 import pytest
-from servers import prompt
+from processes import prompt
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 

@@ -8,17 +8,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from servers import (
-    FLAGS,
-    Process,
-    Server,
-    assert_same_output,
-    eventually,
-    free_port,
-    prompt,
-    running,
-    vllm,
-)
+from processes import eventually, free_port, prompt, running
+from servers import FLAGS, Process, Server, assert_same_output, vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OWN_FLAGS = "--dtype float32 --max-model-len 1024"

@@ -9,15 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from servers import (
-    assert_no_page_is_held,
-    assert_same_output,
-    eventually,
-    prompt,
-    router,
-    running,
-    vllm,
-)
+from processes import eventually, prompt, running
+from servers import assert_no_page_is_held, assert_same_output, router, vllm
 
 # Pages that only this lease would free outlast every test.
 SETTINGS = {"stream": True, "lease_s": 600, "announce_s": 2, "same_host": False}

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import kvferry
 import pytest
 import torch
-from servers import eventually
+from processes import eventually
 
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 

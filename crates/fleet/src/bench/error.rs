@@ -58,9 +58,9 @@ pub enum Error {
         /// That page's id in the receiver's pool.
         page: u32,
     },
-    /// A vLLM server cannot be used.
-    #[error("{0}")]
-    Server(String),
+    /// A server cannot be used.
+    #[error(transparent)]
+    Server(#[from] crate::ServerError),
     /// The engine failed.
     #[error(transparent)]
     Engine(#[from] kvferry_transfer::Error),

@@ -31,13 +31,13 @@ Between two hosts, with the same KVFERRY_SECRET in the environment of both:
   sender$    kvferry bench --listen 0.0.0.0:7400
   receiver$  kvferry bench --connect sender:7400 --out transfer.json
 
-Through running vLLM servers:
+Through running vLLM or SGLang servers:
   kvferry bench --prefill localhost:8100 --decode localhost:8200 --out transfer.json";
 
 /// On a CPU the calibrated codec would take minutes over the larger default sizes.
 const MOST_CALIBRATED_TOKENS: u32 = 4096;
 
-/// What vLLM servers decide for themselves.
+/// What servers decide for themselves.
 const ENGINE_FLAGS: [&str; 14] = [
     "two_hosts",
     "model",
@@ -78,12 +78,12 @@ pub(crate) struct Args {
     #[arg(long, value_name = "MIB", default_value_t = 16384, help_heading = "Two hosts")]
     #[arg(conflicts_with = "out", value_parser = clap::value_parser!(u32).range(1..))]
     max_pool_mib: u32,
-    /// Drive this vLLM prefill server; a load takes several. $VLLM_API_KEY is sent if it is set
-    #[arg(long, value_name = "URL", requires = "decode", help_heading = "Through vLLM")]
+    /// Drive this prefill server; a load takes several. $VLLM_API_KEY is sent if it is set
+    #[arg(long, value_name = "URL", requires = "decode", help_heading = "Through servers")]
     #[arg(conflicts_with_all = ENGINE_FLAGS)]
     prefill: Vec<String>,
-    /// And this decode server. Both run kvferry's connector, or both NixlConnector
-    #[arg(long, value_name = "URL", requires = "prefill", help_heading = "Through vLLM")]
+    /// And this decode server. Both run kvferry, or both vLLM's NixlConnector
+    #[arg(long, value_name = "URL", requires = "prefill", help_heading = "Through servers")]
     decode: Option<String>,
     #[command(flatten)]
     load: LoadArgs,
@@ -214,10 +214,7 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let load = args.load.load(&args.sweep.tokens, args.connect.len() + args.prefill.len())?;
     let mut sweep =
         args.sweep.sweep(load, args.codebook.as_ref().map(Codebook::open).transpose()?)?;
-    let api_key = std::env::var_os("VLLM_API_KEY").filter(|_| args.decode.is_some());
-    let api_key = api_key.map(|it| it.into_string()).transpose().map_err(|_| {
-        Failure::usage("the variable VLLM_API_KEY is not valid text; correct it or unset it")
-    })?;
+    let api_key = args.decode.as_ref().map(|_| super::doctor::api_key()).transpose()?.flatten();
     let find = |decode| Servers::find(&args.prefill, decode, api_key.as_deref());
     let servers = args.decode.as_deref().map(find).transpose()?;
     let by_default = args.sweep.tokens.is_empty() && sweep.load.is_none();

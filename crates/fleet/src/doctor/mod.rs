@@ -1,10 +1,13 @@
 //! What this host has that a transfer can use, and how to get what it lacks.
 
+mod pair;
+
 use std::fs;
 use std::path::Path;
 
 use indexmap::IndexMap;
 use kvferry_transfer::{Capabilities, Pool};
+pub use pair::{PairDiagnosis, diagnose_pair};
 use serde::Serialize;
 
 use kvferry_host::{self as host, MIB};
