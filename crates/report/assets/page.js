@@ -8,6 +8,8 @@
   const colours = (name) => css(name).split(/\s+/);
   /** The widths of a half and of a whole plot on A4 or Letter. Paper is laid out after we draw. */
   const PRINT_WIDTHS = { half: 322, wide: 676 };
+  /** The room at the left of a table's cell. */
+  const CELL_PADDING = 18;
 
   function element(tag, className, ...children) {
     const made = Object.assign(document.createElement(tag), { className });
@@ -50,6 +52,12 @@
 
   const isCategorical = (axis) => axis.categories.length > 0;
   const show = (axis, value) => (isCategorical(axis) ? axis.categories[value] : UNITS[axis.unit](value));
+  /** As `show`, but a value that rounds to a limit says on which side it is. */
+  function showBeside(axis, value, limits) {
+    const limit = limits.find((limit) => limit !== value && show(axis, limit) === show(axis, value));
+    if (limit === undefined) return show(axis, value);
+    return `${value > limit ? "just over" : "just under"} ${show(axis, limit)}`;
+  }
   const fits = (axis, value) => value !== null && (!axis.log || value > 0);
 
   /** Lines of [label, value], where a label is a list of nodes and strings. */
@@ -79,9 +87,9 @@
     const isX = width !== undefined;
     const option = {
       type: "value",
-      name: isX ? axis.title : "",
+      name: axis.title,
       nameLocation: "middle",
-      nameGap: 26,
+      nameGap: isX ? 26 : 12,
       nameTextStyle: { color: css("--soft"), fontSize: 12 },
       axisLine: { show: isX, onZero: false, lineStyle: { color: css("--rule") } },
       axisTick: { show: false },
@@ -108,7 +116,8 @@
 
   function traceColour(trace) {
     const palette = colours("--series");
-    return trace.mark === "flags" ? css("--alert") : palette[trace.colour % palette.length];
+    const own = { flags: "--alert", level: "--ink" }[trace.mark];
+    return own ? css(own) : palette[trace.colour % palette.length];
   }
 
   /** The ECharts series that draw one trace. */
@@ -121,6 +130,11 @@
         return [{ ...common, type: "line", symbol: "circle", symbolSize: data.length > 16 ? 3 : 5, showAllSymbol: true, z: 4 }];
       case "dashed":
         return [{ ...common, type: "line", symbol: "none", lineStyle: { type: [5, 4], width: 1.5 }, z: 5 }];
+      case "level": {
+        // It spans a second x axis, which nobody sees.
+        const across = [0, 1].map((x) => [x, data[0][1]]);
+        return seriesOf({ ...trace, mark: "dashed", points: across }).map((line) => ({ ...line, color, xAxisIndex: 1, tooltip: { show: false } }));
+      }
       case "dots":
         return [{ ...common, type: "scatter", symbolSize: 6, itemStyle: { opacity: data.length > 12 ? 0.45 : 0.9 } }];
       case "flags":
@@ -145,11 +159,13 @@
 
   /** `pointer` gives a point's distance from the pointer. */
   function tracesOption({ x, y, traces: all }, hidden, width, pointer) {
-    const drawable = ([at, ...heights]) => fits(x, at) && heights.every((height) => fits(y, height));
+    const drawable = ({ mark }) => ([at, ...heights]) => (mark === "level" || fits(x, at)) && heights.every((height) => fits(y, height));
     const traces = all
       .filter((trace) => !hidden.has(trace.name))
-      .map((trace) => ({ ...trace, points: trace.points.filter(drawable) }));
+      .map((trace) => ({ ...trace, points: trace.points.filter(drawable(trace)) }))
+      .filter((trace) => trace.points.length);
     const points = traces.flatMap((trace) => trace.points);
+    const limits = traces.filter((trace) => trace.mark === "level").map((trace) => trace.points[0][1]);
     const stacked = traces.some((trace) => trace.mark === "bars");
 
     /** Every trace's value at one x; several dots there become a range. */
@@ -157,17 +173,20 @@
       traces.flatMap((trace) => {
         const heights = trace.points.filter((point) => point[0] === at).flatMap((point) => point.slice(1));
         if (!heights.length) {
-          if (trace.mark !== "line" || !trace.points.length) return [];
+          if (trace.mark !== "line") return [];
           // Two files seldom have their points at the same places.
           const [near, height] = trace.points.reduce((best, point) => (Math.abs(point[0] - at) < Math.abs(best[0] - at) ? point : best));
           return [[[swatch(trace.mark, traceColour(trace)), `${trace.name}, at ${show(x, near)}`], show(y, height)]];
         }
-        const ends = new Set([Math.min(...heights), Math.max(...heights)].map((end) => show(y, end)));
+        const ends = new Set([Math.min(...heights), Math.max(...heights)].map((end) => showBeside(y, end, limits)));
         const name = ends.size > 1 ? `${trace.name}, range` : trace.name;
         return [[[swatch(trace.mark, traceColour(trace)), name], [...ends].join(" to ")]];
       });
     return {
-      xAxis: { ...axisOption(x, points.map((point) => point[0]), width), ...(isCategorical(x) && { boundaryGap: stacked }) },
+      xAxis: [
+        { ...axisOption(x, points.map((point) => point[0]).filter((at) => at !== null), width), ...(isCategorical(x) && { boundaryGap: stacked }) },
+        { type: "value", min: 0, max: 1, show: false, axisPointer: { show: false } },
+      ],
       yAxis: axisOption(y, stacked ? [1] : points.flatMap((point) => point.slice(1))),
       series: traces.flatMap(seriesOf),
       tooltip: {
@@ -208,7 +227,7 @@
     const [min, max] = mapRange(plot);
     return {
       xAxis: { ...axisOption(x, [], width), axisLine: { show: false } },
-      yAxis: { ...axisOption(y, []), name: y.title, inverse: true, splitLine: { show: false } },
+      yAxis: { ...axisOption(y, []), inverse: true, splitLine: { show: false } },
       visualMap: { type: "continuous", show: false, min, max, inRange: { color: mapColours(plot) } },
       series: [{
         type: "heatmap",
@@ -228,7 +247,7 @@
       ...option,
       animation: false,
       textStyle: { fontFamily: getComputedStyle(document.body).fontFamily },
-      grid: { left: 2, right: 8, top: 10, bottom: 2, outerBoundsMode: "same" },
+      grid: { left: 2, right: 8, top: 10, bottom: 2, outerBoundsMode: "same", outerBoundsContain: "all" },
       tooltip: { ...look, transitionDuration: 0, ...option.tooltip },
     };
   }
@@ -280,27 +299,39 @@
     return [["none", `${plot.value.title}:`], ...steps];
   }
 
-  /** A picture that stands alone: light, with its title, a legend and both axes' titles. */
-  function standalone(title, plot, hidden) {
+  /** `text` in lines that are at most `width` wide in `pen`'s font. A longer word is cut where it must be. */
+  function wrapped(text, pen, width) {
+    const pieces = text.split(/(?<= )/).flatMap((word) => (pen.measureText(word).width > width ? [...word] : [word]));
+    return pieces.reduce((lines, piece) => {
+      const fitsLine = lines.length && pen.measureText(lines.at(-1) + piece).width <= width;
+      return fitsLine ? lines.with(-1, lines.at(-1) + piece) : [...lines, piece];
+    }, []);
+  }
+
+  /** A picture that stands alone: light, with its title, its source, its caption and a legend. */
+  function standalone({ title, notes, plot, hidden }) {
     const { width, margin, line, font } = SAVED;
     const theme = root.dataset.theme;
     root.dataset.theme = "light";
     const pen = Object.assign(document.createElement("canvas").getContext("2d"), { font: `12px ${font}` });
     const parts = [svgElement("text", { x: margin, y: line, "font-size": 15, "font-weight": 600 }, title)];
-    let [x, y] = [margin, 2.2 * line];
+    let [x, y] = [margin, 2 * line];
+    for (const text of notes.filter(Boolean).flatMap((note) => wrapped(note, pen, width - 2 * margin))) {
+      parts.push(svgElement("text", { x, y, "font-size": 12, fill: css("--soft") }, text));
+      y += 0.8 * line;
+    }
+    y += 0.4 * line;
     for (const [fill, name, mark] of legendEntries(plot, hidden)) {
       const room = 36 + pen.measureText(name).width;
       if (x > margin && x + room > width) [x, y] = [margin, y + line];
-      const stroke = { x1: x, x2: x + 14, y1: y - 4, y2: y - 4, stroke: fill, "stroke-width": 2, "stroke-dasharray": mark === "dashed" ? "5 4" : "none" };
-      parts.push(["line", "dashed"].includes(mark) ? svgElement("line", stroke) : svgElement("rect", { x, y: y - 10, width: 12, height: 12, fill }));
+      const stroke = { x1: x, x2: x + 14, y1: y - 4, y2: y - 4, stroke: fill, "stroke-width": 2, "stroke-dasharray": mark === "line" ? "none" : "5 4" };
+      parts.push(["line", "dashed", "level"].includes(mark) ? svgElement("line", stroke) : svgElement("rect", { x, y: y - 10, width: 12, height: 12, fill }));
       parts.push(svgElement("text", { x: x + 19, y, "font-size": 12 }, name));
       x += room;
     }
     const size = { width: width - 2 * margin, height: Math.max(340, plotHeight(plot)) };
     const option = optionOf(plot, hidden, size.width);
     option.textStyle.fontFamily = font;
-    Object.assign(option.yAxis, { name: plot.y.title, nameGap: 12 });
-    option.grid.outerBoundsContain = "all";
     const chart = echarts.init(element("div", ""), null, { renderer: "svg", ...size });
     chart.setOption(option);
     parts.push(svgElement("g", { transform: `translate(${margin} ${y + margin})` }, chart.getDom().querySelector("svg").cloneNode(true)));
@@ -321,6 +352,19 @@
     return new Promise((resolve) => canvas.toBlob(resolve));
   }
 
+  /** The plot with every point of the traces that draw only a sample. */
+  async function unsampled(plot, section) {
+    if (!plot.traces?.some((trace) => trace.sample_of)) return plot;
+    const packed = Uint8Array.from(atob(section.querySelector(".unsampled").textContent), (byte) => byte.charCodeAt(0));
+    const lists = await new Response(new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+    const whole = (trace, [list, columns]) => ({
+      ...trace,
+      points: lists[list].map((row) => columns.map((column) => row[column])),
+      labels: lists[list].map((row) => (row.at(-1) === null ? `row ${row[0]}` : `${row.at(-1)} (row ${row[0]})`)),
+    });
+    return { ...plot, traces: plot.traces.map((trace) => (trace.sample_of ? whole(trace, trace.sample_of) : trace)) };
+  }
+
   function toCsv(plot) {
     const heading = (axis) => (UNIT_NAMES[axis.unit] ? `${axis.title} (${UNIT_NAMES[axis.unit]})` : axis.title);
     const plain = (axis, value) => (isCategorical(axis) ? axis.categories[value] : value);
@@ -334,13 +378,14 @@
     return rows.map((row) => `${row.map(cell).join(",")}\r\n`).join("");
   }
 
-  /** `current` gives the title, the plot and its hidden traces. */
+  /** `current` gives what the figure shows. */
   function saveButtons(current) {
-    const contents = { svg: standalone, png: (...shown) => toPng(standalone(...shown)), csv: (_, plot) => toCsv(plot) };
+    const csv = async ({ plot, section }) => toCsv(await unsampled(plot, section));
+    const contents = { svg: standalone, png: (shown) => toPng(standalone(shown)), csv };
     return Object.entries(contents).map(([format, content]) => {
       const onclick = async () => {
-        const download = `${current()[0].toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-")}.${format}`;
-        const href = URL.createObjectURL(new Blob([await content(...current())]));
+        const download = `${current().title.toLowerCase().replace(/[^\p{L}\p{N}]+/gu, "-")}.${format}`;
+        const href = URL.createObjectURL(new Blob([await content(current())]));
         Object.assign(document.createElement("a"), { href, download }).click();
       };
       return Object.assign(element("button", "", format.toUpperCase()), { type: "button", onclick });
@@ -370,7 +415,13 @@
     if (isMap) maps.push(...plots.map(([, plot]) => ({ file: figure.dataset.file, plot })));
     const choice = isMap ? mapChoice : { index: 0, draws: [] };
     choice.draws.push(draw);
-    const current = () => [plots.length > 1 ? `${title}: ${plots[choice.index][0]}` : title, plots[choice.index][1], hidden];
+    const section = figure.closest("section");
+    const source = new Set([section.querySelector("h2").textContent, figure.dataset.file].filter(Boolean));
+    const notes = [[...source].join(", "), figure.querySelector("figcaption p").textContent];
+    const current = () => {
+      const [name, plot] = plots[choice.index];
+      return { title: plots.length > 1 ? `${title}: ${name}` : title, notes, plot, hidden, section };
+    };
     figure.append(...(plots.length > 1 ? [buttons] : []), legend, canvas, element("div", "save", "Save as", ...saveButtons(current)));
     canvas.setAttribute("role", "img");
     canvas.setAttribute("aria-label", title);
@@ -402,6 +453,13 @@
     const hint = element("p", "hint", "Scroll sideways for more columns →");
     frame.before(hint);
     new ResizeObserver(() => (hint.hidden = frame.scrollWidth <= frame.clientWidth)).observe(frame);
+    // A figure whose first digits are under the pinned column would read as another, so it goes whole.
+    frame.addEventListener("scroll", () => {
+      const rows = [...frame.querySelector("table").rows];
+      const [pinned, ...others] = [...rows[0].cells].map((cell) => cell.getBoundingClientRect());
+      const covered = others.map(({ left }) => left + CELL_PADDING < pinned.right);
+      rows.forEach(({ cells }) => covered.forEach((is, at) => cells[at + 1].classList.toggle("covered", is)));
+    });
   }
 
   // Theme and print

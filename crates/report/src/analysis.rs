@@ -10,6 +10,10 @@ pub(crate) type JsonObject<'a> = Box<dyn erased_serde::Serialize + 'a>;
 pub(crate) trait Analysis {
     /// For people.
     fn section(&self) -> Section;
+    /// [`Section::unsampled`], which costs too much to make for a terminal.
+    fn unsampled(&self) -> Option<String> {
+        None
+    }
     /// For scripts.
     fn json(&self) -> JsonObject<'_>;
     /// For spreadsheets: the figures of [`Analysis::json`].

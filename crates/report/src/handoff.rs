@@ -5,8 +5,15 @@ use serde_json::json;
 
 use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
-use crate::view::units::{MISSING, bytes, fixed, percent, seconds, share, significant};
+use crate::view::units::{MISSING, beside, bytes, fixed, percent, seconds, share, significant};
 use crate::view::{Axis, Chart, Finding, Headline, Mark, Plot, Section, Table, Trace, Unit};
+
+/// What a handoff is shown beside if its file has no budget for the mean KL, in nats.
+const DEFAULT_KL_BUDGET: f64 = 0.01;
+
+pub(crate) fn kl_budget(nats: f64) -> Trace {
+    Trace::level(format!("budget, {nats} nats"), nats)
+}
 
 pub(crate) struct HandoffAnalysis<'a>(pub &'a HandoffResult);
 
@@ -33,7 +40,7 @@ impl HandoffAnalysis<'_> {
                 "The codec is lossy. Over {} tokens the mean KL from the raw cache is {} nats, the \
                  largest {}, and the likeliest token agrees in {}.",
                 result.forced_tokens,
-                significant(result.mean_kl, 2),
+                beside(DEFAULT_KL_BUDGET, result.mean_kl, 2),
                 significant(result.max_kl, 2),
                 share(result.top1_agreement),
             ),
@@ -107,12 +114,12 @@ impl Analysis for HandoffAnalysis<'_> {
                 ),
                 headline(
                     "Mean KL",
-                    significant(result.mean_kl, 2),
+                    beside(DEFAULT_KL_BUDGET, result.mean_kl, 2),
                     "nats, from the raw cache".into(),
                 ),
             ],
             findings: self.findings(),
-            charts: vec![self.timeline(), fidelity_chart(&[result])],
+            charts: vec![self.timeline(), fidelity_chart(&[result], None)],
             ..Section::default()
         }
     }
@@ -127,24 +134,27 @@ impl Analysis for HandoffAnalysis<'_> {
     }
 }
 
-fn fidelity_chart(results: &[&HandoffResult]) -> Chart {
+fn fidelity_chart(results: &[&HandoffResult], budget: Option<f64>) -> Chart {
     let mut codecs: Vec<_> = results.iter().map(|result| &result.codec).collect();
     codecs.sort();
     codecs.dedup();
-    let plot = |y, figure: fn(&HandoffResult) -> f64| {
+    let plot = |y, level: Option<Trace>, figure: fn(&HandoffResult) -> f64| {
         let trace = |(colour, &codec): (usize, &&String)| {
             let own = results.iter().filter(|result| result.codec == *codec);
             Trace::new(codec, Mark::Dots, colour, own.map(|it| [it.ratio().recip(), figure(it)]))
         };
-        let traces = codecs.iter().enumerate().map(trace).collect();
+        let traces = codecs.iter().enumerate().map(trace).chain(level).collect();
         Plot::Traces { x: Axis::linear("bytes, as a share of raw", Unit::Share), y, traces }
     };
     let mut plots = vec![(
         "Top-1".into(),
-        plot(Axis::linear("agreement", Unit::Share), |it| it.top1_agreement),
+        plot(Axis::linear("agreement", Unit::Share), None, |it| it.top1_agreement),
     )];
     if results.iter().any(|result| result.mean_kl > 0.0) {
-        plots.insert(0, ("Mean KL".into(), plot(Axis::log("nats", Unit::Number), |it| it.mean_kl)));
+        let default = format!("default budget, {DEFAULT_KL_BUDGET} nats");
+        let level = budget.map_or(Trace::level(default, DEFAULT_KL_BUDGET), kl_budget);
+        let y = Axis::log("mean KL in nats", Unit::Number);
+        plots.insert(0, ("Mean KL".into(), plot(y, Some(level), |it| it.mean_kl)));
     }
     Chart::switched(
         "Fidelity against bytes",
@@ -154,7 +164,7 @@ fn fidelity_chart(results: &[&HandoffResult]) -> Chart {
 }
 
 /// Several handoffs in one plot and one table.
-pub(crate) fn overview(results: &[&HandoffResult]) -> Section {
+pub(crate) fn overview(results: &[&HandoffResult], budget: Option<f64>) -> Section {
     let header = [
         "codec",
         "text",
@@ -176,7 +186,7 @@ pub(crate) fn overview(results: &[&HandoffResult]) -> Section {
             format!("{:.2}×", result.ratio()),
             seconds(result.ttft_s),
             percent(result.hidden_share),
-            significant(result.mean_kl, 2),
+            beside(budget.unwrap_or(DEFAULT_KL_BUDGET), result.mean_kl, 2),
             percent(result.top1_agreement),
             result
                 .retrieval
@@ -190,7 +200,7 @@ pub(crate) fn overview(results: &[&HandoffResult]) -> Section {
     Section {
         kind: "Codecs side by side",
         findings: mixed.then(|| Finding::concern("mixed", caveat.into())).into_iter().collect(),
-        charts: vec![Chart { wide: true, ..fidelity_chart(results) }],
+        charts: vec![Chart { wide: true, ..fidelity_chart(results, budget) }],
         tables: vec![Table::new("By handoff", &header).word_columns(2).rows(rows)],
         ..Section::default()
     }

@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::analysis::{Analysis, JsonObject, joined};
 use crate::handoff::overview;
 use crate::render::csv::Figures;
-use crate::view::units::{fixed, significant};
+use crate::view::units::{beside, fixed, significant};
 use crate::view::{Finding, Section, Table};
 
 pub(crate) struct HandoffSetAnalysis<'a>(pub &'a HandoffSet);
@@ -24,8 +24,8 @@ impl HandoffSetAnalysis<'_> {
             "Within a mean KL of {max_kl} nats the smallest codec is {}: {:.1}× smaller, at {} on average and {} on its worst text.",
             best.codec,
             best.ratio,
-            significant(best.mean_kl, 2),
-            significant(best.worst_kl, 2),
+            beside(*max_kl, best.mean_kl, 2),
+            beside(*max_kl, best.worst_kl, 2),
         );
         Finding::new("choice", text)
     }
@@ -33,7 +33,8 @@ impl HandoffSetAnalysis<'_> {
 
 impl Analysis for HandoffSetAnalysis<'_> {
     fn section(&self) -> Section {
-        let (first, runs) = (&self.0.runs[0], overview(&Vec::from_iter(&self.0.runs)));
+        let (first, budget) = (&self.0.runs[0], self.0.max_kl);
+        let runs = overview(&Vec::from_iter(&self.0.runs), Some(budget).filter(|it| !it.is_nan()));
         let header = [
             "codec",
             "smaller",
@@ -43,8 +44,8 @@ impl Analysis for HandoffSetAnalysis<'_> {
             "codes found\n(raw)",
         ];
         let row = |it: &CodecSummary| {
-            let [mean, deviation, worst] =
-                [it.mean_kl, it.kl_deviation, it.worst_kl].map(|kl| significant(kl, 2));
+            let [mean, worst] = [it.mean_kl, it.worst_kl].map(|kl| beside(budget, kl, 2));
+            let deviation = significant(it.kl_deviation, 2);
             let found = format!("{} ({})", it.found, it.found_raw);
             vec![it.codec.clone(), format!("{:.2}×", it.ratio), mean, deviation, worst, found]
         };

@@ -81,7 +81,11 @@ impl<'a> Report<'a> {
 
     /// One page with plots, which needs no other file and no network.
     pub fn html(&self) -> String {
-        render::html::page(&self.sections())
+        let mut sections = self.sections();
+        for (section, (_, analysis)) in sections.iter_mut().zip(&self.files) {
+            section.unsampled = analysis.unsampled();
+        }
+        render::html::page(&sections)
     }
 
     /// The figures and the sentences, as indented JSON.
@@ -137,7 +141,7 @@ impl<'a> Report<'a> {
                 _ => None,
             })
             .collect();
-        let overview = (handoffs.len() > 1).then(|| handoff::overview(&handoffs));
+        let overview = (handoffs.len() > 1).then(|| handoff::overview(&handoffs, None));
         files.chain(overview).chain(self.comparisons.iter().map(Analysis::section)).collect()
     }
 }

@@ -1,11 +1,14 @@
 //! Explains a study of sparse attention.
 
+use std::collections::BTreeSet;
+
 use kvferry_results::sparse::{PolicyAdvice, SparseEntry, SparseResult};
 use serde_json::json;
 
 use crate::analysis::{Analysis, JsonObject, joined};
+use crate::handoff::kl_budget;
 use crate::render::csv::Figures;
-use crate::view::units::{MISSING, bytes, counted, percent, share, significant};
+use crate::view::units::{MISSING, beside, bytes, counted, percent, share};
 use crate::view::{Axis, Chart, Finding, Mark, Plot, Section, Table, Trace, Unit};
 
 /// People are shown this many policies, shares and entries; scripts get them all.
@@ -15,17 +18,15 @@ const MAX_ROWS: usize = 1000;
 
 pub(crate) struct SparseAnalysis<'a>(pub &'a SparseResult);
 
-pub(crate) fn kl_plot(traces: Vec<Trace>) -> Plot {
-    Plot::Traces { x: Axis::log("share kept", Unit::Share), y: kl_axis(), traces }
-}
-
-fn kl_axis() -> Axis {
-    Axis::log("mean KL in nats", Unit::Number)
+pub(crate) fn kl_plot(x: Axis, mut traces: Vec<Trace>, result: &SparseResult) -> Plot {
+    traces.extend(result.kl_budget.map(kl_budget));
+    Plot::Traces { x, y: Axis::log("mean KL in nats", Unit::Number), traces }
 }
 
 impl SparseAnalysis<'_> {
     fn findings(&self) -> Vec<Finding> {
         let Some(budget) = self.0.kl_budget else { return Vec::new() };
+        let groups = self.0.by_policy();
         let finding = |it: &PolicyAdvice| {
             let mut text = match it.smallest_keep {
                 Some(keep) => format!(
@@ -38,9 +39,21 @@ impl SparseAnalysis<'_> {
                     it.policy
                 ),
             };
+            if it.smallest_keep.is_none_or(|keep| keep == 1.0) {
+                let tried = groups[&it.policy].iter().map(|entry| entry.keep);
+                if let Some(most) = tried.filter(|&keep| keep < 1.0).reduce(f64::max) {
+                    let next = (2.0 * most).min(most.midpoint(1.0));
+                    text += &format!(
+                        " Try a share above {}, such as --keep {}.",
+                        share(most),
+                        beside(most, next, 2)
+                    );
+                }
+            }
             if !it.layers_to_keep_dense.is_empty() {
-                let layers =
-                    Vec::from_iter(it.layers_to_keep_dense.iter().map(usize::to_string)).join(",");
+                let all =
+                    BTreeSet::from_iter(self.0.dense_layers.iter().chain(&it.layers_to_keep_dense));
+                let layers = Vec::from_iter(all.iter().map(ToString::to_string)).join(",");
                 text += &format!(
                     " Some layers err most and should stay dense; try --dense-layers {layers}."
                 );
@@ -68,7 +81,7 @@ impl SparseAnalysis<'_> {
                 it.name(),
                 share(it.keep),
                 percent(known(it.mass_kept)),
-                significant(it.mean_kl, 2),
+                beside(known(self.0.kl_budget), it.mean_kl, 2),
                 percent(it.top1_agreement),
                 it.retrieval
                     .as_ref()
@@ -107,7 +120,11 @@ impl SparseAnalysis<'_> {
         let mut charts = vec![Chart::new(
             "KL against the share kept",
             "A KL of zero is not drawn.",
-            kl_plot(lines(|it| [it.keep, it.mean_kl])),
+            kl_plot(
+                Axis::log("share kept", Unit::Share),
+                lines(|it| [it.keep, it.mean_kl]),
+                self.0,
+            ),
         )];
         if self.0.results.iter().all(|it| !it.by_layer.is_empty()) {
             let (x, traces) = (
@@ -115,11 +132,7 @@ impl SparseAnalysis<'_> {
                 lines(|it| [it.bytes_read(), it.mean_kl]),
             );
             let caption = "What a step attends to, and what it reads to choose that.";
-            charts.push(Chart::new(
-                "KL against bytes",
-                caption,
-                Plot::Traces { x, y: kl_axis(), traces },
-            ));
+            charts.push(Chart::new("KL against bytes", caption, kl_plot(x, traces, self.0)));
             let traces = lines(|it| [it.keep, it.mass_kept.unwrap_or(f64::NAN)]);
             let (x, y) =
                 (Axis::log("share kept", Unit::Share), Axis::linear("mass kept", Unit::Share));

@@ -33,13 +33,21 @@ after(async () => {
   rmSync(folder, { recursive: true });
 });
 
-/** Opens the report of `results` offline, runs `check`, and fails on any error or request. */
-async function withPage(results, options, check) {
+const run = (...words) => execFileSync(kvferry, words, { cwd: folder, stdio: "pipe" });
+
+/** Opens the report of `results`, which are objects or files' names, and runs `check`. */
+function withPage(results, options, check) {
   const names = results.map((result, index) => {
+    if (typeof result === "string") return result;
     writeFileSync(join(folder, `${index}.json`), JSON.stringify(result));
     return `${index}.json`;
   });
-  execFileSync(kvferry, ["report", ...names, "--html", "page.html"], { cwd: folder, stdio: "pipe" });
+  run("report", ...names, "--html", "page.html");
+  return withLastPage(options, check);
+}
+
+/** Opens `page.html` offline, runs `check`, and fails on any error or request. */
+async function withLastPage(options, check) {
   const url = pathToFileURL(join(folder, "page.html")).href;
   const page = await browser.newPage({ offline: !inFirefox, ...options });
   const trouble = [];
@@ -149,13 +157,13 @@ async function saved(shown, format) {
   const bytes = await shown.evaluate(
     (element, name) =>
       new Promise((resolve) => {
-        URL.createObjectURL = (blob) => blob.arrayBuffer().then((buffer) => resolve([...new Uint8Array(buffer)]));
+        URL.createObjectURL = (blob) => blob.arrayBuffer().then((buffer) => resolve(new Uint8Array(buffer).reduce((text, byte) => text + String.fromCharCode(byte), "")));
         HTMLAnchorElement.prototype.click = () => {};
         [...element.querySelectorAll(".save button")].find((button) => button.textContent === name).click();
       }),
     format,
   );
-  return Buffer.from(bytes);
+  return Buffer.from(bytes, "latin1");
 }
 
 test("a plot saves with its titles and legend, and its data with units", () => {
@@ -199,6 +207,96 @@ test("on a phone a wide table says that it scrolls, and keeps its first column",
     const before = await left();
     assert.ok((await table.locator("div").evaluate((frame) => ((frame.scrollLeft = 999), frame.scrollLeft))) > 50);
     assert.equal(await left(), before);
+  }));
+
+test("on a phone no figure shows without its first digits", () =>
+  withPage([sample("transfer")], { viewport: { width: 390, height: 740 } }, async (page) => {
+    const seen = await page.locator(".table div").first().evaluate(async (frame) => {
+      const counts = { cut: 0, hidden: 0 };
+      for (let left = 0; left < frame.scrollWidth; left += 11) {
+        frame.scrollLeft = left;
+        await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+        const edge = frame.querySelector("td").getBoundingClientRect().right;
+        for (const cell of frame.querySelectorAll("td + td")) {
+          const text = new Range();
+          text.selectNodeContents(cell);
+          const { left, right } = text.getBoundingClientRect();
+          if (left < edge - 1 && right > edge) counts[getComputedStyle(cell).visibility === "hidden" ? "hidden" : "cut"]++;
+        }
+      }
+      return counts;
+    });
+    assert.ok(seen.cut === 0 && seen.hidden > 0, JSON.stringify(seen));
+  }));
+
+const plotOf = async (shown) => JSON.parse(await shown.locator("script").textContent())[0][1];
+const rises = (values) => values.every((value, at) => at === 0 || value >= values[at - 1]);
+
+test("a connector's log shows where time was lost, by which requests, against a line that never falls", () =>
+  withPage([resolve("../../results/tests/samples/connector.jsonl")], {}, async (page) => {
+    assert.match(await page.locator(".findings").innerText(), /of the lost time was waiting for prefill/);
+    assert.match(await page.locator(".table", { hasText: "Slow requests" }).textContent(), /stallchatcmpl-\w{32}-\w{8}waiting for prefill/);
+    const time = figure(page, "Time by size");
+    assert.ok(rises((await plotOf(time)).traces[0].points.map(([, seconds]) => seconds)));
+    assert.ok((await time.locator("svg text").allTextContents()).includes("total time"));
+    assert.match(await figure(page, "Where the time goes").locator(".legend").innerText(), /prefill/);
+  }));
+
+test("a run under load shows the spread of its times", () => {
+  run("bench", "--tokens", "16,64", "--rate", "400", "--requests", "200", "--transport", "tcp", "--out", "load.json");
+  const times = readJson(join(folder, "load.json")).rows.filter((row) => row.input_tokens_est === 16).map((row) => row.rx_total_s);
+  const spread = (values) => Math.max(...values) / Math.min(...values);
+  return withPage(["load.json"], {}, async (page) => {
+    const dots = (await plotOf(figure(page, "Requests in order"))).traces.flatMap((trace) => trace.points);
+    assert.equal(dots.length, 200);
+    assert.ok(spread(dots.map(([, ratio]) => ratio)) > 0.99 * spread(times));
+  });
+});
+
+test("a large log draws a fair sample, says so in its picture, and saves every row", () => {
+  const rows = Array.from({ length: 20000 }, (_, index) => {
+    const tokens = 100 + ((index * 7919) % 7900);
+    const wire = tokens / 50000 + (index % 20 === 7 ? 0.5 : 0);
+    return { input_tokens_est: tokens, total_bytes: tokens * 98304, pure_transfer_s: wire, rx_total_s: wire + 0.001, req_ids: [`=id-${index}`] };
+  });
+  return withPage([{ rows }, sample("profile")], {}, async (page) => {
+    const time = figure(page, "Time by size");
+    const drawn = Object.fromEntries((await plotOf(time)).traces.map(({ mark, points }) => [mark, points.length]));
+    assert.deepEqual([drawn.dots, drawn.flags], [1140, 60]);
+    const words = async (shown) => `${await saved(shown, "SVG")}`.replace(/<[^>]*>/g, "");
+    assert.match(await words(time), /0\.json.*a sample: 1,200 of 20,000 requests, and 60 of the 1,000 slow ones/);
+    assert.match(await words(figure(page, "Keys needed, by layer")), /made-up model.*shaded from the 10th to the 90th percentile/);
+    const lines = `${await saved(time, "CSV")}`.split("\r\n");
+    assert.deepEqual(["dots", "flags"].map((mark) => lines.filter((line) => line.includes(`"${mark}"`)).length), [19000, 1000]);
+    assert.ok(lines.includes(`"cold or stalled","flags",${233 * 98304},0.50566,,"'=id-7 (row 7)"`));
+  });
+});
+
+test("a comparison of long names fits on paper, and tells rises from falls", { skip: inFirefox && "its media cannot be set" }, () => {
+  const [before, after] = [sample("transfer"), sample("transfer")];
+  after.rows.forEach((row) => (row.rx_total_s = row.pure_transfer_s = row.rx_total_s * (row.input_tokens_est === 512 ? 2 : 0.5)));
+  after.rows.forEach((row) => Object.assign(row, { prefill_s: 1234.5, ttft_s: 2345.6, wire_bytes: 99, req_ids: ["x".repeat(200)] }));
+  const names = [before, after].map((result, index) => {
+    const name = `${"a_very_long_name_".repeat(8)}${index}.json`;
+    writeFileSync(join(folder, name), JSON.stringify(result));
+    return name;
+  });
+  return withPage(names, { viewport: { width: 700, height: 990 } }, async (page) => {
+    const colour = (verdict) => page.locator(`tr.${verdict} td`).last().evaluate((cell) => getComputedStyle(cell).color);
+    assert.notEqual(await colour("worse"), await colour("better"));
+    await page.emulateMedia({ media: "print" });
+    await page.evaluate(() => dispatchEvent(new Event("beforeprint")));
+    const overflows = await page.$$eval("html, .table div", (all) => all.map((it) => it.scrollWidth - it.clientWidth));
+    assert.deepEqual(overflows.filter(Boolean), []);
+  });
+});
+
+test("a budget is drawn, and a KL just beyond it is told from it", () =>
+  withPage([{ format_version: 1, max_kl: 0.01, runs: [{ ...sample("handoff"), mean_kl: 0.01002 }] }], {}, async (page) => {
+    const shown = figure(page, "Fidelity against bytes");
+    assert.ok((await shown.locator("svg path[stroke-dasharray]").first().boundingBox()).width > 800);
+    assert.match(await tipAt(shown, 0.9), /just over 0\.01/);
+    assert.match(await page.locator(".table").first().textContent(), /0\.01002/);
   }));
 
 test("the schemas accept the samples and refuse a wrong type", () => {

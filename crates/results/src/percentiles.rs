@@ -2,7 +2,18 @@
 
 use serde::Serialize;
 
-/// Percentiles, interpolated linearly as NumPy does.
+/// The value below which `share` of `values` lie, or NaN without any. It reorders them.
+///
+/// The result formats interpolate linearly, as NumPy does; `statrs` follows another rule.
+pub fn percentile(values: &mut [f64], share: f64) -> f64 {
+    let Some(last) = values.len().checked_sub(1) else { return f64::NAN };
+    let place = share * last as f64;
+    let (_, &mut below, rest) = values.select_nth_unstable_by(place as usize, f64::total_cmp);
+    let above = rest.iter().copied().min_by(f64::total_cmp).unwrap_or(below);
+    below + place.fract() * (above - below)
+}
+
+/// The median and the tail.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Percentiles {
@@ -15,12 +26,7 @@ impl Percentiles {
     /// Without any value, every field is NaN.
     pub fn of(values: impl IntoIterator<Item = f64>) -> Self {
         let mut values: Vec<_> = values.into_iter().collect();
-        values.sort_unstable_by(f64::total_cmp);
-        let [p50, p95, p99] = [0.5, 0.95, 0.99].map(|share| {
-            let place = share * values.len().saturating_sub(1) as f64;
-            let at = |index: f64| values.get(index as usize).copied().unwrap_or(f64::NAN);
-            at(place) + place.fract() * (at(place.ceil()) - at(place))
-        });
+        let [p50, p95, p99] = [0.5, 0.95, 0.99].map(|share| percentile(&mut values, share));
         Self { p50, p95, p99 }
     }
 

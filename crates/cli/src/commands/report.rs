@@ -33,8 +33,8 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
 
-    /// Exit with status 1 if a size's median time rose, or a profile's mean moved, by more than
-    /// this
+    /// Exit with status 1 if a time or a KL rose, or a profile's mean moved, by more than this.
+    /// A transfer's change must also be beyond its noise
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent, allow_negative_numbers = true)]
     threshold: Option<f64>,
 }

@@ -1,38 +1,60 @@
-//! Two handoffs through one codec.
+//! Two files of handoffs: each codec that both have, over its texts.
+
+use std::collections::BTreeSet;
 
 use kvferry_results::handoff::HandoffResult;
+use kvferry_results::transfer::Spread;
 
-use super::{Change, Pairing, relative_change};
+use super::{Change, Pairing};
 use crate::view::units::{bytes, seconds, significant};
 
-pub(super) fn pair([baseline, file]: [&HandoffResult; 2]) -> Pairing {
-    let change = |key: &str, figure: fn(&HandoffResult) -> f64, show: fn(f64) -> String| {
-        let (baseline, value) = (figure(baseline), figure(file));
-        Change {
-            series: file.codec.clone(),
-            key: key.into(),
-            figure: "value",
-            baseline,
-            value,
-            change: relative_change(baseline, value),
-            regression: false,
-            cells: [key.into(), show(baseline), show(value)],
+type Figure = (&'static str, &'static str, fn(&HandoffResult) -> f64, fn(f64) -> String);
+
+const FIGURES: [Figure; 3] = [
+    ("bytes", "bytes sent", |it| it.bytes as f64, bytes),
+    ("ttft_s", "time to first token", |it| it.ttft_s, seconds),
+    ("mean_kl", "mean KL", |it| it.mean_kl, |kl| significant(kl, 3)),
+];
+
+pub(super) fn pair(both: [&[HandoffResult]; 2]) -> Pairing {
+    let [old, new] = both.map(|runs| BTreeSet::from_iter(runs.iter().map(|run| &*run.codec)));
+    let mut changes = Vec::new();
+    for &codec in old.intersection(&new) {
+        for (key, name, figure, show) in FIGURES {
+            let means = both.map(|runs| {
+                Spread::of(runs.iter().filter(|run| run.codec == codec).map(figure)).mean
+            });
+            changes.push(Change::new(
+                [codec, key],
+                "value",
+                format!("{codec}, {name}"),
+                means,
+                show,
+            ));
         }
-    };
-    let mut changes = vec![
-        change("bytes", |it| it.bytes as f64, bytes),
-        change("ttft_s", |it| it.ttft_s, seconds),
-        change("mean_kl", |it| it.mean_kl, |kl| significant(kl, 2)),
-    ];
+    }
     changes.retain(|change| !change.change.is_nan());
+
+    let mut caveats = Vec::new();
+    let [before, after] =
+        both.map(|runs| BTreeSet::from_iter(runs.iter().map(|it| (&it.model, &it.text, it.ctx))));
+    if before != after {
+        caveats
+            .push("The models, texts or lengths differ, and every figure depends on them.".into());
+    }
+    if old != new {
+        let alone = Vec::from_iter(old.symmetric_difference(&new).copied()).join(", ");
+        caveats.push(format!("Left out, since only one file has them: {alone}."));
+    }
     Pairing {
         kind: "handoff",
         title: "Handoffs compared",
         noun: "figure",
-        caption: "Less is better in each.",
+        caption: "Less is better in each. Figures are means over a codec's texts. A time is of one \
+            run, whose noise is unknown.",
         either_way: false,
         changes,
-        caveats: Vec::new(),
+        caveats,
         charts: Vec::new(),
     }
 }

@@ -1,27 +1,31 @@
 //! Sets results of one kind side by side, each against the first, and holds them to a threshold.
 
 mod handoff;
+mod noise;
 mod pairing;
 mod profile;
 mod sparse;
+mod times;
 mod transfer;
 
 use std::collections::BTreeMap;
+use std::slice;
 
 use kvferry_results::{Content, Document};
 use serde_json::json;
 
 use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
-use crate::view::units::{self, MISSING, counted};
+use crate::view::units::{self, beside, count, counted};
 use crate::view::{Finding, Section, Table};
-use pairing::{Change, Pairing, relative_change};
+use pairing::{Change, Pairing};
 
 /// The table keeps this many changes, the worst.
 const MAX_ROWS: usize = 60;
-/// The summary names this many improvements, of at least this share.
+/// The summary names this many changes each way.
 const MAX_NAMED: usize = 3;
-const NOTABLE: f64 = 0.01;
+/// A file's name heads its column if it has at most this many characters.
+const MAX_HEADING: usize = 24;
 
 /// One file against its baseline.
 pub(crate) struct Comparison<'a> {
@@ -63,8 +67,9 @@ impl<'a> Comparison<'a> {
             (Content::Transfer(a), Content::Transfer(b)) => transfer::pair(names, [a, b]),
             (Content::Sparse(a), Content::Sparse(b)) => sparse::pair(names, [a, b]),
             (Content::Handoff(a), Content::Handoff(b)) if a.codec == b.codec => {
-                handoff::pair([a, b])
+                handoff::pair([a, b].map(|run| slice::from_ref(&**run)))
             }
+            (Content::HandoffSet(a), Content::HandoffSet(b)) => handoff::pair([&a.runs, &b.runs]),
             _ => return None,
         };
         for change in &mut pairing.changes {
@@ -91,56 +96,85 @@ impl<'a> Comparison<'a> {
         changes
     }
 
+    /// With as many digits as show its side of the threshold.
+    fn percent(&self, change: &Change) -> String {
+        let (plain, size) = (units::change(change.change), change.change.abs() * 100.0);
+        match self.threshold.map(|share| share * 100.0) {
+            Some(limit) if size > limit && size < limit + 0.05 => {
+                let sign = if change.change < 0.0 { '-' } else { '+' };
+                format!("{sign}{}%", beside(limit, size, 3))
+            }
+            _ => plain,
+        }
+    }
+
     fn verdict(&self) -> Finding {
         let (noun, changes) = (self.pairing.noun, self.worst_first());
-        let Some(worst) = changes.first() else {
+        let Some(&worst) = changes.first() else {
             let text = format!("The files have no {noun} in common, so nothing was compared.");
             return Finding::concern("no_overlap", text);
         };
-        let [name, before, after] = &worst.cells;
-        let superlative = if self.pairing.either_way { "largest" } else { "worst" };
-        let worst = format!(
-            "{superlative} change is {} ({name}: from {before} to {after}).",
-            units::change(worst.change)
-        );
         let all = counted(changes.len(), noun);
+        let changed = match changes.iter().filter(|change| change.beyond_noise).count() {
+            0 => "No change is beyond noise.".into(),
+            some => format!("{} changed.", counted(some, noun)),
+        };
         let regressions = changes.iter().filter(|change| change.regression).count();
         match self.threshold.map(|share| format!("{}%", (share * 1e8).round() / 1e6)) {
-            None => Finding::new("change", format!("Over {all}, the {worst}")),
+            None => Finding::new("change", format!("Compared {all}. {changed}")),
             Some(limit) if regressions == 0 => Finding::new(
                 "passed",
-                format!("Nothing regressed by more than {limit} over {all}. The {worst}"),
+                format!("Nothing regressed by more than {limit} over {all}. {changed}"),
             ),
-            Some(limit) => Finding::concern(
-                "regression",
-                format!("{regressions} of {all} regressed by more than {limit}. The {worst}"),
-            ),
+            Some(limit) => {
+                let [name, before, after] = &worst.cells;
+                let superlative = if self.pairing.either_way { "largest" } else { "worst" };
+                let text = format!(
+                    "{} of {all} regressed by more than {limit}. The {superlative} change is {} \
+                     ({name}: from {before} to {after}).",
+                    count(regressions),
+                    self.percent(worst),
+                );
+                Finding::concern("regression", text)
+            }
         }
     }
 
     fn findings(&self) -> Vec<Finding> {
         let caveats = self.pairing.caveats.iter().map(|text| Finding::new("caveat", text.clone()));
-        std::iter::once(self.verdict()).chain(self.improvements()).chain(caveats).collect()
+        let moves = [true, false].into_iter().filter_map(|up| self.moves(up));
+        std::iter::once(self.verdict()).chain(moves).chain(caveats).collect()
     }
 
-    /// A profile is neither better nor worse for a change, so it lists what fell.
-    fn improvements(&self) -> Option<Finding> {
-        let mut falls: Vec<_> =
-            self.pairing.changes.iter().filter(|it| it.change <= -NOTABLE).collect();
-        falls.sort_by(|a, b| a.change.total_cmp(&b.change));
-        let named = falls
+    /// The word for a rise or a fall. A profile is neither better nor worse for a change.
+    fn word(&self, up: bool) -> &'static str {
+        match (self.pairing.either_way, up) {
+            (true, true) => "rose",
+            (true, false) => "fell",
+            (false, true) => "worse",
+            (false, false) => "better",
+        }
+    }
+
+    /// What rose beyond noise, or what fell.
+    fn moves(&self, up: bool) -> Option<Finding> {
+        let changes = self.pairing.changes.iter().filter(|it| it.beyond_noise);
+        let mut moves =
+            Vec::from_iter(changes.filter(|it| if up { it.change > 0.0 } else { it.change < 0.0 }));
+        moves.sort_by(|a, b| b.change.abs().total_cmp(&a.change.abs()));
+        let named = moves
             .iter()
             .take(MAX_NAMED)
-            .map(|it| format!("{} ({})", it.cells[0], units::change(it.change)));
-        let (topic, verb) =
-            if self.pairing.either_way { ("fell", "fell") } else { ("better", "got better") };
-        let most = if falls.len() > MAX_NAMED { ", most of all" } else { "" };
+            .map(|it| format!("{} ({})", it.cells[0], self.percent(it)));
         let text = format!(
-            "{} {verb}{most}: {}.",
-            counted(falls.len(), self.pairing.noun),
+            "{} {}{}{}: {}.",
+            counted(moves.len(), self.pairing.noun),
+            if self.pairing.either_way { "" } else { "got " },
+            self.word(up),
+            if moves.len() > MAX_NAMED { ", most of all" } else { "" },
             Vec::from_iter(named).join("; ")
         );
-        (!falls.is_empty()).then(|| Finding::new(topic, text))
+        (!moves.is_empty()).then(|| Finding::new(self.word(up), text))
     }
 
     fn table(&self) -> Table {
@@ -150,27 +184,33 @@ impl<'a> Comparison<'a> {
             caption += &format!(" These are the worst {MAX_ROWS}; --json has all.");
             changes = self.worst_first().into_iter().take(MAX_ROWS).collect();
         }
+        let verdict = |change: &&Change| match change.change {
+            _ if change.regression => "REGRESSION",
+            0.0 => "same",
+            _ if !change.beyond_noise => "noise",
+            unknown if unknown.is_nan() => "missing",
+            share => self.word(share > 0.0),
+        };
         let rows = changes.iter().map(|change| {
-            let verdict = match (self.threshold, change.regression) {
-                (None, _) => MISSING,
-                (Some(_), true) => "REGRESSION",
-                (Some(_), false) => "ok",
-            };
-            change
-                .cells
-                .iter()
-                .cloned()
-                .chain([units::change(change.change), verdict.into()])
-                .collect()
+            let ends = [self.percent(change), verdict(change).into()];
+            change.cells.iter().cloned().chain(ends).collect()
         });
-        let header = [self.pairing.noun, self.names[0], self.names[1], "change", "verdict"];
-        Table::new("Side by side", &header).caption(caption).word_columns(1).rows(rows)
+        let fit = self.names.iter().all(|name| name.chars().count() <= MAX_HEADING);
+        let [old, new] = if fit { self.names } else { ["baseline", "file"] };
+        if !fit {
+            caption +=
+                &format!(" The baseline is {}, and the file {}.", self.names[0], self.names[1]);
+        }
+        let table = Table::new("Side by side", &[self.pairing.noun, old, new, "change", "verdict"]);
+        let tones = changes.iter().map(verdict).collect();
+        Table { tones, ..table.caption(caption).word_columns(1).rows(rows) }
     }
 }
 
 /// How far a figure moved the wrong way. One that only a single file has counts as the worst.
 fn badness(either_way: bool, change: &Change) -> f64 {
     match change.change {
+        _ if !change.beyond_noise => 0.0,
         unknown if unknown.is_nan() => f64::INFINITY,
         share if either_way => share.abs(),
         share => share,
@@ -203,11 +243,13 @@ impl Analysis for Comparison<'_> {
 
     fn figures(&self, out: &mut Figures) {
         out.start_file(self.file, self.baseline);
-        for Change { series, key, figure, baseline, value, change, regression, .. } in
-            &self.pairing.changes
+        for Change {
+            series, key, figure, baseline, value, change, beyond_noise, regression, ..
+        } in &self.pairing.changes
         {
             let figures = json!({ *figure: {
-                "baseline": baseline, "value": value, "change": change, "regression": regression,
+                "baseline": baseline, "value": value, "change": change,
+                "beyond_noise": beyond_noise, "regression": regression,
             }});
             out.add(series, "changes", key, figures);
         }

@@ -30,12 +30,32 @@ pub(super) struct Change {
     pub(super) value: f64,
     /// `value` over `baseline`, less one.
     pub(super) change: f64,
+    /// A figure that has no noise, or whose noise is unknown, is beyond it whenever it changes.
+    pub(super) beyond_noise: bool,
     pub(super) regression: bool,
     /// Its name, the baseline and the value, for people.
     #[serde(skip)]
     pub(super) cells: [String; 3],
 }
 
-pub(super) fn relative_change(baseline: f64, value: f64) -> f64 {
-    if value == baseline { 0.0 } else { value / baseline - 1.0 }
+impl Change {
+    pub(super) fn new(
+        [series, key]: [&str; 2],
+        figure: &'static str,
+        name: String,
+        [baseline, value]: [f64; 2],
+        show: impl Fn(f64) -> String,
+    ) -> Self {
+        Self {
+            series: series.into(),
+            key: key.into(),
+            figure,
+            baseline,
+            value,
+            change: if value == baseline { 0.0 } else { value / baseline - 1.0 },
+            beyond_noise: value != baseline,
+            regression: false,
+            cells: [name, show(baseline), show(value)],
+        }
+    }
 }

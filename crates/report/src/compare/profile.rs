@@ -2,7 +2,7 @@
 
 use kvferry_results::profile::{AttentionProfile, Scope};
 
-use super::{Change, Pairing, relative_change};
+use super::{Change, Pairing};
 use crate::profile::charts::{CURVE_TITLE, KEYS_NEEDED, curve_plot, curve_points, head_map};
 use crate::profile::metrics::{SHOWN, cell, mean};
 use crate::view::units::count;
@@ -11,18 +11,10 @@ use crate::view::{Axis, Chart, Mark, Plot, Trace, Unit};
 type Both<'a> = [&'a AttentionProfile; 2];
 
 pub(super) fn pair(names: [&str; 2], both: Both) -> Pairing {
-    let changes = SHOWN.iter().filter_map(|&(metric, _)| {
-        let [baseline, value] = both.map(|profile| mean(&profile.overall, metric));
-        baseline.is_finite().then(|| Change {
-            series: String::new(),
-            key: metric.into(),
-            figure: "overall_mean",
-            baseline,
-            value,
-            change: relative_change(baseline, value),
-            regression: false,
-            cells: [metric.into(), cell(metric, baseline), cell(metric, value)],
-        })
+    let changes = SHOWN.iter().filter_map(|&(metric, meaning)| {
+        let means = both.map(|profile| mean(&profile.overall, metric));
+        let (name, show) = (format!("{metric}, the {meaning}"), |value| cell(metric, value));
+        means[0].is_finite().then(|| Change::new(["", metric], "overall_mean", name, means, show))
     });
     let by_depth = |(metric, name): (&str, &str)| {
         let caption = "Each layer's mean, placed by its share of the model's depth.";

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use kvferry_results::sparse::{SparseEntry, SparseResult};
 
-use super::{Change, Pairing, relative_change};
+use super::{Change, Pairing};
 use crate::sparse::kl_plot;
 use crate::view::units::{share, significant};
-use crate::view::{Chart, Mark, Trace};
+use crate::view::{Axis, Chart, Mark, Trace, Unit};
 
 const MAX_PLOTS: usize = 12;
 
@@ -15,21 +15,10 @@ pub(super) fn pair(names: [&str; 2], [old, new]: [&SparseResult; 2]) -> Pairing 
     let key = |it: &SparseEntry| (it.name(), it.keep.to_bits());
     let before: HashMap<_, _> = old.results.iter().map(|it| (key(it), it.mean_kl)).collect();
     let change = |it: &SparseEntry| {
-        let (baseline, value) = (*before.get(&key(it))?, it.mean_kl);
-        Some(Change {
-            series: it.name(),
-            key: it.keep.to_string(),
-            figure: "mean_kl",
-            baseline,
-            value,
-            change: relative_change(baseline, value),
-            regression: false,
-            cells: [
-                format!("{} at {}", it.name(), share(it.keep)),
-                significant(baseline, 2),
-                significant(value, 2),
-            ],
-        })
+        let kls = [*before.get(&key(it))?, it.mean_kl];
+        let name = format!("{} at {}", it.name(), share(it.keep));
+        let place = [&*it.name(), &it.keep.to_string()];
+        Some(Change::new(place, "mean_kl", name, kls, |kl| significant(kl, 3)))
     };
     let (old_groups, new_groups) = (old.by_policy(), new.by_policy());
     let plots = new_groups.iter().filter_map(|(name, entries)| {
@@ -42,7 +31,7 @@ pub(super) fn pair(names: [&str; 2], [old, new]: [&SparseResult; 2]) -> Pairing 
                     entries.iter().map(|it| [it.keep, it.mean_kl]),
                 )
             });
-        Some((name.clone(), kl_plot(traces.collect())))
+        Some((name.clone(), kl_plot(Axis::log("share kept", Unit::Share), traces.collect(), new)))
     });
     let chart = Chart::switched("KL against the share kept", "", plots.take(MAX_PLOTS).collect());
     let caveats = [

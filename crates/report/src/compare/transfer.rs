@@ -1,77 +1,82 @@
-//! Two transfer results: the median total time of each series and size that both have.
+//! Two transfer results: the times of each series that both have.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use kvferry_results::transfer::{Series, Size, TransferResult, TransferRow, split_into_series};
+use kvferry_results::diagnosis::{Diagnosis, SizeFigures};
+use kvferry_results::transfer::{TransferResult, split_into_series};
 
-use super::{Change, Pairing, relative_change};
-use crate::view::units::{bytes, counted, fixed};
+use super::{Pairing, times};
+use crate::view::units::{counted, significant};
 use crate::view::{Axis, Chart, Mark, Plot, Trace, Unit};
 
-/// The plots offer this many pairs of series, each thinned to about this many sizes.
+/// The plots offer this many pairs of series.
 const MAX_PLOTS: usize = 12;
-const MAX_POINTS: usize = 200;
+
+type Pair<'a> = [&'a Diagnosis<'a>; 2];
 
 pub(super) fn pair(names: [&str; 2], results: [&TransferResult; 2]) -> Pairing {
-    let [before, after] = results.map(|result| split_into_series(&result.rows));
+    let [before, after] = results.map(|result| {
+        let series = split_into_series(&result.rows);
+        Vec::from_iter(series.iter().map(|series| Diagnosis::of(series, result.load.is_some())))
+    });
     let pairs = match_series(&before, &after);
-    let mut changes = Vec::new();
-    let mut caveats = Vec::new();
-    for [old, new] in &pairs {
-        changes.extend(compare_sizes(old, new));
-        if old.key != new.key {
-            let [old, new] = [old, new].map(|series| name(series));
+    let (mut changes, mut caveats) = (Vec::new(), Vec::new());
+    let (mut compared, mut all_alone) = ([0; 2], true);
+    for &[old, new] in &pairs {
+        let mut pools = times::pools([old, new]);
+        pools.retain(|pool| pool.iter().all(|side| !side.is_empty()));
+        for (side, requests) in pools.iter().flat_map(|pool| pool.iter().enumerate()) {
+            compared[side] += requests.len();
+            all_alone &= requests.len() == 1;
+        }
+        let label = Some(new.key.label()).filter(|it| !it.is_empty()).unwrap_or(old.key.label());
+        changes.extend(times::changes(&label, &pools));
+        if old.key != new.key && caveats.len() < MAX_PLOTS {
+            let [old, new] = [old, new].map(name);
             caveats.push(format!("The series differ: {new} is compared with {old}."));
         }
     }
-    caveats.truncate(MAX_PLOTS);
-    for (name, all) in names.into_iter().zip([&before, &after]) {
-        let sizes: usize = all.iter().map(|series| series.sizes.len()).sum();
-        if sizes > changes.len() {
-            let left = counted(sizes - changes.len(), "size");
-            caveats.push(format!("Left out: {left} that only {name} has."));
+    if all_alone && !changes.is_empty() {
+        caveats.push("With one request at each size, the noise is unknown. Repeat them.".into());
+    }
+    for ((name, result), compared) in names.into_iter().zip(results).zip(compared) {
+        let timed = result.rows.iter().filter(|row| row.is_timed()).count();
+        if timed > compared {
+            let left = counted(timed - compared, "request");
+            caveats.push(format!("Left out: {left} of a size or series that only {name} has."));
+        }
+        let failed = result.rows.iter().filter(|row| row.error.is_some()).count();
+        if failed > 0 {
+            caveats.push(format!("Left out: {} of {name}.", counted(failed, "failed load")));
         }
     }
-    let chart = |title, caption, y: Axis, figure: fn(&TransferRow) -> f64| {
-        let plots = pairs
-            .iter()
-            .take(MAX_PLOTS)
-            .map(|pair| (name(pair[1]), plot(names, pair, y.clone(), figure)));
-        Chart::switched(title, caption, plots.collect())
-    };
-    let mut charts = vec![
-        chart(
-            "Time by size",
-            "Median total time.",
-            Axis::log("total time", Unit::Seconds),
-            |row| row.rx_total_s,
-        ),
-        chart(
-            "Speed on the wire",
-            "Median bytes over the time for which payload moved.",
-            Axis::linear("speed", Unit::GigabytesPerSecond),
-            TransferRow::gigabytes_per_second,
-        ),
-    ];
-    charts.retain(|chart| !chart.plots.is_empty());
+    let [old, new] = results.map(|result| {
+        let rate = |rate| format!("{} a second", significant(rate, 3));
+        result.load.map_or("one at a time".into(), |load| rate(load.rate))
+    });
+    if old != new {
+        caveats.push(format!("Their requests arrived differently: {new}, against {old}."));
+    }
+    let is_by_size = changes.iter().all(|it| it.figure == "total_s_median");
     Pairing {
         kind: "transfer",
         title: "Transfer comparison",
-        noun: "size",
-        caption: "Median total time. Sizes are matched by their bytes.",
+        noun: if is_by_size { "size" } else { "figure" },
+        caption: "Total time: the median, unless another figure is named. Sizes are matched by \
+            their bytes. Over all sizes, each time counts as a multiple of the usual for its bytes.",
         either_way: false,
         changes,
         caveats,
-        charts,
+        charts: charts(names, &pairs),
     }
 }
 
-fn name(series: &Series) -> String {
+fn name(series: &Diagnosis) -> String {
     Some(series.key.label()).filter(|label| !label.is_empty()).unwrap_or("unlabelled".into())
 }
 
 /// Pairs series of the same labels. Failing any, a file's only series meets each of the other's.
-fn match_series<'a>(before: &'a [Series<'a>], after: &'a [Series<'a>]) -> Vec<[&'a Series<'a>; 2]> {
+fn match_series<'a>(before: &'a [Diagnosis<'a>], after: &'a [Diagnosis<'a>]) -> Vec<Pair<'a>> {
     let by_key: HashMap<_, _> = before.iter().map(|series| (series.key, series)).collect();
     let alike: Vec<_> =
         after.iter().filter_map(|new| Some([*by_key.get(&new.key)?, new])).collect();
@@ -82,47 +87,42 @@ fn match_series<'a>(before: &'a [Series<'a>], after: &'a [Series<'a>]) -> Vec<[&
     }
 }
 
-fn size_in_bytes(size: &Size) -> f64 {
-    size.spread(|row| row.total_bytes as f64).median
-}
-
-fn compare_sizes(old: &Series, new: &Series) -> Vec<Change> {
-    let time = |size: &Size| size.spread(|row| row.rx_total_s).median;
-    // Token counts within one page have the same bytes, so the same count is the better match.
-    let old_times: BTreeMap<_, _> = old
-        .sizes
-        .iter()
-        .map(|size| ((size_in_bytes(size) as u64, size.tokens), time(size)))
-        .collect();
-    let series = Some(new.key.label()).filter(|label| !label.is_empty()).unwrap_or(old.key.label());
-    let change = |size: &Size| {
-        let size_bytes = size_in_bytes(size) as u64;
-        let same_bytes = || old_times.range((size_bytes, 0)..=(size_bytes, u64::MAX)).next();
-        let baseline =
-            *old_times.get(&(size_bytes, size.tokens)).or_else(|| Some(same_bytes()?.1))?;
-        let value = time(size);
-        let name = [&series, &bytes(size_bytes as f64)].map(String::as_str).join(", ");
-        let ms = |seconds: f64| format!("{} ms", fixed(seconds * 1e3, 3));
-        Some(Change {
-            series: series.clone(),
-            key: size.tokens.to_string(),
-            figure: "total_s_median",
-            baseline,
-            value,
-            change: relative_change(baseline, value),
-            regression: false,
-            cells: [name.trim_start_matches(", ").into(), ms(baseline), ms(value)],
-        })
+fn charts(names: [&str; 2], pairs: &[Pair]) -> Vec<Chart> {
+    let line = |pair: &Pair, side: usize, name, mark, figure: fn(&SizeFigures) -> f64| {
+        Trace::new(name, mark, side, pair[side].sizes.iter().map(|it| [it.bytes, figure(it)]))
     };
-    new.sizes.iter().filter_map(change).collect()
-}
-
-fn plot(names: [&str; 2], pair: &[&Series; 2], y: Axis, figure: fn(&TransferRow) -> f64) -> Plot {
-    let traces = [0, 1].map(|side| {
-        let sizes = &pair[side].sizes;
-        let thinned = sizes.iter().step_by(sizes.len().div_ceil(MAX_POINTS));
-        let points = thinned.map(|size| [size_in_bytes(size), size.spread(figure).median]);
-        Trace::new(names[side], Mark::Line, side, points)
-    });
-    Plot::Traces { x: Axis::log("size", Unit::Bytes), y, traces: traces.into() }
+    let chart = |title, caption, y: Axis, traces: &dyn Fn(&Pair, usize) -> Vec<Trace>| {
+        let plots = pairs.iter().take(MAX_PLOTS).map(|pair| {
+            let traces = (0..2).flat_map(|side| traces(pair, side)).filter(|it| !it.is_empty());
+            let (x, y) = (Axis::log("size", Unit::Bytes), y.clone());
+            (name(pair[1]), Plot::Traces { x, y, traces: traces.collect() })
+        });
+        Chart::switched(title, caption, plots.collect())
+    };
+    let times = |pair: &Pair, side: usize| {
+        let (name, tail) = (names[side], format!("{}, p95", names[side]));
+        vec![
+            line(pair, side, name.to_owned(), Mark::Line, |size| size.total_s.median),
+            line(pair, side, tail, Mark::Dashed, |size| size.percentiles_s.p95),
+        ]
+    };
+    let speeds = |pair: &Pair, side: usize| {
+        vec![line(pair, side, names[side].to_owned(), Mark::Line, |size| size.gb_per_s)]
+    };
+    let mut charts = vec![
+        chart(
+            "Time by size",
+            "Median total time, and the p95 of sizes with 20 requests or more.",
+            Axis::log("total time", Unit::Seconds),
+            &times,
+        ),
+        chart(
+            "Speed on the wire",
+            "Median bytes over the time for which payload moved.",
+            Axis::linear("speed", Unit::GigabytesPerSecond),
+            &speeds,
+        ),
+    ];
+    charts.retain(|chart| !chart.plots.is_empty());
+    charts
 }

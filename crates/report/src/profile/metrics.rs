@@ -8,8 +8,8 @@ use crate::view::units::{fixed, percent};
 pub(crate) const SHOWN: [(&str, &str); 10] = [
     ("f90", "share of keys for 90% of the mass"),
     ("f99", "share of keys for 99% of the mass"),
-    ("n90", "keys for 90% of the mass"),
-    ("n99", "keys for 99% of the mass"),
+    ("n90", "number of keys for 90% of the mass"),
+    ("n99", "number of keys for 99% of the mass"),
     ("top1", "mass of the largest key"),
     ("top8", "mass of the largest 8 keys"),
     ("top64", "mass of the largest 64 keys"),

@@ -1,5 +1,7 @@
 //! The page. Words and tables are plain HTML; `assets/page.js` draws the plots from inline JSON.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use miniz_oxide::deflate::compress_to_vec_zlib;
 use serde_json::json;
 
 use crate::escape::{self, html};
@@ -62,7 +64,7 @@ fn section(index: usize, section: &Section) -> String {
 {warnings}<dl class="headlines">{headlines}</dl>
 <div class="findings">{findings}</div>
 <div class="charts">{charts}</div>
-{tables}</section>
+{tables}{unsampled}</section>
 "#,
         kind = section.kind,
         file = html(file),
@@ -74,6 +76,10 @@ fn section(index: usize, section: &Section) -> String {
         findings = each(section.findings.chunk_by(|a, b| a.group == b.group), findings),
         charts = each(&section.charts, |shown| chart(shown, &section.file)),
         tables = each(tables.enumerate(), |(index, shown)| table(shown, index == 0)),
+        unsampled = each(&section.unsampled, |json| {
+            let packed = BASE64_STANDARD.encode(compress_to_vec_zlib(json.as_bytes(), 3));
+            format!("<script class=\"unsampled\" type=\"text/plain\">{packed}</script>\n")
+        }),
     )
 }
 
@@ -89,9 +95,20 @@ fn findings(group: &[Finding]) -> String {
     let items = each(group, |finding| {
         let class = if finding.concern { r#" class="concern""# } else { "" };
         let topic = finding.topic.replace('_', " ");
-        format!("<dt{class}>{topic}</dt><dd>{}</dd>", html(&finding.text))
+        format!("<dt{class}>{topic}</dt><dd>{}</dd>", sentence(&finding.text))
     });
     format!("<div>{heading}<dl>{items}</dl></div>")
+}
+
+/// As [`html`], with what stands between backticks set as code.
+fn sentence(text: &str) -> String {
+    if text.matches('`').count() % 2 == 1 {
+        return html(text);
+    }
+    each(text.split('`').map(html).enumerate(), |(index, part)| match index % 2 {
+        0 => part,
+        _ => format!("<code>{part}</code>"),
+    })
 }
 
 fn chart(chart: &Chart, file: &str) -> String {
@@ -107,21 +124,22 @@ fn chart(chart: &Chart, file: &str) -> String {
 }
 
 fn table(table: &Table, open: bool) -> String {
-    let row = |tag: &str, cells: &[String]| {
+    let row = |tag: &str, cells: &[String], tone: Option<&&str>| {
         let cells = each(cells.iter().enumerate(), |(column, cell)| {
             let class = if column < table.word_columns { r#" class="words""# } else { "" };
             let text = if tag == "th" { html_lines(cell) } else { html(cell) };
             format!("<{tag}{class}>{text}</{tag}>")
         });
-        format!("<tr>{cells}</tr>\n")
+        format!("<tr{}>{cells}</tr>\n", each(tone, |tone| format!(r#" class="{tone}""#)))
     };
     format!(
-        "<details class=\"table\"{}><summary>{}</summary><div tabindex=\"0\"><table>\
-         <thead>{}</thead><tbody>{}</tbody></table></div><p>{}</p></details>\n",
+        "<details class=\"table\"{}><summary>{}</summary><div tabindex=\"0\">\
+         <table style=\"--columns: {}\"><thead>{}</thead><tbody>{}</tbody></table></div><p>{}</p></details>\n",
         if open { " open" } else { "" },
         html(&table.title),
-        row("th", &table.header),
-        each(&table.rows, |cells| row("td", cells)),
+        table.header.len(),
+        row("th", &table.header, None),
+        each(table.rows.iter().enumerate(), |(at, cells)| row("td", cells, table.tones.get(at))),
         html(&table.caption),
     )
 }

@@ -3,10 +3,11 @@
 use kvferry_results::percentiles::Percentiles;
 use kvferry_results::transfer::{Load, Spread};
 
+use super::phases::words;
 use crate::view::Finding;
 use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, significant, speed};
 use kvferry_results::diagnosis::SlowKind;
-use kvferry_results::diagnosis::{Diagnosis, Request, SizeFigures};
+use kvferry_results::diagnosis::{Diagnosis, Phase, Request, SizeFigures};
 
 /// Past this relative error the sentence says that the line is only a rough guide.
 const GOOD_FIT: f64 = 0.2;
@@ -14,9 +15,12 @@ const GOOD_FIT: f64 = 0.2;
 /// Less lost time than this is lost in one step of decoding, so it is noted without a warning.
 const COSTLY_S: f64 = 5e-3;
 
+/// A phase is named if this share of the lost time was in it.
+const NOTABLE: f64 = 0.1;
+
 pub(super) fn of(series: &Diagnosis, load: Option<Load>) -> Vec<Finding> {
     let Some(load) = load else {
-        let rules = [plateau, fit, phases, tail, clock_offset, cold_start, stalls];
+        let rules = [plateau, streaming, fit, phases, tail, clock_offset, cold_start, stalls];
         return rules.iter().filter_map(|rule| rule(series)).collect();
     };
     let (asked, senders) = (significant(load.rate, 3), counted(load.senders as usize, "sender"));
@@ -46,10 +50,12 @@ fn tail(series: &Diagnosis) -> Option<Finding> {
 }
 
 fn plateau(series: &Diagnosis) -> Option<Finding> {
-    let at = |size: &SizeFigures| format!("{} at {}", speed(size.gb_per_s), bytes(size.bytes));
-    let (smallest, largest) = (series.sizes.first()?, series.sizes.last()?);
+    let at =
+        |size: &SizeFigures| format!("{} at {}", speed(size.usual_gb_per_s), bytes(size.bytes));
+    let sizes = Vec::from_iter(series.sizes.iter().filter(|size| size.usual_gb_per_s.is_finite()));
+    let (smallest, largest) = (*sizes.first()?, *sizes.last()?);
     let Some(plateau) = series.plateau else {
-        let text = match series.sizes.len() {
+        let text = match sizes.len() {
             1 => format!("The wire carries {}. A plateau and a fit need more sizes.", at(largest)),
             _ => {
                 format!("Speed on the wire does not level off: {}, {}.", at(smallest), at(largest))
@@ -79,16 +85,31 @@ fn fit(series: &Diagnosis) -> Option<Finding> {
     Some(Finding::new("fit", text))
 }
 
+fn streaming(series: &Diagnosis) -> Option<Finding> {
+    let sum = |time: fn(&Request) -> f64| series.requests.iter().map(time).sum::<f64>();
+    let during_prefill = 1.0 - sum(|it| it.seconds_in(Phase::Wire)) / sum(|it| it.wire_s);
+    let text = format!(
+        "For {} of the time on the wire prefill was still running, so speeds and the fit give its \
+         pace and not the link's.",
+        share(during_prefill)
+    );
+    (during_prefill > 0.5).then(|| Finding::new("streaming", text))
+}
+
 fn phases(series: &Diagnosis) -> Option<Finding> {
     let size = series.sizes.first()?;
-    let (total, wire) = (seconds(size.total_s.median), seconds(size.wire_s));
-    let parts = if size.queue_s.is_nan() {
-        format!("{wire} of it on the wire. The rows have no start times to split the rest by")
-    } else {
-        let (queue, completion) = (seconds(size.queue_s), seconds(size.completion_s));
-        format!("{queue} in the queue, {wire} on the wire and {completion} to complete")
-    };
-    let text = format!("The smallest size, {}, takes {total}: {parts}.", bytes(size.bytes));
+    let times = Phase::ALL.map(|phase| (phase, series.usual.seconds_in(phase, size.bytes)));
+    let parts = times.iter().filter(|(_, time)| *time > 0.0);
+    let parts = parts.map(|&(phase, time)| format!("{} {}", seconds(time), words(phase).place));
+    let mut text = format!(
+        "The smallest size, {}, usually takes {}: {}.",
+        bytes(size.bytes),
+        seconds(size.usual_total_s),
+        Vec::from_iter(parts).join(", ")
+    );
+    if size.queue_s.is_nan() {
+        text += " The rows have no start times to split the time off the wire by.";
+    }
     Some(Finding::new("phases", text))
 }
 
@@ -106,13 +127,11 @@ fn clock_offset(series: &Diagnosis) -> Option<Finding> {
 fn cold_start(series: &Diagnosis) -> Option<Finding> {
     let first = series.requests.first().filter(|first| first.slow == Some(SlowKind::ColdStart))?;
     let text = format!(
-        "The first request was cold: {} for {}, against the usual {}. It spent {} off the wire \
-         and ran at {} on it.",
+        "The first request was cold: {} for {}, against the usual {}. It lost the most {}.",
         seconds(first.total_s),
         bytes(first.bytes),
         seconds(first.usual_s),
-        seconds(first.overhead_s()),
-        speed(first.speed()),
+        words(series.usual.losses([first])[0].0).place,
     );
     Some(match first.lost_s() {
         ..COSTLY_S => Finding::new("cold_start", text),
@@ -144,25 +163,21 @@ fn stalls(series: &Diagnosis) -> Option<Finding> {
             format!("{text} None lost more than {}.", seconds(lost.max)),
         ));
     }
-    let sound = || series.requests.iter().filter(|request| request.slow.is_none());
-    let (waits, usual_wait) =
-        (spread(|r| r.queue_s), Spread::of(sound().map(|r| r.queue_s)).median);
-    if waits.max > 2.0 * usual_wait {
-        let (waits, usual) = (range(waits.min, waits.max, seconds), seconds(usual_wait));
+    let losses = series.usual.losses(stalls.clone());
+    let all: f64 = losses.iter().map(|(_, lost)| lost).sum();
+    let percent = |lost: f64| fixed(lost / all * 100.0, 0);
+    let (worst, most) = (words(losses[0].0), percent(losses[0].1));
+    text += &format!(" {most}% of the lost time was {}: {}.", worst.place, worst.remedy);
+    for &(phase, lost) in losses[1..].iter().filter(|(_, lost)| lost / all >= NOTABLE) {
+        text += &format!(" Another {}% was {}.", percent(lost), words(phase).place);
+    }
+    // However small a share, a wait that comes with every stall may point to their cause.
+    let usual_wait = |it: &Request| series.usual.seconds_in(Phase::Queue, it.bytes);
+    if stalls.clone().all(|it| it.seconds_in(Phase::Queue) > 2.0 * usual_wait(it)) {
+        let waits = spread(|it| it.seconds_in(Phase::Queue));
+        let usual = seconds(Spread::of(stalls.map(usual_wait)).median);
+        let waits = range(waits.min, waits.max, seconds);
         text += &format!(" The wait before sending began was {waits}, against the usual {usual}.");
     }
-    let usual_overhead = Spread::of(sound().map(Request::overhead_s)).median;
-    let off_wire =
-        ((spread(Request::overhead_s).mean - usual_overhead) / lost.mean).clamp(0.0, 1.0);
-    let percent = |part: f64| fixed(part * 100.0, 0);
-    text += &if off_wire < 0.5 {
-        format!(
-            " {}% of the lost time was on the wire: look for other load on the link, the memory \
-             or the cores.",
-            percent(1.0 - off_wire)
-        )
-    } else {
-        format!(" {}% of the lost time was off the wire: look for a busy peer.", percent(off_wire))
-    };
     Some(Finding::concern("stalls", text))
 }

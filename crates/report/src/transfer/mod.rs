@@ -1,8 +1,10 @@
 //! Explains a transfer result. `docs/report.md` states each rule.
 
 mod charts;
+mod dots;
 mod findings;
 mod loads;
+mod phases;
 mod tables;
 
 use kvferry_results::transfer::{SizeSummary, TransferResult, split_into_series};
@@ -11,6 +13,7 @@ use serde_json::json;
 use crate::analysis::{Analysis, JsonObject, joined};
 use crate::render::csv::Figures;
 use crate::view::{Finding, Headline, Section, units};
+use dots::Dots;
 use kvferry_results::diagnosis::Diagnosis;
 
 /// People are shown this many series of a file; scripts get them all.
@@ -25,6 +28,10 @@ impl<'a> TransferAnalysis<'a> {
     pub(crate) fn new(result: &'a TransferResult) -> Self {
         let diagnose = |series| Diagnosis::of(series, result.load.is_some());
         Self { result, series: split_into_series(&result.rows).iter().map(diagnose).collect() }
+    }
+
+    fn shown(&self) -> &[Diagnosis<'a>] {
+        &self.series[..self.series.len().min(MAX_SERIES_SHOWN)]
     }
 
     fn requests(&self) -> usize {
@@ -93,8 +100,8 @@ impl<'a> TransferAnalysis<'a> {
             },
             Headline {
                 label: "Smallest request",
-                value: units::seconds(smallest.total_s.median),
-                detail: detail(format!("for {}", units::bytes(smallest.bytes))),
+                value: units::seconds(smallest.usual_total_s),
+                detail: detail(format!("usually, for {}", units::bytes(smallest.bytes))),
             },
             Headline {
                 label: "Stalls",
@@ -107,7 +114,7 @@ impl<'a> TransferAnalysis<'a> {
 
 impl Analysis for TransferAnalysis<'_> {
     fn section(&self) -> Section {
-        let shown = &self.series[..self.series.len().min(MAX_SERIES_SHOWN)];
+        let shown = self.shown();
         let findings = shown.iter().flat_map(|series| {
             let group = if shown.len() > 1 { series.name() } else { String::new() };
             findings::of(series, self.result.load)
@@ -121,10 +128,14 @@ impl Analysis for TransferAnalysis<'_> {
             facts: self.facts(),
             headlines: self.headlines(),
             findings: loads::findings(&peers).into_iter().chain(findings).collect(),
-            charts: charts::all(shown, &self.result.rows),
+            charts: charts::all(shown, &Dots::new(shown, &self.result.rows)),
             tables: tables::all(shown).into_iter().chain(loads::table(&peers)).collect(),
             ..Section::default()
         }
+    }
+
+    fn unsampled(&self) -> Option<String> {
+        Dots::new(self.shown(), &self.result.rows).unsampled()
     }
 
     fn json(&self) -> JsonObject<'_> {

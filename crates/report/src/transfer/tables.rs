@@ -1,5 +1,6 @@
 //! The tables of a transfer result.
 
+use super::phases;
 use crate::view::Table;
 use crate::view::units::{MISSING, bytes, count, fixed, percent, range};
 use kvferry_results::diagnosis::SlowKind;
@@ -7,6 +8,7 @@ use kvferry_results::diagnosis::{Diagnosis, SizeFigures};
 
 /// The table of slow requests keeps this many, the slowest against their usual time.
 const MAX_SLOW_ROWS: usize = 20;
+const MAX_ID_CHARS: usize = 50;
 
 pub(super) fn all(all: &[Diagnosis]) -> Vec<Table> {
     let quickest = all.iter().map(|series| series.sizes[0].total_s.median).fold(1.0, f64::min);
@@ -91,6 +93,8 @@ fn slow_requests(all: &[Diagnosis], ms: impl Fn(f64) -> String) -> Table {
     slow.sort_by_key(|(_, slow)| slow.row);
     let header = [
         "kind",
+        "request",
+        "lost most",
         "row",
         "size",
         "queue\nms",
@@ -104,6 +108,8 @@ fn slow_requests(all: &[Diagnosis], ms: impl Fn(f64) -> String) -> Table {
         let kind = if slow.kind == SlowKind::ColdStart { "cold start" } else { "stall" };
         vec![
             if all.len() > 1 { format!("{kind} ({})", series.name()) } else { kind.into() },
+            slow.req_id.as_ref().map_or(MISSING.into(), |id| ending(id)),
+            phases::words(slow.phase).place.into(),
             slow.row.to_string(),
             bytes(slow.bytes),
             ms(slow.queue_s),
@@ -114,5 +120,13 @@ fn slow_requests(all: &[Diagnosis], ms: impl Fn(f64) -> String) -> Table {
             fixed(slow.gb_per_s, 2),
         ]
     });
-    Table::new("Slow requests", &header).caption(caption).word_columns(1).rows(rows)
+    Table::new("Slow requests", &header).caption(caption).word_columns(3).rows(rows)
+}
+
+/// A router puts its addresses first, so it is the end of a long id that tells requests apart.
+fn ending(id: &str) -> String {
+    match id.char_indices().rev().nth(MAX_ID_CHARS - 1) {
+        Some((start, _)) if start > 0 => format!("…{}", &id[start..]),
+        _ => id.into(),
+    }
 }

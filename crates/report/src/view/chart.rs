@@ -87,6 +87,9 @@ pub(crate) struct Trace {
     points: Vec<Vec<f64>>,
     /// If there are any, the request that each point stands for.
     labels: Vec<String>,
+    /// If the points are a sample: which list of the section's unsampled data has them all, and
+    /// which of its columns are x and y.
+    sample_of: Option<(usize, [usize; 2])>,
 }
 
 impl Trace {
@@ -102,7 +105,17 @@ impl Trace {
             colour,
             points: points.into_iter().map(Vec::from).collect(),
             labels: Vec::new(),
+            sample_of: None,
         }
+    }
+
+    /// A limit that is drawn across the whole plot.
+    pub(crate) fn level(name: impl Into<String>, y: f64) -> Self {
+        Self::new(name, Mark::Level, 0, [[f64::NAN, y]])
+    }
+
+    pub(crate) fn sample_of(self, list: usize, columns: [usize; 2]) -> Self {
+        Self { sample_of: Some((list, columns)), ..self }
     }
 
     pub(crate) fn labelled(self, labels: impl IntoIterator<Item = String>) -> Self {
@@ -110,17 +123,19 @@ impl Trace {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.points.is_empty()
+        self.points.iter().all(|point| point[1].is_nan())
     }
 }
 
 /// How a trace is drawn. A point is `[x, y]` unless stated.
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Mark {
     Line,
     /// A line that the others are held against.
     Dashed,
+    /// See [`Trace::level`].
+    Level,
     /// Single measurements.
     Dots,
     /// Measurements that need attention, in the page's warning colour.

@@ -22,6 +22,8 @@ pub(crate) struct Section {
     pub findings: Vec<Finding>,
     pub charts: Vec<Chart>,
     pub tables: Vec<Table>,
+    /// For a page: the JSON of which some traces are a sample.
+    pub unsampled: Option<String>,
 }
 
 /// A figure that the page sets large.
@@ -63,6 +65,8 @@ pub(crate) struct Table {
     /// How many leading columns hold words. The rest hold figures.
     pub word_columns: usize,
     pub rows: Vec<Vec<String>>,
+    /// If there are any, the class of each row on a page.
+    pub tones: Vec<&'static str>,
 }
 
 impl Table {
@@ -73,6 +77,7 @@ impl Table {
             header: header.iter().map(|&name| name.to_owned()).collect(),
             word_columns: 0,
             rows: Vec::new(),
+            tones: Vec::new(),
         }
     }
 

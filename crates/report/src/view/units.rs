@@ -38,6 +38,13 @@ pub(crate) fn significant(value: f64, digits: i32) -> String {
     fixed(value, (digits - whole_digits).max(0) as usize)
 }
 
+/// `value` to this many significant digits, or as many more as show its side of `limit`.
+pub(crate) fn beside(limit: f64, value: f64, digits: i32) -> String {
+    let mut shown = (digits..17).map(|digits| significant(value, digits));
+    let side = |text: &String| text.replace(',', "").parse().ok().map(|it: f64| it > limit);
+    shown.find(|it| side(it) == Some(value > limit)).unwrap_or(significant(value, digits))
+}
+
 fn with_unit(figure: String, unit: &str) -> String {
     if figure == MISSING { figure } else { figure + unit }
 }
@@ -109,6 +116,13 @@ mod tests {
         );
         assert_eq!([0.0, 1572864.0, 104857600.0].map(bytes).join(" "), "0 B 1.5 MiB 100 MiB");
         assert_eq!([0.0065, 0.171, 0.995, 1.0].map(share).join(" "), "0.65% 17% 99.5% 100%");
+    }
+
+    #[test]
+    fn a_figure_is_not_rounded_across_its_limit() {
+        let shown = [0.01002, 0.01, 0.009999, 0.0234, f64::NAN].map(|it| beside(0.01, it, 2));
+        assert_eq!(shown, ["0.01002", "0.010", "0.010", "0.023", MISSING]);
+        assert_eq!(beside(0.0157, 0.01568, 2), "0.0157");
     }
 
     #[test]

@@ -23,6 +23,18 @@ fn only_a_slowdown_past_the_threshold_fails() {
 }
 
 #[test]
+fn what_got_worse_and_what_got_better_are_both_named() {
+    let mut rows = sweep();
+    rows[..5].iter_mut().for_each(|row| row.rx_total_s *= 0.5);
+    let text = Report::new(&[document(sweep()), document(rows.clone())], None).text();
+    assert_says(&text, &["1 size got better: 1.5 MiB (-50.0%)", "-50.0% better"]);
+    assert!(!text.contains("wors"), "{text}");
+    rows[15..].iter_mut().for_each(|row| slow_down(row, 1.1002));
+    let text = Report::new(&[document(sweep()), document(rows)], Some(0.1)).text();
+    assert_says(&text, &["1 size got better", "1 size got worse: 3 GiB (+10.02%)"]);
+}
+
+#[test]
 fn files_with_nothing_in_common_do_not_pass() {
     let other_shape = TransferRow { total_bytes: 4096, ..request(16) };
     assert_says(&failures(sweep(), vec![other_shape], 0.1)[0], &["no size in common"]);
@@ -55,6 +67,9 @@ fn a_profile_fails_when_a_mean_moves_either_way_or_goes_missing() {
     for mean in ["0.08", "0.12", "NaN"] {
         let moved = PROFILE.replacen(r#""mean": 0.1,"#, &format!(r#""mean": {mean},"#), 1);
         let documents = [open("a", PROFILE), document(sweep()), open("b", &moved)];
-        assert_says(&Report::new(&documents, Some(0.1)).failures()[0], &["b against a", "f90"]);
+        assert_says(
+            &Report::new(&documents, Some(0.1)).failures()[0],
+            &["b against a", "f90, the share of keys for 90%"],
+        );
     }
 }

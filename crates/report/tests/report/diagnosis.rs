@@ -87,7 +87,8 @@ fn real_traffic_with_every_size_different_is_pooled_and_keeps_the_page_small() {
     assert_eq!(series["sizes"].as_array().unwrap().len(), 16);
     assert_eq!(slow_rows(&series, "stall"), [777]);
     assert_near(&series["fit"]["gb_per_s"], 5.0, 0.01);
-    assert!(kvferry_report::html_page(&[document(rows)]).len() < 1_000_000);
+    let page = kvferry_report::html_page(&[document(rows)]).len();
+    assert!(page < 700_000 + 30 * 50_000, "{page}");
 }
 
 #[test]
@@ -118,6 +119,18 @@ fn shared_vllm_run_shows_its_plateau_cold_start_and_stalls() {
     assert_eq!(slow_rows(series, "stall"), [39, 40, 41, 42, 43, 44, 47, 48, 49, 50]);
     let phrases = ["levels off at 9.7 GB/s", "all from 3 GiB up", "32 ms to 192 ms"];
     assert_says(&Report::new(&documents, None).text(), &phrases);
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_connector_log_lost_its_time_in_completion() {
+    let documents = [shared("released/timings.jsonl")];
+    let series = &json_of(&documents)["files"][0]["series"][0];
+    assert_eq!(slow_rows(series, "cold_start"), [0]);
+    assert_eq!(slow_rows(series, "stall"), [2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 19]);
+    let sizes = series["sizes"].as_array().unwrap().iter();
+    assert!(sizes.map(|size| size["usual_total_s"].as_f64().unwrap()).is_sorted());
+    assert_says(&Report::new(&documents, None).text(), &["98% of the lost time was in completion"]);
 }
 
 #[test]

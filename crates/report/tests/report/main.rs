@@ -2,7 +2,9 @@
 
 mod comparison;
 mod diagnosis;
+mod fidelity;
 mod output;
+mod traffic;
 
 use kvferry_report::Report;
 use kvferry_results::transfer::{TransferResult, TransferRow};
@@ -11,6 +13,8 @@ use serde_json::Value;
 
 const PROFILE: &str = include_str!("../../../results/tests/samples/profile.json");
 const TRANSFER: &str = include_str!("../../../results/tests/samples/transfer.json");
+const CONNECTOR: &str = include_str!("../../../results/tests/samples/connector.jsonl");
+const HANDOFF: &str = include_str!("../../../results/tests/samples/handoff.json");
 
 fn open(name: &str, text: &str) -> Document {
     Document::parse(name, text.into()).unwrap()

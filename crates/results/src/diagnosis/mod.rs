@@ -3,24 +3,26 @@
 
 #![allow(missing_docs)]
 
+mod curve;
 mod fit;
 mod phases;
 mod request;
+mod sizes;
 mod slow;
+mod usual;
 
 use crate::percentiles::Percentiles;
 use crate::transfer::{Series, SeriesKey, Spread, TransferRow};
 use serde::Serialize;
 
+pub use curve::{Curve, deviations};
 pub use fit::{Fit, Plateau};
 pub use phases::ClockOffset;
-pub use request::Request;
-pub use request::SlowKind;
 use request::by_size;
+pub use request::{Phase, Request, SlowKind};
+pub use sizes::like_sizes;
 pub use slow::SlowRow;
-
-/// A series with more sizes than this, such as a log of real traffic, is pooled by octave.
-const MAX_SIZES: usize = 40;
+pub use usual::Usual;
 
 #[derive(Serialize)]
 pub struct Diagnosis<'a> {
@@ -38,9 +40,11 @@ pub struct Diagnosis<'a> {
     /// In the order in which they ran.
     #[serde(skip)]
     pub requests: Vec<Request>,
+    #[serde(skip)]
+    pub usual: Usual,
 }
 
-/// The requests of one size. Single figures are medians.
+/// The requests of like size. Single figures are medians.
 #[derive(Serialize)]
 pub struct SizeFigures {
     pub input_tokens: u64,
@@ -74,24 +78,18 @@ impl<'a> Diagnosis<'a> {
 
     /// Under load, a request that waits for others has not stalled, and times give no fit.
     pub fn of(series: &Series<'a>, under_load: bool) -> Self {
-        let pooled = series.sizes.len() > MAX_SIZES;
-        let octave = |tokens: u64| tokens.checked_ilog2();
-        let groups: Vec<_> =
-            series.sizes.chunk_by(|a, b| pooled && octave(a.tokens) == octave(b.tokens)).collect();
-        let mut rows = Vec::new();
-        for (size, group) in groups.iter().enumerate() {
-            rows.extend(group.iter().flat_map(|s| &s.rows).map(|&(index, row)| (index, size, row)));
-        }
+        let mut rows: Vec<_> = series.sizes.iter().flat_map(|size| &size.rows).copied().collect();
         // A stable sort: rows keep the file's order unless all of them say when they began.
         rows.sort_by_key(|&(index, ..)| index);
         if rows.iter().all(|(.., row)| row.rx_t_start_unix.is_some()) {
             let began = |row: &TransferRow| row.rx_t_start_unix.unwrap_or(0.0);
-            rows.sort_by(|a, b| began(a.2).total_cmp(&began(b.2)));
+            rows.sort_by(|a, b| began(a.1).total_cmp(&began(b.1)));
         }
 
         let (queues, clock_offset) = phases::queues(rows.iter().map(|&(.., row)| row));
-        let mut requests: Vec<_> = std::iter::zip(rows, queues)
-            .map(|((index, size, row), queue_s)| Request {
+        let sizes = like_sizes(rows.iter().map(|(_, row)| row.total_bytes));
+        let mut requests: Vec<_> = (rows.iter().zip(sizes).zip(queues))
+            .map(|((&(index, row), size), queue_s)| Request {
                 row: index,
                 size,
                 tokens: row.input_tokens_est,
@@ -101,6 +99,7 @@ impl<'a> Diagnosis<'a> {
                 queue_s,
                 wire_s: row.pure_transfer_s,
                 completion_s: phases::completion(row, queue_s),
+                hidden_s: row.hidden_s.map_or(f64::NAN, |hidden| hidden.max(0.0)),
                 prefill_s: row.prefill_s.unwrap_or(f64::NAN),
                 ttft_s: row.ttft_s.unwrap_or(f64::NAN),
                 usual_s: row.rx_total_s,
@@ -110,21 +109,30 @@ impl<'a> Diagnosis<'a> {
         if !under_load {
             slow::mark(&mut requests);
         }
+        let usual = Usual::of(&requests);
+        for request in &mut requests {
+            request.usual_s = usual.total.seconds(request.bytes);
+            request.slow =
+                request.slow.filter(|_| slow::is_a_loss(request.lost_s(), request.usual_s));
+        }
 
-        let sizes: Vec<_> = by_size(&requests).iter().map(|group| SizeFigures::of(group)).collect();
-        let usual = |figure: fn(&SizeFigures) -> f64| -> Vec<_> {
+        let sizes: Vec<_> =
+            by_size(&requests).iter().map(|group| SizeFigures::of(group, &usual)).collect();
+        let points = |figure: fn(&SizeFigures) -> f64| -> Vec<_> {
             let points = sizes.iter().map(|size| (size.bytes, figure(size)));
             points.filter(|(_, figure)| figure.is_finite() && !under_load).collect()
         };
+        let slow_row = |(request, &(_, row))| SlowRow::of(request, row, &usual);
         Self {
             key: series.key,
-            fit: Fit::through(&usual(|size| size.usual_total_s)),
-            plateau: Plateau::of(&usual(|size| size.usual_gb_per_s)),
+            fit: Fit::through(&points(|size| size.usual_total_s)),
+            plateau: Plateau::of(&points(|size| size.usual_gb_per_s)),
             clock_offset,
             percentiles_s: Percentiles::where_supported(requests.iter().map(|r| r.total_s)),
-            slow_rows: requests.iter().filter_map(SlowRow::of).collect(),
+            slow_rows: requests.iter().zip(&rows).filter_map(slow_row).collect(),
             sizes,
             requests,
+            usual,
         }
     }
 
@@ -144,16 +152,15 @@ impl<'a> Diagnosis<'a> {
 }
 
 impl SizeFigures {
-    fn of(group: &[&Request]) -> Self {
+    fn of(group: &[&Request], usual: &Usual) -> Self {
         let spread = |figure: fn(&Request) -> f64| Spread::of(group.iter().map(|r| figure(r)));
-        let usual = |figure: fn(&Request) -> f64| {
-            Spread::of(group.iter().filter(|r| r.slow.is_none()).map(|r| figure(r))).median
-        };
+        let sound = group.iter().filter(|request| request.slow.is_none());
+        let bytes = spread(|r| r.bytes).median;
         let tokens = group.iter().map(|request| request.tokens);
         Self {
             input_tokens: tokens.clone().min().unwrap_or(0),
             input_tokens_max: tokens.max().unwrap_or(0),
-            bytes: spread(|r| r.bytes).median,
+            bytes,
             wire_bytes: spread(|r| r.wire_bytes).median,
             n: group.len(),
             n_slow: group.iter().filter(|request| request.slow.is_some()).count(),
@@ -166,8 +173,8 @@ impl SizeFigures {
             gb_per_s: spread(Request::speed).median,
             prefill_s: spread(|r| r.prefill_s).median,
             ttft_s: spread(|r| r.ttft_s).median,
-            usual_total_s: usual(|r| r.total_s),
-            usual_gb_per_s: usual(Request::speed),
+            usual_total_s: usual.total.seconds(bytes),
+            usual_gb_per_s: Spread::of(sound.map(|request| request.speed())).median,
         }
     }
 }

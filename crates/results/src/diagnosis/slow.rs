@@ -1,18 +1,24 @@
-//! Finds the requests that took longer than their like: cold starts and stalls.
+//! Finds the requests that took longer than their bytes should: cold starts and stalls.
 
-use crate::transfer::Spread;
 use serde::Serialize;
 
-use super::fit::Fit;
-use super::request::SlowKind;
-use super::{Request, by_size};
+use super::curve::{Curve, deviations, low};
+use super::request::{Phase, Request, SlowKind, by_size};
+use super::usual::Usual;
+use crate::transfer::TransferRow;
 
-/// A slow request takes at least this many times the usual, and loses at least this many seconds.
-const SLOW: (f64, f64) = (1.1, 1e-3);
-/// A slow request also stands this many median deviations above the usual, so that a noisy link
-/// does not report its noise. For normal noise that is about one request in a million.
+/// A slow request loses at least this share of its time, and at least this many seconds.
+const LEAST_LOSS: (f64, f64) = (0.1, 1e-3);
+/// It also stands this many median deviations above the quick ones of its size, so that a noisy
+/// link does not report its noise. For normal noise that is a few requests in a million.
 const DEVIATIONS: f64 = 8.0;
-/// A request that is alone at its size is held against the line, which may fit it this loosely.
+/// From this many requests on, a size has a noise of its own.
+const ENOUGH: usize = 8;
+/// This many times the quick ones' time is never noise.
+const FAR: f64 = 4.0;
+/// Noise is measured within this many times that, so that stalls cannot pass for it by being many.
+const NEAR: f64 = 2.0;
+/// A request that is alone at its size is held against a line, which may fit it this loosely.
 const ALONE: f64 = 2.0;
 
 /// A slow request, as scripts get it.
@@ -20,7 +26,10 @@ const ALONE: f64 = 2.0;
 pub struct SlowRow {
     /// Its index in the file's `rows`.
     pub row: usize,
+    pub req_id: Option<String>,
     pub kind: SlowKind,
+    /// Where it lost the most.
+    pub phase: Phase,
     pub input_tokens: u64,
     pub bytes: f64,
     pub total_s: f64,
@@ -32,10 +41,12 @@ pub struct SlowRow {
 }
 
 impl SlowRow {
-    pub(super) fn of(request: &Request) -> Option<Self> {
+    pub(super) fn of(request: &Request, row: &TransferRow, usual: &Usual) -> Option<Self> {
         Some(Self {
-            row: request.row,
             kind: request.slow?,
+            row: request.row,
+            req_id: row.req_ids.first().cloned(),
+            phase: usual.losses([request])[0].0,
             input_tokens: request.tokens,
             bytes: request.bytes,
             total_s: request.total_s,
@@ -48,45 +59,42 @@ impl SlowRow {
     }
 }
 
-/// Sets `usual_s` and `slow` on `requests`, which are in the order in which they ran.
-pub(super) fn mark(requests: &mut [Request]) {
-    let groups = by_size(requests);
-    let quick: Vec<_> = groups
-        .iter()
-        .map(|group| (low(group.iter().map(|r| r.bytes)), low(group.iter().map(|r| r.total_s))))
-        .collect();
-    let line = Fit::through(&quick);
-    // Dividing by the line makes requests comparable when one group pools several sizes.
-    let expected = |request: &Request| match line {
-        Some(line) if request.bytes > 0.0 => line.seconds(request.bytes),
-        _ => quick[request.size].1,
-    };
-    let ratio = |request: &&Request| request.total_s / expected(request);
-    let usual_ratios: Vec<_> = groups
-        .iter()
-        .map(|group| (group.len() > 1).then(|| low(group.iter().map(ratio))))
-        .collect();
-    // With two requests at a size, nothing tells noise from a stall.
-    let deviations = groups.iter().filter(|group| group.len() > 2).flat_map(|group| {
-        let middle = Spread::of(group.iter().map(ratio)).median;
-        group.iter().map(move |request| (ratio(request) / middle - 1.0).abs())
-    });
-    let above_noise = 1.0 + DEVIATIONS * Spread::of(deviations).median;
-
-    for (order, request) in requests.iter_mut().enumerate() {
-        let usual_ratio = usual_ratios[request.size];
-        request.usual_s = expected(request) * usual_ratio.unwrap_or(1.0);
-        let least = if usual_ratio.is_some() { above_noise } else { ALONE };
-        let is_slow =
-            request.total_s > request.usual_s * SLOW.0.max(least) && request.lost_s() > SLOW.1;
-        request.slow =
-            is_slow.then_some(if order == 0 { SlowKind::ColdStart } else { SlowKind::Stall });
-    }
+/// Whether losing `lost_s` of a time of `of_s` matters.
+pub(super) fn is_a_loss(lost_s: f64, of_s: f64) -> bool {
+    lost_s > LEAST_LOSS.1.max(LEAST_LOSS.0 * of_s)
 }
 
-/// The 20th percentile, rounded down. Unlike the median, it holds when most requests stall.
-fn low(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    let rank = (values.len() - 1) / 5;
-    *values.select_nth_unstable_by(rank, f64::total_cmp).1
+/// Marks those of `requests`, which are in the order in which they ran, that stand out in total or
+/// in any phase. A phase is judged by its own noise, so that another's cannot hide a stall in it.
+pub(super) fn mark(requests: &mut [Request]) {
+    let groups = by_size(&*requests);
+    let quick = Curve::quick(&groups, |request| request.total_s);
+    let within = |times, request: &Request| quick.ratio(request.bytes, request.total_s) <= times;
+    let mut stands_out: Vec<_> = requests.iter().map(|request| !within(FAR, request)).collect();
+
+    for phase in Phase::ALL.map(Some).into_iter().chain([None]) {
+        let time = |it: &Request| phase.map_or(it.total_s, |phase| it.seconds_in(phase));
+        let curve = Curve::quick(&groups, time);
+        let ratio = |it: &Request| curve.ratio(it.bytes, time(it));
+        let near = |group: &Vec<&Request>| -> Vec<_> {
+            let ratios = group.iter().filter(|it| within(NEAR, it)).map(|it| ratio(it));
+            ratios.filter(|ratio| ratio.is_finite()).collect()
+        };
+        let mut ratios: Vec<_> = groups.iter().map(near).collect();
+        let limit = |(noise, ratios): (f64, &mut Vec<f64>)| match (DEVIATIONS * noise).exp() {
+            margin if ratios.len() == 1 => margin.max(ALONE),
+            margin => margin * low(ratios),
+        };
+        let limits: Vec<_> =
+            deviations(&ratios, ENOUGH).into_iter().zip(&mut ratios).map(limit).collect();
+        for (it, stands_out) in requests.iter().zip(&mut stands_out) {
+            *stands_out |= ratio(it) > limits[it.size]
+                && is_a_loss(time(it) - curve.seconds(it.bytes), quick.seconds(it.bytes));
+        }
+    }
+    for (order, (request, stands_out)) in requests.iter_mut().zip(stands_out).enumerate() {
+        let quick_s = quick.seconds(request.bytes);
+        request.slow = (stands_out && is_a_loss(request.total_s - quick_s, quick_s))
+            .then_some(if order == 0 { SlowKind::ColdStart } else { SlowKind::Stall });
+    }
 }
