@@ -1,18 +1,21 @@
 # Two prefill pods and two decode pods behind vllm-router, which finds them by their labels.
-# The image needs vLLM, vllm-router and kvferry. First make the secret that the servers share:
+# First build the image in the repository's root, and make the secret that the servers share:
 #
+#   docker build -f examples/Dockerfile -t vllm-with-kvferry .
 #   kubectl create secret generic kvferry --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: prefill}
 spec:
   replicas: 2
-  strategy: {rollingUpdate: {maxUnavailable: 0}}
+  # One pod stops before its successor starts, so a rollout needs no spare GPU.
+  strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 0}}
   selector: {matchLabels: {role: prefill}}
   template:
     metadata: {labels: {role: prefill}}
     spec:
       terminationGracePeriodSeconds: 100
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
       containers:
         - name: vllm
           image: vllm-with-kvferry
@@ -26,6 +29,7 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: KVFERRY_SECRET, valueFrom: {secretKeyRef: {name: kvferry, key: secret}}}
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
           resources: {limits: {nvidia.com/gpu: "1"}}
           readinessProbe: {httpGet: {path: /health, port: 8000}}
           # The router drops a terminating pod at once. This gives its requests time to end.
@@ -36,12 +40,13 @@ kind: Deployment
 metadata: {name: decode}
 spec:
   replicas: 2
-  strategy: {rollingUpdate: {maxUnavailable: 0}}
+  strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 0}}
   selector: {matchLabels: {role: decode}}
   template:
     metadata: {labels: {role: decode}}
     spec:
       terminationGracePeriodSeconds: 100
+      volumes: [{name: shm, emptyDir: {medium: Memory, sizeLimit: 8Gi}}]
       containers:
         - name: vllm
           image: vllm-with-kvferry
@@ -55,6 +60,7 @@ spec:
           env:
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
             - {name: KVFERRY_SECRET, valueFrom: {secretKeyRef: {name: kvferry, key: secret}}}
+          volumeMounts: [{name: shm, mountPath: /dev/shm}]
           resources: {limits: {nvidia.com/gpu: "1"}}
           readinessProbe: {httpGet: {path: /health, port: 8000}}
           lifecycle: {preStop: {exec: {command: [sleep, "30"]}}}
@@ -78,8 +84,12 @@ spec:
             - --service-discovery-port=8000
             - --prefill-selector=role=prefill
             - --decode-selector=role=decode
+            # Requests with one X-Session-Id go to one decode server, which holds their earlier turns.
+            - --decode-policy=consistent_hash
           env:
             - {name: NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+          readinessProbe: {httpGet: {path: /readiness, port: 8000}}
+          livenessProbe: {httpGet: {path: /liveness, port: 8000}, initialDelaySeconds: 30}
 ---
 apiVersion: v1
 kind: Service

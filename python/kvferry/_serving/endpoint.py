@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 from .. import Layout, Pages
 from .blocks import Blocks
+from .holdings import Holdings
 from .links import Links
 from .mailbox import Mailbox
 from .messages import Reports
-from .metrics import observations
+from .metrics import Observation, observations
 from .receiver import Receiver
 from .sender import Sender
 from .settings import Settings
@@ -40,13 +41,16 @@ class Endpoint:
         listen: Address,
         settings: Settings,
         logger: Logger,
+        only_sends: bool = False,
     ) -> None:
         layout, codec, self._device = cache.layout(identity), settings.make_codec(), cache.device
         layout.check_codec(codec)
         self.engine = engine = settings.start_engine(layout, cache.pools, str(listen))
         self.address = Address(listen.host, int(engine.address.rpartition(":")[2]), engine.id)
-        logger.info("kvferry listens on %s, with the %s codec", self.address, codec.name)
-        if not codec.exact:
+        logger.info("kvferry listens on %s", self.address)
+        if only_sends and codec.name != "raw":
+            logger.info("kvferry's codec is the decode server's to choose, whatever is set here")
+        elif not codec.exact:
             logger.warning("kvferry's %s codec is lossy: it changes outputs", codec.name)
 
         self._connecting = ThreadPoolExecutor(
@@ -55,8 +59,9 @@ class Endpoint:
         self._marking = ThreadPoolExecutor(1, "kvferry-mark", self._use_device)
         self.links = Links(engine, place, self._connecting, logger)
         self.mailbox = Mailbox(engine, settings.announce_s)
+        self.holdings = Holdings(engine, self.mailbox, speaks_for_server=place.rank == 0)
         self.sender = Sender(engine, cache.pages, self._marking, logger)
-        self.receiver = Receiver(self.links, cache.pages, settings, logger)
+        self.receiver = Receiver(self.links, self.holdings, cache.pages, settings, logger)
 
     def _use_device(self) -> None:
         """A new thread would otherwise open a context on the first GPU, which takes memory there."""
@@ -77,7 +82,7 @@ class Endpoint:
         stream = self.gpu_stream()
         return stream.record_event(torch.cuda.Event(blocking=True)) if stream else None
 
-    def observations(self, reports: Reports) -> Iterator[tuple[str, float]]:
+    def observations(self, reports: Reports) -> Iterator[Observation]:
         """What the metrics have gained, given the receiver's latest reports."""
         if expired := self.sender.take_expired():
             yield "expired_offers", expired

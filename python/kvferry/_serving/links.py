@@ -1,6 +1,6 @@
 """A worker's links to the workers of prefill servers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from logging import Logger
 from typing import TypeVar
@@ -16,6 +16,15 @@ class Sources:
 
     def __init__(self, links: list[tuple["Future[Peer]", int]]) -> None:
         self._links = links
+
+    @classmethod
+    def of(cls, peers: Iterable[tuple[Peer, int]]) -> "Sources":
+        """Peers that are connected already, each with its number of readers."""
+        links: list[tuple[Future[Peer], int]] = []
+        for peer, readers in peers:
+            links.append((Future(), readers))
+            links[-1][0].set_result(peer)
+        return cls(links)
 
     def are_settled(self) -> bool:
         return all(link.done() for link, _ in self._links)
@@ -84,7 +93,9 @@ class Links:
         peer = self._engine.connect(str(address))
         if peer.id != address.engine:
             peer.close()
-            raise PeerLost(f"the prefill worker at {address} has restarted")
+            raise PeerLost(
+                f"the prefill worker at {address} has restarted; if this lasts, restart the router"
+            )
         self._logger.info("kvferry pulls from %s over %s", address, peer.transport)
         return peer
 

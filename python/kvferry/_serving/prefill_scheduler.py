@@ -50,7 +50,7 @@ class PrefillScheduler:
     def admit(self, request: Request, metadata: StepMetadata) -> None:
         key, inputs = self._key_for(request), request.inputs(request.tokens)
         ticket = cache_ticket(key, request.index, inputs)
-        metadata.streams[request.id] = NewStream(ticket, refusal_ticket(key))
+        metadata.streams[request.id] = NewStream(ticket, refusal_ticket(key), self._settings.stream)
         self._requests[request.id] = _Prefill(key, Answer(request.tokens, inputs, request.sampled))
 
     def _key_for(self, request: Request) -> str:
@@ -92,6 +92,15 @@ class PrefillScheduler:
         if prefill.added:
             prefill.added, prefill.finished = 0, False
             metadata.preempted.append(request_id)
+
+    def withdraw(self, request_id: str, metadata: StepMetadata) -> bool:
+        """Ends a request that has offered no page, so that nothing need be kept. False for others."""
+        if self._requests[request_id].step:
+            return False
+        del self._requests[request_id]
+        metadata.withdrawn.append(request_id)
+        metadata.declined.append(request_id)
+        return True
 
     def finish(
         self, request_id: str, table: BlockTable | None, workers: Workers, metadata: StepMetadata

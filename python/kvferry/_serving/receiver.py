@@ -13,16 +13,18 @@ from .. import (
     Codec,
     Completion,
     CompletionQueue,
-    DeadlineExceeded,
     Pages,
     Transfer,
     TransferError,
     gather,
 )
 from .blocks import Blocks
+from .holdings import Holdings, tell
 from .links import Links, Sources
 from .messages import Event, Failure, NewClaim, Reports, StepMetadata, Timing
+from .outcomes import Fault, reason_for
 from .settings import Settings
+from .tickets import prefix_ticket
 
 # An idle step waits this long for a load, where the framework would sleep after it.
 IDLE_WAIT_S = 0.001
@@ -56,11 +58,13 @@ class Receiver:
     def __init__(
         self,
         links: Links,
+        holdings: Holdings,
         pages: Callable[[Blocks], list[Pages]],
         settings: Settings,
         logger: Logger,
     ) -> None:
         self._links, self._pages, self._settings, self._logger = links, pages, settings, logger
+        self._holdings = holdings
         self._codec, self._said_exact = settings.make_codec(), False
         self._claimed: dict[str, _Incoming] = {}
         # Those of them on which prefill has yet to start.
@@ -72,9 +76,13 @@ class Receiver:
     def apply(self, metadata: StepMetadata, pages_free: Event | None) -> None:
         """`pages_free` is the end of the earlier work that may still write the loads' pages."""
         for request_id, claim in metadata.claims.items():
-            self._claim(request_id, claim)
+            self._claim(request_id, self._links.sources(claim.workers), claim)
         for request_id, blocks in metadata.loads.items():
             self._load(request_id, blocks, pages_free)
+        for request_id, wanted in metadata.returns.items():
+            sources, ticket = self._holdings.holders(request_id)
+            self._claim(request_id, sources, NewClaim((), prefix_ticket(ticket), early=False))
+            self._load(request_id, wanted.blocks, pages_free, wanted.timeout_s)
         for request_id in metadata.declined:
             self._waiting.pop(request_id, None)
             if incoming := self._claimed.pop(request_id, None):
@@ -82,14 +90,15 @@ class Receiver:
             elif incoming := self._loading.get(request_id):
                 incoming.declined = True
 
-    def _claim(self, request_id: str, wanted: NewClaim) -> None:
-        sources = self._links.sources(wanted.workers)
+    def _claim(self, request_id: str, sources: Sources, wanted: NewClaim) -> None:
         incoming = self._claimed[request_id] = _Incoming(sources, wanted.early)
 
         def claim() -> list[Claim]:
             claims = sources.claim(wanted.ticket, wanted.early)
             for index, each in enumerate(claims if wanted.early else ()):
                 self._news.watch(each, (request_id, index))
+            if wanted.holding:
+                tell(sources, wanted.ticket, wanted.holding)
             incoming.claimed_at = time.monotonic()
             return claims
 
@@ -97,7 +106,14 @@ class Receiver:
         if wanted.early:
             self._waiting[request_id] = incoming
 
-    def _load(self, request_id: str, blocks: Blocks, pages_free: Event | None) -> None:
+    def _load(
+        self,
+        request_id: str,
+        blocks: Blocks,
+        pages_free: Event | None,
+        return_s: float | None = None,
+    ) -> None:
+        """A prefix that returns to prefill moves exactly, and within `return_s`."""
         incoming = self._loading[request_id] = self._claimed.pop(request_id)
         incoming.asked = time.time()
         checksum, sources = self._settings.checksum, incoming.sources
@@ -108,12 +124,14 @@ class Receiver:
                 return None
             if pages_free:
                 pages_free.synchronize()
-            pages, codec, began = self._pages(blocks), self._codec_for(sources), time.time()
+            codec = Codec("raw") if return_s and not self._codec.exact else self._codec_for(sources)
+            pages, began = self._pages(blocks), time.time()
             transfer = gather(
                 claims,
                 pages,
                 codec=codec,
                 checksum=sources.need_checksum() if checksum is None else checksum,
+                timeout=return_s,
                 stall_timeout=self._settings.timeout_s,
                 prompt_tokens=blocks.tokens,
             )
@@ -154,9 +172,15 @@ class Receiver:
             if incoming := self._waiting.get(request_id):
                 incoming.news[index] = completion
         for request_id, incoming in list(self._waiting.items()):
-            if (started := self._has_started(request_id, incoming)) is not None:
-                del self._waiting[request_id]
-                self._reports.started.append((request_id, started))
+            try:
+                if not self._has_started(incoming):
+                    continue
+                self._reports.started.append((request_id, None))
+            except _FAILURES as error:
+                text = "The prefill server is not sending %r, so it is computed here: %s"
+                self._logger.warning(text, request_id, error)
+                self._reports.started.append((request_id, reason_for(error)))
+            del self._waiting[request_id]
         ended = {}
         for index, (request_id, incoming) in enumerate(list(self._loading.items())):
             succeeded = self._has_succeeded(request_id, incoming, idle and index == 0)
@@ -166,22 +190,17 @@ class Receiver:
                 ended[request_id] = succeeded
         return ended
 
-    def _has_started(self, request_id: str, incoming: _Incoming) -> bool | None:
-        """`None` while that is open. A request may stay in prefill's queue for any time."""
+    def _has_started(self, incoming: _Incoming) -> bool:
+        """Raises if it never will. A request may stay in prefill's queue for any time."""
         if not incoming.claims.done():
-            return None
-        try:
-            unheard = len(incoming.claims.result()) - len(incoming.news)
-            for news in incoming.news.values():
-                news.result()
-            if unheard and time.monotonic() > incoming.claimed_at + self._settings.announce_s:
-                raise DeadlineExceeded("it has not received the request within announce_s")
-        except _FAILURES as error:
-            text = "The prefill server is not sending %r, so it is computed here: %s"
-            self._logger.warning(text, request_id, error)
             return False
+        unheard = len(incoming.claims.result()) - len(incoming.news)
+        for news in incoming.news.values():
+            news.result()
+        if unheard and time.monotonic() > incoming.claimed_at + self._settings.announce_s:
+            raise Fault("not_announced", "it has not received the request within announce_s")
         states = (news.state for news in incoming.news.values())
-        return (not unheard and all(it and (it.tokens or it.finished) for it in states)) or None
+        return not unheard and all(it and (it.tokens or it.finished) for it in states)
 
     def _has_succeeded(self, request_id: str, incoming: _Incoming, may_wait: bool) -> bool | None:
         """`None` while something may write to its pages."""
@@ -200,7 +219,7 @@ class Receiver:
         except _FAILURES as error:
             if not incoming.declined:
                 self._logger.error("Cannot load the cache of %r: %s", request_id, error)
-                failure = Failure(incoming.asked, time.time(), str(error))
+                failure = Failure(incoming.asked, time.time(), str(error), reason_for(error))
                 self._reports.loads.append((request_id, failure))
             return False
         known, started = time.time(), pull.began + receipt.queue_s

@@ -20,3 +20,5 @@ class Request:
     inputs: Callable[[int], Inputs]
     # Whether it holds only placeholders for media that the prefill server was given.
     lacks_media: bool = False
+    # Whether it computes its prompt whatever it is offered.
+    reads_no_cache: bool = False

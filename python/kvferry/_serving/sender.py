@@ -11,6 +11,8 @@ from .. import CompletionQueue, Engine, Pages, Stream, TransferError
 from .blocks import Blocks
 from .messages import Event, NewStream, StepMetadata
 
+# After a request's id, for the stream in which decode offers its prefix. Most are never pulled.
+PREFIX_SUFFIX = " prefix"
 ALL_LAYERS = 2**32 - 1
 # More steps than a framework has in flight at once.
 REMEMBERED_STEPS = 16
@@ -50,6 +52,8 @@ class Sender:
         """Call this before anything may write to the pages of preempted requests."""
         for request_id in metadata.preempted:
             self.restart(request_id)
+        for request_id in metadata.withdrawn:
+            self.withdraw(request_id)
 
     def apply(self, metadata: StepMetadata) -> None:
         self._step = metadata.step
@@ -149,7 +153,7 @@ class Sender:
                 continue
             if self._streams.get(request_id) is completion.request:
                 del self._streams[request_id]
-            self._expired += why == "expired"
+            self._expired += why == "expired" and not request_id.endswith(PREFIX_SUFFIX)
             if http:
                 http.sequences.discard(request_id)
                 if not http.sequences:

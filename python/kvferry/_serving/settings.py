@@ -9,15 +9,22 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from .. import Codebook, Codec, Engine, Layout, Pool, TorchTransforms
-from .._native import fingerprint
+from .._native import PROTOCOL_VERSION, VERSION, fingerprint
 from .workers import Address
 
 SECRET_VARIABLE = "KVFERRY_SECRET"
 MIN_SECRET_BYTES = 16
 LOOPBACK = ("127.0.0.0/8", "::1")
-LEAST = {"lease_s": 0.01, "timeout_s": 0.001, "announce_s": 0.01, "peer_timeout_s": 0.1}
+LEAST = {
+    "local_prefill_tokens": 0,
+    "lease_s": 0.01,
+    "timeout_s": 0.001,
+    "announce_s": 0.01,
+    "peer_timeout_s": 0.1,
+}
 # Every request in a server's queue holds streams or claims.
 MAX_REQUESTS = 1 << 17
 MAX_PEM_BYTES = 1 << 20
@@ -45,6 +52,7 @@ class Settings:
     threads: int = 0
     timings_file: str = ""
     stream: bool = False
+    local_prefill_tokens: int = 64
     announce_s: float = 3
     peer_timeout_s: float = 10
     tls_cert: str = ""
@@ -156,6 +164,18 @@ class Settings:
     @functools.cached_property
     def _codebook(self) -> Codebook | None:
         return Codebook(self.codebook) if self.codebook else None
+
+    def shown(self) -> dict[str, str]:
+        """What `kvferry doctor` compares between two servers."""
+        flags = {"stream": self.stream, "secret": self.secret, "tls": self.tls_cert}
+        return {name: str(bool(it)).lower() for name, it in flags.items()} | {
+            "version": VERSION,
+            "protocol": str(PROTOCOL_VERSION),
+            "codec": self.make_codec().name,
+            "codebook": self._codebook.id if self._codebook else "",
+            "model_id": quote(self.model_id),
+            "local_prefill_tokens": str(self.local_prefill_tokens),
+        }
 
     def check_weights(self, files: list[Path]) -> None:
         """Refuses a profile or a codebook that is not known to be of the weights in these files."""

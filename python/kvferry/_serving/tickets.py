@@ -53,6 +53,11 @@ def cache_ticket(key: str, index: SequenceIndex, inputs: Inputs) -> str:
     return derive(key, index.sample, index.prompt, *inputs)
 
 
+def prefix_ticket(ticket: str) -> str:
+    """Under which decode offers its start of the prompt that has this ticket."""
+    return derive(ticket, "prefix")
+
+
 def refusal_ticket(key: str) -> str:
     """A decode server that refuses an HTTP request never learns its prompts, nor so their tickets.
 

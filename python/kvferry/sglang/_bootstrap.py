@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 from .._serving.links import Links
+from .._serving.outcomes import Fault
 from .._serving.settings import Settings
 from .._serving.tickets import derive
 from .._serving.transfer_params import TransferParams
@@ -164,7 +165,10 @@ class Directory:
                     return self._read(host, port)
             return self._read(hosts[-1], port)
         except (OSError, ValueError) as error:
-            raise ValueError(f"cannot use the prefill server at {name}:{port}: {error}") from None
+            reason = "unreachable" if isinstance(error, OSError) else "bad_parameters"
+            raise Fault(
+                reason, f"cannot use the prefill server at {name}:{port}: {error}"
+            ) from None
 
     def _read(self, host: str, port: int) -> PrefillServer:
         status, body = call(host, port, "GET", PATH, HTTP_TIMEOUT_S)

@@ -22,6 +22,7 @@ from sglang.srt.disaggregation.base.conn import KVPoll
 
 from .. import Peer, TransferError
 from .._serving.mailbox import Note, send
+from .._serving.outcomes import FAULTS, reason_for
 from .._serving.tickets import SequenceIndex, cache_ticket, request_key
 from . import _internals
 from ._manager import Manager
@@ -64,8 +65,12 @@ class Handover:
             if note.peer.id not in self._peers:
                 continue
             if note.kind == "failed":
-                why, aborted = str(note.fields.get("why")), note.fields.get("aborted") is True
-                return self._fail(self._peer_aborted() if aborted else f"{self.OTHER} says: {why}")
+                if note.fields.get("aborted") is True:
+                    return self._fail(self._peer_aborted(), "refused")
+                why, reason = note.fields.get("why"), note.fields.get("reason")
+                return self._fail(
+                    f"{self.OTHER} says: {why}", reason if reason in FAULTS else "other"
+                )
             self._read(note)
             if self._failure or self._complete:
                 return
@@ -73,26 +78,27 @@ class Handover:
         if self._failure or self._complete:
             return
         if not all(peer.connected for peer in self._correspondents()):
-            self._fail(f"the link to the {self.OTHER} server has closed")
+            self._fail(f"the link to the {self.OTHER} server has closed", "peer_lost")
         elif not self._has_met_all() and time.monotonic() > self._deadline:
-            self._fail(f"the {self.OTHER} server has not received the request within announce_s")
+            why = f"the {self.OTHER} server has not received the request within announce_s"
+            self._fail(why, "not_announced")
 
     @contextlib.contextmanager
     def _failing_on_error(self) -> Iterator[None]:
         try:
             yield
         except (TransferError, ValueError) as error:
-            self._fail(str(error))
+            self._fail(str(error), reason_for(error))
 
     def _tell(self, kind: str, payload: bytes = b"", **fields: Any) -> None:
         for peer in self._correspondents():
             send(peer, self._key, kind, payload, **fields)
 
-    def _fail(self, why: str) -> None:
+    def _fail(self, why: str, reason: str = "other") -> None:
         """SGLang frees the pages next, so this returns only when nothing can touch them."""
         if not self._failure:
             self._failure = why
-            self._tell("failed", why=why, aborted=self.failed_by_requested_abort())
+            self._tell("failed", why=why, reason=reason, aborted=self.failed_by_requested_abort())
             self._let_go()
             self._close()
 

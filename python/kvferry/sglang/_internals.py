@@ -320,7 +320,7 @@ class Rank:
         """Only now, so that a server with another back end runs none of them."""
         queue, scheduler = self._queue, self._scheduler
         _wrap(scheduler, "record_weight_version_change", self._note_weights)
-        _wrap(scheduler, "increment_scheduler_iterations", lambda count: count() or turn())
+        _wrap(scheduler, "increment_scheduler_iterations", functools.partial(_then, turn))
         if not self.is_prefill:
             return _wrap(queue, "_create_receiver_and_enqueue", _bind_receiver)
         _wrap(queue, "create_sender", _bind_sender)
@@ -378,6 +378,11 @@ def _replace_everywhere(target: str, hook: Callable[..., Any]) -> None:
             f"kvferry cannot hook {target}; use SGLang {TESTED_VERSION}x, and no other plug-in that "
             "hooks it"
         )
+
+
+def _then(action: Callable[[], None], original: Any) -> None:
+    original()
+    action()
 
 
 def _our_sender(request: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVManager
@@ -10,11 +11,11 @@ from .._serving.adapters import Adapters
 from .._serving.endpoint import Endpoint
 from .._serving.identity import describe
 from .._serving.messages import Failure, Reports, Timing
+from .._serving.metrics import Exporter, Observation
 from .._serving.tickets import Inputs
 from .._serving.timings import TimingsFile
 from . import _bootstrap, _internals
 from ._layout import CacheMap
-from ._metrics import Metrics
 from ._settings import read_settings
 
 logger = logging.getLogger("sglang.kvferry")
@@ -38,13 +39,15 @@ class Manager(BaseKVManager, _internals.ManagerAttributes):
         # Even servers of one `model_id` must agree on these.
         identity += f"\nsizes of the first token's metadata={args.aux_item_lens}"
         listen = self.settings.listen_address(rank.number, _internals.own_host)
-        self.endpoint = Endpoint(self.cache, identity, rank.place, listen, self.settings, logger)
+        self.endpoint = Endpoint(
+            self.cache, identity, rank.place, listen, self.settings, logger, rank.is_prefill
+        )
         self.directory = _bootstrap.Directory(self.endpoint.links, self.settings)
         self.timings = TimingsFile(self.settings.timings_file, logger)
         # A row needs every rank's part.
         self.writes_timings = any(rank.gather(bool(self.settings.timings_file)))
         self._adapters = Adapters(bool(self.settings.model_id), logger)
-        self._metrics = Metrics(labels) if (labels := rank.metric_labels()) else None
+        self._exporter = self._export(labels) if (labels := rank.metric_labels()) else None
         # The loads under way, each with its outcome once it has one.
         self.loads: dict[str, Timing | Failure | None] = {}
         # The senders or receivers that have not ended, in order of arrival.
@@ -52,6 +55,13 @@ class Manager(BaseKVManager, _internals.ManagerAttributes):
         rank.install_hooks(self.endpoint, self._turn)
         if rank.is_prefill:
             self.register_to_bootstrap()
+
+    def _export(self, labels: dict[str, Any]) -> Exporter:
+        # It must be imported after SGLang has said where its processes share their metrics.
+        from prometheus_client import Counter, Gauge, Histogram
+
+        kinds = Histogram, Counter, Gauge
+        return Exporter("sglang", kinds, [*labels], {0: [*labels.values()]}, self.settings)
 
     def register_to_bootstrap(self) -> None:
         rank, secret = self.rank, self.settings.secret
@@ -73,14 +83,15 @@ class Manager(BaseKVManager, _internals.ManagerAttributes):
         self.endpoint.mailbox.collect(IDLE_WAIT_S if idle and not loading else 0)
         self.loads |= {id: outcome for id, outcome in reports.loads if id in self.loads}
         # A failure is counted when its request ends, whatever its cause.
-        self.count(Reports(loads=[it for it in reports.loads if isinstance(it[1], Timing)]))
+        landed = Reports(loads=[it for it in reports.loads if isinstance(it[1], Timing)])
+        self.count(self.endpoint.observations(landed))
         for handover in [*self.open]:
             handover.advance()
 
-    def count(self, reports: Reports) -> None:
-        for name, value in self.endpoint.observations(reports):
-            if self._metrics:
-                self._metrics.record(name, value)
+    def count(self, observations: Iterable[Observation]) -> None:
+        for series, amount in observations:
+            if self._exporter:
+                self._exporter.record(0, series, amount)
 
     def submit_prefill_recompute(self, receiver: Any, request: dict[str, Any]) -> None:
         if self.rank.is_leader:

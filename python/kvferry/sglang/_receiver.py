@@ -11,7 +11,8 @@ from .. import Peer
 from .._serving.blocks import Blocks
 from .._serving.links import Sources
 from .._serving.mailbox import Note, send
-from .._serving.messages import Failure, NewClaim, Reports, StepMetadata, Timing
+from .._serving.messages import Failure, NewClaim, StepMetadata, Timing
+from .._serving.outcomes import Fault
 from .._serving.timings import row_of
 from .._serving.workers import Workers
 from . import _bootstrap, _internals
@@ -53,8 +54,8 @@ class Receiver(Handover, BaseKVReceiver, _internals.ReceiverAttributes):
         if self._blocks and self._started and self._has_met_all() and not self._is_loading:
             self._load(self._blocks)
         match self.kv_mgr.loads.get(self._id) if self._is_loading else None:
-            case Failure(error=error):
-                raise ValueError(error)
+            case Failure(error=error, reason=reason):
+                raise Fault(reason, error)
             case Timing() as timing if self._metadata is not None:
                 self.kv_mgr.rank.write_metadata(self._row, self._metadata)
                 self._timing, self._complete = timing, True
@@ -126,19 +127,29 @@ class Receiver(Handover, BaseKVReceiver, _internals.ReceiverAttributes):
             self.kv_mgr.endpoint.receiver.cancel(self._id)
             del self.kv_mgr.loads[self._id]
 
-    def _fail(self, why: str) -> None:
-        if not self._failure and why != _internals.ABORTED:
-            failure = Failure(self._created, time.time(), why)
-            self.kv_mgr.count(Reports(loads=[(self._id, failure)]))
+    def _fail(self, why: str, reason: str = "other") -> None:
+        if not self._failure and why == _internals.ABORTED:
+            self._count("aborted,")
+        elif not self._failure:
+            self._count(f"failed,{reason}")
+            self.kv_mgr.count([("failed_loads", 1)])
             if self.kv_mgr.rank.is_leader:
+                failure = Failure(self._created, time.time(), why, reason)
                 self.kv_mgr.timings.append(self._row_of([failure]))
-        super()._fail(why)
+        super()._fail(why, reason)
+
+    def _count(self, outcome: str) -> None:
+        if self.kv_mgr.rank.is_leader:
+            self.kv_mgr.count([(f"requests,{outcome}", 1)])
 
     def clear(self) -> None:
         """After a success, SGLang calls this on all ranks in the same turn."""
         super().clear()
         wanted = _internals.asks_for_timing(self._request)
-        if self._timing and not self._failure and (wanted or self.kv_mgr.writes_timings):
+        if self._failure or not self._timing:
+            return
+        self._count("loaded,")
+        if wanted or self.kv_mgr.writes_timings:
             row = self._row_of(self.kv_mgr.rank.gather(self._timing))
             if self.kv_mgr.rank.place.rank == 0:
                 self.kv_mgr.timings.append(row)

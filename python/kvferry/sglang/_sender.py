@@ -6,6 +6,7 @@ from sglang.srt.disaggregation.base.conn import BaseKVSender, KVPoll, KVTransfer
 
 from .._serving.mailbox import Note, send
 from .._serving.messages import NewStream
+from .._serving.outcomes import Fault
 from .._serving.tickets import Inputs
 from .._serving.workers import whole
 from . import _internals
@@ -66,12 +67,15 @@ class Sender(Handover, BaseKVSender, _internals.SenderAttributes):
         if inputs != [*self._inputs]:
             is_whole = isinstance(inputs, list) and len(inputs) == len(self._inputs)
             differing = self._inputs.differences(Inputs(*inputs)) if is_whole else ["prompt"]
-            raise ValueError(f"the two servers' requests differ in {' and '.join(differing)}")
+            raise Fault(
+                "other_prompt", f"the two servers' requests differ in {' and '.join(differing)}"
+            )
         ours = self.kv_mgr.rank.weights_version
         if not self.kv_mgr.settings.model_id and (ours is None or ours != weights):
-            raise ValueError(
+            raise Fault(
+                "mismatch",
                 "a server's weights have been replaced; give the update the same weight_version on "
-                "both servers"
+                "both servers",
             )
 
     def _has_met_all(self) -> bool:

@@ -6,9 +6,8 @@ import os
 from .._serving.settings import Settings
 
 VARIABLE = "KVFERRY_SETTINGS"
-# SGLang's router always asks both servers at once, and its decode server cannot compute a prompt
-# whose cache is late.
-DEFAULTS = {"stream": True, "announce_s": 300}
+# SGLang's router always asks both servers at once, and its decode server cannot compute a prompt.
+DEFAULTS = {"stream": True, "announce_s": 300, "local_prefill_tokens": 0}
 
 
 def read_settings() -> Settings:
@@ -18,6 +17,8 @@ def read_settings() -> Settings:
         raise ValueError(f"{VARIABLE} is not JSON ({error}); write it as {_EXAMPLE}") from None
     if type(given) is not dict:
         raise ValueError(f"{VARIABLE} must be a JSON object, such as {_EXAMPLE}")
+    if given.get("local_prefill_tokens"):
+        raise ValueError("SGLang's decode server computes no prompt; remove local_prefill_tokens")
     return Settings.of(DEFAULTS | given)
 
 

@@ -50,7 +50,8 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             raise ValueError("kvferry does not support sleep mode")
         self._worker: Worker | None = None
         self._close: Callable[[], None] = lambda: None
-        if role == base.KVConnectorRole.SCHEDULER:
+        self._schedules = role == base.KVConnectorRole.SCHEDULER
+        if self._schedules:
             self._scheduler = Scheduler(vllm_config, kv_cache_config, self._settings)
             self._close = self._scheduler.close
             if not vllm.__version__.startswith(TESTED_VERSIONS):
@@ -172,7 +173,12 @@ class KvferryConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         return StepReports(reports) if reports else None
 
     def get_kv_connector_stats(self) -> Stats | None:
-        return self._worker.take_stats() if self._worker else None
+        if self._worker:
+            return self._worker.take_stats()
+        stats = Stats()
+        for observation in self._scheduler.take_observations() if self._schedules else ():
+            stats.record(*observation)
+        return None if stats.is_empty() else stats
 
     def shutdown(self) -> None:
         self._close()

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 import vllm
 from packaging.version import Version
+from vllm.v1.engine import EngineCoreEventType
+from vllm.v1.request import RequestStatus
 
 from .._serving.tickets import SequenceIndex
 from . import _specs
@@ -34,6 +36,11 @@ def place_in_http_request(request_id: str) -> tuple[str, SequenceIndex, bool]:
     sample, completion, prompt, other = parts.groups()
     index = SequenceIndex(int(sample or 0), int(prompt or 0))
     return completion or other or "", index, sample is not None
+
+
+def has_id_of_its_own(http_request_id: str) -> bool:
+    """The Responses API ignores the router's id, and makes one up on each server."""
+    return re.fullmatch(r"resp_[0-9a-f]+(_\d+)?", http_request_id) is not None
 
 
 def reads_no_cache(request: Any) -> bool:
@@ -108,17 +115,55 @@ def hands_out_only_idle_blocks(vllm_config: Any, kv_cache_config: Any) -> bool:
     )
 
 
-def requests_to_fail() -> set[str]:
-    """The calling scheduler ends each request in this set with an error, after its next step."""
+def calling_scheduler() -> Any:
     frame: FrameType | None = sys._getframe()
     while frame:
-        found = getattr(frame.f_locals.get("self"), "encoder_cache_mismatch_reqs", None)
-        if isinstance(found, set):
+        found = frame.f_locals.get("self")
+        if isinstance(getattr(found, "encoder_cache_mismatch_reqs", None), set):
             return found
         frame = frame.f_back
     raise ValueError(
-        f"kvferry cannot fail a request on vLLM {vllm.__version__}; use a tested version"
+        f"kvferry cannot end a request on vLLM {vllm.__version__}; use a tested version"
     )
+
+
+def fail_after_next_step(scheduler: Any, request_id: str) -> None:
+    scheduler.encoder_cache_mismatch_reqs.add(request_id)
+
+
+def turn_failure_into_success(request: Any) -> None:
+    """For a request that `fail_after_next_step` is ending. Its answer then has no token."""
+    request.status = RequestStatus.FINISHED_LENGTH_CAPPED
+    if not request.num_computed_tokens:
+        # vLLM's metrics count its time from this event.
+        request.record_event(EngineCoreEventType.SCHEDULED)
+
+
+def compute_instead_of_load(scheduler: Any, request: Any) -> None:
+    """As after a failed load under the policy `recompute`, whatever the policy is."""
+    if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS:
+        request.num_computed_tokens = 0
+        scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+
+def cached_prefix(manager: Any, request: Any) -> tuple[Any, int]:
+    """Its blocks and its tokens."""
+    blocks, tokens, *_ = manager.get_computed_blocks(request)
+    return blocks, tokens
+
+
+def pin(manager: Any, blocks: Any) -> None:
+    for group in blocks.blocks:
+        manager.block_pool.touch(group)
+
+
+def unpin(manager: Any, blocks: Any) -> None:
+    for group in blocks.blocks:
+        manager.block_pool.free_blocks(reversed(group))
+
+
+def free_and_all_blocks(manager: Any) -> tuple[int, int]:
+    return manager.block_pool.get_num_free_blocks(), manager.block_pool.num_gpu_blocks
 
 
 def let_connector_hold_back(request: Any) -> None:

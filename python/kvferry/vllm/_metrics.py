@@ -8,11 +8,12 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-from .._serving.metrics import BUCKETS, COUNTERS, HISTOGRAMS
+from .._serving.metrics import HISTOGRAMS, Exporter
+from .._serving.settings import Settings
 
 
 class Stats(KVConnectorStats):
-    """`data` holds each metric's observations."""
+    """`data` holds each series' observations."""
 
     def record(self, name: str, value: float) -> None:
         self.data.setdefault(name, []).append(value)
@@ -29,33 +30,32 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, float]:
+        by_name: dict[str, list[float]] = {}
+        for series, values in self.data.items():
+            name, *labels = series.split(",")
+            by_name.setdefault(labels[0] if name == "requests" else name, []).extend(values)
         return {
-            name if name in COUNTERS else f"median_{name}": (
-                sum(values) if name in COUNTERS else round(statistics.median(values), 6)
+            f"median_{name}" if name in HISTOGRAMS else name: (
+                round(statistics.median(values), 6) if name in HISTOGRAMS else sum(values)
             )
-            for name, values in self.data.items()
+            for name, values in by_name.items()
         }
 
 
 class PromMetrics(KVConnectorPromMetrics):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._metrics = {}
-        for name, meaning in (HISTOGRAMS | COUNTERS).items():
-            common = {
-                "name": f"vllm:kvferry_{name}",
-                "documentation": meaning,
-                "labelnames": self._labelnames,
-            }
-            if name in HISTOGRAMS:
-                family = self._histogram_cls(**common, buckets=BUCKETS)
-            else:
-                family = self._counter_cls(**common)
-            for engine, labels in self.per_engine_labelvalues.items():
-                self._metrics[name, engine] = family.labels(*labels)
+        kinds = self._histogram_cls, self._counter_cls, self._gauge_cls
+        given = (
+            self._kv_transfer_config.kv_connector_extra_config if self._kv_transfer_config else {}
+        )
+        # Inside a MultiConnector, these may be that one's settings.
+        settings = Settings.of({} if "connectors" in given else given)
+        self._exporter = Exporter(
+            "vllm", kinds, self._labelnames, self.per_engine_labelvalues, settings
+        )
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
-        for name, values in transfer_stats_data.items():
-            metric = self._metrics[name, engine_idx]
+        for series, values in transfer_stats_data.items():
             for value in values:
-                (metric.observe if name in HISTOGRAMS else metric.inc)(value)
+                self._exporter.record(engine_idx, series, value)

@@ -32,14 +32,18 @@ def to_router(
 
 
 def from_router(
-    fields: dict[str, Any], http_request_id: str | None, settings: Settings
+    fields: dict[str, Any], http_request_id: str | None, settings: Settings, by_prompt: bool = False
 ) -> TransferParams:
-    """Raises `ValueError`, also if they name another HTTP request than the one that is given."""
+    """Raises `ValueError`, also if they name another HTTP request than the one that is given.
+
+    With `by_prompt`, that id stands for the router's, which the prefill server does not know.
+    """
     own = None
     match fields:
         case {"kvferry": dict(answer)}:
             own = answer | {"tokens": fields.get("remote_num_tokens")}
         case {"remote_engine_id": str(server), "remote_request_id": str(named)}:
+            named = http_request_id if by_prompt and http_request_id else named
             # The router's id is all that ties the two servers' requests together.
             if http_request_id not in (None, named):
                 raise ValueError("they do not name this request")

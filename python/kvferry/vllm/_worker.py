@@ -30,21 +30,32 @@ class Worker(Endpoint):
         # Each microbatch passes through every layer, so one pass does not make a layer final.
         self._by_layer = not parallel.use_ubatching
         self._loads_at_once = hands_out_only_idle_blocks(vllm_config, kv_cache_config)
+        is_consumer = vllm_config.kv_transfer_config.is_kv_consumer
         index = parallel.data_parallel_index * parallel.world_size + parallel.rank
         listen = settings.listen_address(index, get_ip)
         super().__init__(
-            self._map, identity(vllm_config, settings), place, listen, settings, logger
+            self._map,
+            identity(vllm_config, settings),
+            place,
+            listen,
+            settings,
+            logger,
+            not is_consumer,
         )
         self._reports, self._stats = Reports(), Stats()
         self._idle = True
+        # Where a prefix fails to return, the scheduler has it computed, whatever vLLM's policy.
+        self._returning: set[str] = set()
 
     def apply(self, metadata: StepMetadata) -> None:
         self._idle = metadata.idle
         self.sender.apply(metadata)
         for blocks in metadata.loads.values():
             self._map.clear_unfilled(blocks)
-        must_wait = metadata.loads and not self._loads_at_once
+        self._returning |= metadata.returns.keys()
+        must_wait = (metadata.loads or metadata.returns) and not self._loads_at_once
         self.receiver.apply(metadata, self.event() if must_wait else None)
+        self.holdings.apply(metadata)
 
     def layer_written(self, name: str) -> None:
         if self._by_layer and (layer := self._map.final_layer_after(name)) is not None:
@@ -58,10 +69,9 @@ class Worker(Endpoint):
         results, loads = KVConnectorTransferResults(), self.receiver.poll(self._idle)
         results.finished_sending |= self.sender.poll()
         results.finished_recving |= loads.keys()
-        results.failed_recving |= {
-            request_id for request_id, succeeded in loads.items() if not succeeded
-        }
-        reports = self.receiver.take_reports()
+        results.failed_recving |= {it for it in loads.keys() - self._returning if not loads[it]}
+        self._returning -= loads.keys()
+        reports = self.receiver.take_reports().merge(self.holdings.poll())
         for name, value in self.observations(reports):
             self._stats.record(name, value)
         self._reports = self._reports.merge(reports)
@@ -69,7 +79,7 @@ class Worker(Endpoint):
 
     def take_reports(self) -> Reports | None:
         reports, self._reports = self._reports, Reports()
-        return reports if reports.started or reports.loads else None
+        return None if reports.is_empty() else reports
 
     def take_stats(self) -> Stats | None:
         if self._stats.is_empty():

@@ -37,7 +37,12 @@ class Rank(_internals.Rank):
         self.turn = turn
 
     def __getattribute__(self, name: str) -> Any:
-        answers = {"weights": (None, []), "metric_labels": None, "gather": [], "is_idle": False}
+        answers: dict[str, Any] = {
+            "weights": (None, []),
+            "metric_labels": None,
+            "gather": [],
+            "is_idle": False,
+        }
         return (lambda *_: answers[name]) if name in answers else super().__getattribute__(name)
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from urllib.error import HTTPError
 
 import pytest
+from operating import assert_every_query_finds_series, doctor
 from processes import eventually, prompt, running
 from sglang_servers import assert_no_page_is_held, assert_same_answer, room_at, router, sglang
 
@@ -191,6 +192,19 @@ def test_bench_measures_the_pair(pair, tmp_path):
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert sorted(it["total_bytes"] // 4096 for it in rows) == [16, 16, 300, 300]
     assert all(0 < it["rx_total_s"] < it["ttft_s"] and it["transport"] == "tcp" for it in rows)
+
+
+def test_doctor_finds_the_pair_fit_and_not_the_other_way_round(pair):
+    found = doctor(pair.prefill, pair.decode)
+    assert found["fit"] and "over tcp" in found["cache"] and "8 of 8" in found["answer"]
+    assert "agree" in found["settings"]
+    found = doctor(pair.decode, pair.prefill)
+    assert not found["fit"] and "--disaggregation-mode prefill" in found["cache"]
+
+
+def test_the_dashboard_and_the_alerts_find_their_series(pair, tmp_path):
+    assert_every_query_finds_series([pair.prefill, pair.decode], tmp_path)
+    assert pair.decode.metric("kvferry_requests_total", '"failed"', '"other_prompt"') == 2
 
 
 def test_weights_that_were_replaced_on_one_server_get_no_cache(pair):

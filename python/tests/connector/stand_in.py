@@ -9,6 +9,7 @@ import itertools
 import time
 import uuid
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -88,13 +89,14 @@ class StandIn:
         settings: dict[str, Any],
         blocks: int = 200,
         block: int = BLOCK,
+        policy: str = "recompute",
     ) -> None:
         transfer = KVTransferConfig(
             kv_connector="NixlConnector",  # As under Dynamo.
             kv_connector_module_path="kvferry.vllm",
             kv_role="kv_both",
             kv_connector_extra_config=settings,
-            kv_load_failure_policy="recompute",
+            kv_load_failure_policy=policy,
         )
         arguments = EngineArgs(
             model=str(model),
@@ -134,16 +136,26 @@ class StandIn:
             self.worker.register_kv_caches(self._caches)
         handshake = {(0, 0): self.worker.get_handshake_metadata()}
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(handshake)
+        self._take_stats = self.scheduler.connector.get_kv_connector_stats
+        self.scheduler.connector.get_kv_connector_stats = self._count
         # By request: how many prompt tokens it has computed, and its answer's parameters.
         self.computed: dict[str, int] = {}
         self.answers: dict[str, Any] = {}
         self.failed: set[str] = set()
         self.loaded_tokens = 0
+        # By series, as the metrics would have them.
+        self.counted: Counter[str] = Counter()
 
     def add(
-        self, id: str, tokens: Sequence[int], params: Any, new_tokens: int = 1, **more: Any
+        self,
+        id: str,
+        tokens: Sequence[int],
+        params: Any,
+        new_tokens: int = 1,
+        api: str = "chatcmpl-",
+        **more: Any,
     ) -> str:
-        id = f"chatcmpl-{id}-{next(_suffixes):08x}"
+        id = f"{api}{id}-{next(_suffixes):08x}"
         extra = {"kv_transfer_params": params}
         sampling = SamplingParams(
             max_tokens=new_tokens,
@@ -156,6 +168,10 @@ class StandIn:
         )
         self.computed[id] = 0
         return id
+
+    def _count(self) -> None:
+        if stats := self._take_stats():
+            self.counted.update({series: sum(values) for series, values in stats.data.items()})
 
     def holds_pages(self) -> bool:
         return bool(self.scheduler.kv_cache_manager.usage or self.scheduler.requests)
@@ -255,3 +271,21 @@ def one_after_the_other(
     loaded = decode.add(uuid.uuid4().hex, tokens, params, 3, **second or {})
     settle(prefill, decode)
     return decode.computed[loaded], params
+
+
+def identity_of(prefill: StandIn, decode: StandIn) -> Any:
+    """What the router remembers of a prefill server after its first request."""
+    return one_after_the_other(prefill, decode, [10, 11, 12])[1]["remote_engine_id"]
+
+
+def both_at_once(
+    prefill: StandIn,
+    decode: StandIn,
+    identity: Any,
+    tokens: Sequence[int],
+    new_tokens: int = 3,
+    **more: Any,
+) -> tuple[str, str]:
+    id = uuid.uuid4().hex
+    params = {"do_remote_prefill": True, "remote_engine_id": identity, "remote_request_id": id}
+    return prefill.add(id, tokens, ASK, **more), decode.add(id, tokens, params, new_tokens, **more)

@@ -2,7 +2,6 @@
 
 import random
 import time
-import uuid
 
 import pytest
 from processes import prompt
@@ -10,7 +9,7 @@ from processes import prompt
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
 from kvferry.vllm import _internals
-from stand_in import ASK, configure, one_after_the_other, pair, run, settle
+from stand_in import both_at_once, configure, identity_of, one_after_the_other, pair, run, settle
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.request import RequestStatus
@@ -23,19 +22,9 @@ def model(unloaded):
     return unloaded()
 
 
-def both_at_once(prefill, decode, identity, tokens):
-    id = uuid.uuid4().hex
-    params = {"do_remote_prefill": True, "remote_engine_id": identity, "remote_request_id": id}
-    return prefill.add(id, tokens, ASK), decode.add(id, tokens, params, 3)
-
-
 def landed(decode):
     """About how many tokens its first layer has."""
     return int(next(iter(decode._caches.values()))[..., 0].count_nonzero())
-
-
-def identity_of(prefill, decode):
-    return one_after_the_other(prefill, decode, prompt(3, seed=0))[1]["remote_engine_id"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -57,8 +46,7 @@ def test_a_window_moves_into_larger_pages(model, stream):
 def test_pages_land_before_prefill_ends(model, kinds):
     prefill, decode = pair(model, kinds)
     asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
-    prefill.step()
-    prefill.step()
+    run([prefill], lambda: prefill.computed[asked] >= 400)
     run([decode], lambda: landed(decode) >= 400)
     assert prefill.computed[asked] == 400
     settle(prefill, decode)
@@ -118,9 +106,8 @@ def test_pages_that_were_cleared_before_a_preemption_was_told_are_loaded_again(
 ):
     monkeypatch.setattr(_internals, "clears_pages_before_telling_of_preemption", lambda _: True)
     prefill, decode = pair(model, kinds)
-    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
-    prefill.step()
-    prefill.step()
+    asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
+    run([prefill], lambda: prefill.computed[asked] >= 400)
     prefill.scheduler.reset_prefix_cache(reset_running_requests=True)
     for cache in prefill._caches.values():
         cache.fill_(-1)
@@ -131,9 +118,11 @@ def test_pages_that_were_cleared_before_a_preemption_was_told_are_loaded_again(
 
 def test_a_prefill_may_outlast_the_timeout_and_one_step_the_lease(model):
     prefill, decode = pair(model, timeout_s=2, lease_s=0.4)
-    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(1100, seed=1))
+    asked, loaded = both_at_once(
+        prefill, decode, identity_of(prefill, decode), prompt(1100, seed=1)
+    )
     for step in range(5):
-        prefill.step()
+        run([prefill], lambda step=step: prefill.computed[asked] > 200 * step)
         # At first nobody holds a claim.
         pause = time.monotonic() + 0.7
         run([decode] * (step > 0), lambda pause=pause: time.monotonic() > pause)
@@ -143,8 +132,8 @@ def test_a_prefill_may_outlast_the_timeout_and_one_step_the_lease(model):
 
 def test_a_load_that_has_failed_writes_no_more(model):
     prefill, decode = pair(model, timeout_s=0.3)
-    _, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
-    prefill.step()
+    asked, loaded = both_at_once(prefill, decode, identity_of(prefill, decode), prompt(900, seed=1))
+    run([prefill], lambda: prefill.computed[asked])
     run([decode], lambda: loaded in decode.answers)
     assert decode.computed[loaded] == 900
     for cache in decode._caches.values():

@@ -9,11 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from operating import assert_every_query_finds_series, doctor
 from processes import eventually, prompt, running
 from servers import assert_no_page_is_held, assert_same_output, router, vllm
 
 # Pages that only this lease would free outlast every test.
-SETTINGS = {"stream": True, "lease_s": 600, "announce_s": 2, "same_host": False}
+SETTINGS = {
+    "stream": True,
+    "lease_s": 600,
+    "announce_s": 2,
+    "same_host": False,
+    "local_prefill_tokens": 40,
+}
 FLAGS = "--dtype float32 --max-model-len 2000 --max-num-batched-tokens 200"
 PREFILL_BLOCKS = 66
 
@@ -24,6 +31,9 @@ def site(saved, tmp_path_factory):
     model, folder = saved("llama"), tmp_path_factory.mktemp("streaming")
     settings = SETTINGS | {"timings_file": str(folder / "timings.jsonl")}
     connector = {"kv_connector_extra_config": settings, "kv_load_failure_policy": "recompute"}
+    (model / "chat_template.jinja").write_text(
+        "{% for it in messages %}{{ it.content }}{% endfor %}"
+    )
     own = f"--tensor-parallel-size 2 --num-gpu-blocks-override {PREFILL_BLOCKS}"
     pair = (
         vllm(model, folder / "prefill.log", f"{FLAGS} {own}", connector),
@@ -70,7 +80,7 @@ def assert_streams(site, prompts, at_least, **more):
     assert_no_page_is_held(site.prefill, site.decode)
 
 
-@pytest.mark.parametrize("length", [2, 32, 127, 128, 129, 200, 257, 1500])
+@pytest.mark.parametrize("length", [41, 64, 127, 128, 129, 200, 257, 1500])
 def test_answers_equal_a_single_servers(site, length):
     assert_streams(site, prompt(length, seed=length), at_least=length - 1)
 
@@ -85,7 +95,9 @@ def test_pages_land_while_prefill_still_runs(site):
 
 def test_samples_and_lists_of_prompts(site):
     prompts = [prompt(150, seed=2), prompt(300, seed=3)]
+    before = site.decode.metric("kvferry_bytes_total")
     assert_streams(site, prompts, at_least=448, n=3, temperature=1, top_k=1)
+    assert site.decode.metric("kvferry_bytes_total") - before == (160 + 320) * 4096
 
 
 def test_prefix_hits_on_both_sides(site):
@@ -95,6 +107,52 @@ def test_prefix_hits_on_both_sides(site):
     assert_streams(site, prefix + prompt(200, seed=6), at_least=199)
     assert [it.prompt_tokens("local_cache_hit") - 160 for it in (site.prefill, site.decode)] == hits
     assert rows(site)[-1]["input_tokens_est"] == 200
+
+
+def computed(site):
+    return sum(it.prompt_tokens("local_compute") for it in (site.prefill, site.decode))
+
+
+def test_a_conversations_tokens_are_computed_once(site):
+    history, counts = [], {"short": 0, "returned": 0}
+    for turn, new in enumerate([100, 5, 150, 3, 300]):
+        history += prompt(new, seed=30 + turn)
+        before = computed(site), site.prefill.metric("kvferry_returned_tokens_total")
+        on_prefill = site.prefill.prompt_tokens("local_compute")
+        answer = site.router.complete(history, max_tokens=100, return_token_ids=True)
+        assert new <= computed(site) - before[0] <= new + 33
+        counts["short"] += site.prefill.prompt_tokens("local_compute") == on_prefill
+        counts["returned"] += site.prefill.metric("kvferry_returned_tokens_total") > before[1]
+        assert_same_output(answer, alone(site, history, max_tokens=100))
+        history += answer["choices"][0]["token_ids"]
+    assert counts == {"short": 2, "returned": 2}
+    assert_no_page_is_held(site.prefill, site.decode)
+
+
+def test_chats_and_the_responses_api_answer_whichever_server_computes(site):
+    def loaded():
+        return site.decode.metric("kvferry_requests_total", '"loaded"')
+
+    for text, loads in ("Hi", 0), ("A longer question. " * 9, 1):
+        before, messages = loaded(), [{"role": "user", "content": text}]
+        chat = {"model": "m", "messages": messages, "max_tokens": 3, "logprobs": True}
+        assert json.loads(site.router.call("/v1/chat/completions", chat))["usage"][
+            "completion_tokens"
+        ]
+        asked = {"model": "m", "input": text[::-1], "max_output_tokens": 16}
+        assert json.loads(site.router.call("/v1/responses", asked))["usage"]["output_tokens"]
+        assert loaded() == before + 2 * loads
+    assert_no_page_is_held(site.prefill, site.decode)
+
+
+def test_doctor_finds_the_pair_fit(site):
+    found = doctor(site.prefill, site.decode)
+    assert found["fit"] and "over tcp" in found["cache"] and "8 of 8" in found["answer"]
+    assert "agree" in found["settings"] and "GB/s" in found["speed"]
+
+
+def test_the_dashboard_and_the_alerts_find_their_series(site, tmp_path):
+    assert_every_query_finds_series([site.prefill, site.decode], tmp_path)
 
 
 def test_a_sequential_router_works_too_even_with_one_id_twice(site):

@@ -32,7 +32,7 @@ pub(crate) enum Command {
     Calibrate(calibrate::Args),
     /// Choose a link and a codec for a model and its traffic, from the model's config
     Plan(plan::Args),
-    /// Show the NICs, RDMA devices, GPUs and limits, and which transports would be chosen
+    /// Show the NICs, RDMA devices, GPUs and limits, and which transports would be chosen; or check a running pair
     Doctor(doctor::Args),
     /// Explain, plot and compare result files
     Report(report::Args),
