@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from urllib.parse import quote
 
+from operating import doctor
 from processes import eventually, prompt, running
 from servers import (
     RECORDING,
@@ -112,3 +113,21 @@ def test_a_rolling_restart_under_load_loses_no_request(saved, tmp_path):
         # Nor was any prompt computed a second time.
         assert decode.prompt_tokens("local_compute") <= len(served)
         assert a.prompt_tokens("local_compute") > 0
+
+
+def test_doctor_names_settings_that_disagree_and_an_answer_that_is_wrong(saved, tmp_path):
+    def start(name, model, **settings):
+        return vllm(model, tmp_path / name, FLAGS, {"kv_connector_extra_config": settings})
+
+    ours, other = saved("llama"), saved("llama", initializer_range=0.2)
+    servers = (
+        start("a", ours, model_id="m", codec="int4"),
+        start("b", other, model_id="m"),
+        start("c", ours, stream=True),
+    )
+    with running(*servers) as (named, unlike, unnamed):
+        found = doctor(unlike, named)
+        assert not found["fit"] and "remove model_id" in found["answer"]
+        found = doctor(named, unnamed)
+        assert not found["fit"] and "serve the same weights" in found["cache"]
+        assert all(f"{it} is" in found["settings"] for it in ("model_id", "codec", "stream"))

@@ -1,7 +1,6 @@
 """Differing tensor-parallel degrees, and what can go wrong, on a small generated model."""
 
 import signal
-import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,22 +98,6 @@ def test_a_decode_worker_that_never_comes_or_comes_late_frees_the_pages(pair):
     with pytest.raises(urllib.error.HTTPError, match="500"):
         decode.complete(tokens, kv_transfer_params=offer)
     assert_no_page_is_held(decode)
-
-
-def test_a_request_that_is_queued_beyond_the_lease_keeps_its_offer(pair):
-    prefill, decode = pair
-    tokens, before = prompt(1000, seed=5), decode.prompt_tokens("external_kv_transfer")
-    with ThreadPoolExecutor() as threads:
-        # One after another these fill so many pages that the request cannot be admitted.
-        hogs = [threads.submit(decode.complete, prompt(800, n), max_tokens=600) for n in range(4)]
-        eventually("they queue", lambda: decode.metric("num_requests_waiting") == 3)
-        offer, began = prefill.offer(tokens), time.monotonic()
-        split = decode.complete(tokens, kv_transfer_params=offer)
-        if time.monotonic() - began < 1.5 * LEASE_S:
-            pytest.skip("this machine is too fast for the queue to outlast the lease")
-        assert all(hog.result() for hog in hogs)
-    assert_same_output(split, decode.complete(tokens))
-    assert decode.prompt_tokens("external_kv_transfer") - before >= 999
 
 
 def test_preempted_requests_give_the_same_output_and_leak_nothing(pair):

@@ -9,7 +9,16 @@ from processes import prompt
 pytest.importorskip("vllm", reason="needs vLLM: see .ci/vllm-env")
 
 from kvferry.vllm import _internals
-from stand_in import both_at_once, configure, identity_of, one_after_the_other, pair, run, settle
+from stand_in import (
+    ASK,
+    both_at_once,
+    configure,
+    identity_of,
+    one_after_the_other,
+    pair,
+    run,
+    settle,
+)
 from vllm.config import KVTransferConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.v1.request import RequestStatus
@@ -126,6 +135,26 @@ def test_a_prefill_may_outlast_the_timeout_and_one_step_the_lease(model):
         # At first nobody holds a claim.
         pause = time.monotonic() + 0.7
         run([decode] * (step > 0), lambda pause=pause: time.monotonic() > pause)
+    settle(prefill, decode)
+    assert decode.computed[loaded] == 1
+
+
+def test_a_request_that_is_queued_beyond_the_lease_keeps_its_offer(model):
+    prefill, decode = pair(model, stream=False, lease_s=0.5)
+    hogs = [decode.add("hog", prompt(1500, seed), None, new_tokens=500) for seed in (1, 2)]
+    run([decode], lambda: all(decode.computed[it] == 1500 for it in hogs))
+    asked = prefill.add("a", prompt(600, seed=3), ASK)
+    run([prefill], lambda: asked in prefill.answers)
+    loaded, until = (
+        decode.add("a", prompt(600, seed=3), prefill.answers[asked]),
+        time.monotonic() + 1.5,
+    )
+    while time.monotonic() < until:
+        prefill.step()
+        decode.step()
+        time.sleep(0.02)
+    assert not decode.loaded_tokens
+    decode.scheduler.finish_requests(hogs, RequestStatus.FINISHED_ABORTED)
     settle(prefill, decode)
     assert decode.computed[loaded] == 1
 
