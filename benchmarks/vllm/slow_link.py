@@ -22,8 +22,8 @@ TOKENS, TOKEN_BYTES = 2048, 23040
 # The time that the bf16 cache needs on the link, over prefill's time.
 LINK = 8
 TARGET = 1.3
-# Under the other codecs the link sets the time, so one request shows it.
-REPEATS = {"calibrated": 7, "int4": 1, "raw": 1}
+# Under the other codecs the link sets the time, so a few requests show it.
+REPEATS = {"calibrated": 7, "int4": 3, "raw": 3}
 
 
 def first_token_s(server: Server, prompts: Iterator[list[int]], tokens: int = TOKENS) -> float:
@@ -35,7 +35,7 @@ def first_token_s(server: Server, prompts: Iterator[list[int]], tokens: int = TO
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("codebook", type=Path)
-    parser.add_argument("text", type=Path, help="of 60,000 tokens or more")
+    parser.add_argument("text", type=Path, help="of 70,000 tokens or more")
     args = parser.parse_args()
     own_network()
     model = model_folder(download=False)

@@ -79,8 +79,8 @@ def measure(
     for tokens in SIZES:
         if tokens not in alone_s:
             alone_s[tokens] = statistics.median(first_token_s(prefill, tokens) for _ in range(3))
-        # Only the link with a target is repeated.
-        for link in [*LINKS, *[1] * (pairs[tokens] - 1)]:
+        # The link with a target gets more samples.
+        for link in [*LINKS * repeat, *[1] * (pairs[tokens] - repeat)]:
             limit_link(tokens * token_bytes / (link * alone_s[tokens]))
             if link == 1:
                 sample("alone", prefill, tokens, link)
