@@ -31,7 +31,7 @@ REGISTER_S = 120
 class PrefillServer:
     host: str
     http_port: int
-    # One for each data-parallel rank.
+    # By data-parallel rank.
     replicas: list[Workers]
 
 
@@ -63,7 +63,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         self._answer(
-            200 if self.path in (PATH, "/health") else 404, [*self.server.replicas.values()]
+            200 if self.path in (PATH, "/health") else 404,
+            [it for _, it in sorted(self.server.replicas.items())],
         )
 
     def do_PUT(self) -> None:

@@ -149,6 +149,11 @@ def bootstrap_address(request: Any) -> tuple[str, int]:
     return str(request.bootstrap_host), request.bootstrap_port
 
 
+def keep_prefill_rank(request: Any, rank: int) -> None:
+    """If it is retracted, this data-parallel rank computes it again."""
+    request.disagg_prefill_dp_rank = rank
+
+
 def progress(request: Any) -> tuple[int, int]:
     """Where the tokens end after this pass, and those whose pages the radix cache has settled."""
     return request.extend_end, request.kv.cache_protected_len

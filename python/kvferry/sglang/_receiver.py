@@ -78,7 +78,11 @@ class Receiver(Handover, BaseKVReceiver, _internals.ReceiverAttributes):
     def _read(self, note: Note) -> None:
         if note.kind == "arrived":
             found = [it for it in self._candidates if any(note.peer.id == p.id for p in it[1])]
-            self._candidates = found or self._candidates
+            if found and len(self._candidates) > 1:
+                self._candidates = found
+                # The other ranks keep this request's notes, and would take them for a later one's.
+                rank = self._found.result().replicas.index(found[0][0])
+                _internals.keep_prefill_rank(self._request, rank)
         elif note.kind == "started":
             self._started = True
         elif note.kind == "first token":
