@@ -9,6 +9,7 @@ mod chain;
 mod codebook;
 pub(crate) mod entropy;
 mod file;
+mod groups;
 mod rotation;
 mod rows;
 #[cfg(feature = "samples")]
@@ -21,6 +22,7 @@ pub use chain::Chain;
 pub use codebook::{Codebook, Facts, Layer, LayerFacts};
 pub use entropy::{decode_symbols, encode_symbols};
 pub use file::{CodebookError, FORMAT_VERSION, to_file};
+pub use groups::group_heads;
 pub use rotation::Rotation;
 pub use rows::Rows;
 pub use synthetic::Synthetic;

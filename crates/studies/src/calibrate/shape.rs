@@ -1,13 +1,8 @@
 //! What calibration needs to know of a model.
 
-use kvferry_codecs::calibrated::Block;
+use kvferry_codecs::calibrated::{Block, group_heads};
 
 use super::{CalibrateError, Result};
-
-/// The transforms may take this share of a prefill of 2,048 tokens, on each side.
-const SHARE_OF_PREFILL: f64 = 0.075;
-/// Wider groups would need far more text to be fitted to.
-const MAX_GROUP_WIDTH: usize = 1024;
 
 /// What all attention layers have in common.
 #[derive(Debug, Clone, Copy)]
@@ -40,21 +35,12 @@ impl Shape {
     /// of 2,048, for each attention layer.
     pub(super) fn group_heads(self, flops: f64, degree: usize) -> Result<usize> {
         let Self { kv_heads, head_dim, .. } = self;
-        if !head_dim.is_multiple_of(16) || head_dim > MAX_GROUP_WIDTH {
-            return Err(CalibrateError::Unsuited(
-                "its head size is not a multiple of 16 up to 1,024",
-            ));
-        }
         // Past the number of KV heads, ranks hold copies.
         if !kv_heads.is_multiple_of(degree) && !degree.is_multiple_of(kv_heads) {
             return Err(CalibrateError::Degree { degree, kv_heads });
         }
-        let held = (kv_heads / degree).max(1);
-        let cost = |width: usize| (4 * width * 2 * kv_heads * head_dim) as f64;
-        let affordable =
-            |width| width <= MAX_GROUP_WIDTH && cost(width) <= SHARE_OF_PREFILL * flops;
-        let fits = |heads: &usize| held.is_multiple_of(*heads) && affordable(2 * heads * head_dim);
-        Ok((1..=held).rfind(fits).unwrap_or(1))
+        group_heads([kv_heads, head_dim], (kv_heads / degree).max(1), flops)
+            .ok_or(CalibrateError::Unsuited("its head size is not a multiple of 16 up to 1,024"))
     }
 
     /// A whole prompt.
