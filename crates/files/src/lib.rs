@@ -13,6 +13,6 @@ mod write;
 pub use any_value::{AnyObject, AnyValue};
 pub use json::{Json, is_missing_value};
 pub use signals::finish_writes_before_exit;
-pub use table::csv_rows;
+pub use table::{csv_reader, csv_rows, csv_separator};
 pub use text::{EncodingError, decode_prefix, decode_text, read_text};
 pub use write::{WriteError, check_writable, write_atomically, write_json};
