@@ -14,7 +14,7 @@ from .report import Targets
 from .sections.codecs import codecs
 from .sections.congestion import bbr
 from .sections.costs import costs
-from .sections.load import fan_in, planned
+from .sections.load import fan_in, planned, replayed
 from .sections.network import links, scaling
 from .sections.speed import private, shm, sockets, tcp
 from .sections.tails import beside, idle, sweep
@@ -39,6 +39,7 @@ SECTIONS = {
         sweep,
         fan_in,
         planned,
+        replayed,
     )
 }
 # Larger requests would meet their own pages again in the rivals' pools.

@@ -8,6 +8,7 @@ mod output;
 mod progress;
 mod second_process;
 mod share;
+mod traffic;
 
 use std::ffi::OsString;
 

@@ -7,7 +7,7 @@ use std::process::{Child, Command, Output, Stdio};
 use std::time::{Duration, Instant};
 
 use kvferry_codecs::calibrated::samples;
-use kvferry_fleet::traffic::{Arrival, Traffic};
+use kvferry_fleet::traffic::{Arrival, Servers, Traffic};
 use kvferry_model::{CacheDtype, Source};
 use kvferry_transfer::{Config, Engine, PagedCache, Pool};
 use serde_json::{Value, json};
@@ -183,13 +183,16 @@ fn the_request_beside_the_sweep_makes_no_row() {
 }
 
 /// The arrivals that `plan` simulates for the same flags.
-fn arrivals(mix: &str, rate: f64, requests: usize, seed: u64) -> Vec<Arrival> {
-    Traffic { lengths: mix.parse().unwrap(), rate, requests, seed, prefix_hits: 0.0 }.arrivals()
+fn arrivals(mix: &str, rate: f64, requests: usize, seed: u64, senders: u32) -> Vec<Arrival> {
+    let servers = Servers { workers: [senders, 1], ..Servers::default() };
+    Traffic { seed, servers, ..Traffic::of_mix(mix.parse().unwrap(), rate) }
+        .arrivals(requests)
+        .requests
 }
 
 #[test]
 fn a_load_sends_the_seeded_arrivals_from_each_sender() {
-    let expected = arrivals("16:3,200:1", 400.0, 120, 7);
+    let expected = arrivals("16:3,200:1", 400.0, 120, 7, 3);
     for flags in ["--transport tcp", "--transport shm", "--codec int8 --layout fragmented"] {
         let load = "--senders 3 --rate 400 --requests 120 --tokens 16:3,200:1 --seed 7";
         let result = Place::new().result(&format!("{load} --bytes-per-token 4096 {flags}"));
@@ -199,7 +202,7 @@ fn a_load_sends_the_seeded_arrivals_from_each_sender() {
         assert_eq!(rows.len(), 120);
         for ((row, start), arrival) in rows.iter().zip(&starts).zip(&expected) {
             assert_eq!(row["total_bytes"], arrival.tokens * 4096);
-            assert_eq!(row["peer"], format!("sender {}", arrival.sender % 3 + 1));
+            assert_eq!(row["peer"], format!("sender {}", arrival.workers[0] + 1));
             assert!((start - starts[0] - (arrival.at_s - expected[0].at_s)).abs() < 1e-5);
         }
     }
@@ -217,6 +220,34 @@ fn an_overload_keeps_to_its_pool_counts_the_wait_and_says_so() {
 }
 
 #[test]
+fn a_log_is_replayed_at_its_times_without_its_cached_tokens() {
+    let place = Place::new();
+    place.write(
+        "log.csv",
+        "time_ms,prompt_tokens,cached_tokens\n1300,90,20\n1000,16,0\n1100,40,40\n",
+    );
+    for (flags, pace) in [("", 1.0), ("--rate 20", 3.0)] {
+        let result = place.result(&format!("--trace log.csv --bytes-per-token 1024 {flags}"));
+        assert_eq!(column(&result, "input_tokens_est"), [16, 1, 70]);
+        let starts = figures(&result, "rx_t_start_unix");
+        for (start, due) in starts.iter().zip([0.0, 0.1, 0.3]) {
+            assert!((start - starts[0] - due / pace).abs() < 1e-4, "{starts:?}");
+        }
+    }
+    place.write("log.csv", "prompt_tokens\n16\n");
+    place.refuses("--out out.json --trace log.csv", 2, "give --rate");
+}
+
+#[test]
+fn lossless_shrinks_a_cache_in_fp8() {
+    let place = Place::new();
+    place.write("config.json", r#"{"model_type": "qwen3", "num_hidden_layers": 2}"#);
+    let result = place.result("--model config.json --cache-dtype fp8 --codec lossless --tokens 64");
+    let ratio = figures(&result, "total_bytes")[0] / figures(&result, "wire_bytes")[0];
+    assert!((1.09..1.14).contains(&ratio), "{ratio}");
+}
+
+#[test]
 fn a_load_takes_several_listeners_and_several_senders_on_each() {
     let place = Place::new();
     place.write("trace.jsonl", "{\"input_length\": 20}\n{\"input_length\": 50}\n");
@@ -226,8 +257,8 @@ fn a_load_takes_several_listeners_and_several_senders_on_each() {
     for (senders, names) in [("", &[a.into(), b.into()][..]), ("--senders 3", &shared)] {
         let load = "--rate 5000 --requests 900 --trace trace.jsonl --bytes-per-token 1024";
         let result = place.result(&format!("{one} {two} {senders} {load}"));
-        let expected = arrivals("20,50", 5000.0, 900, 0);
-        let peers = expected.iter().map(|it| names[it.sender as usize % names.len()].clone());
+        let expected = arrivals("20,50", 5000.0, 900, 0, names.len() as u32);
+        let peers = expected.iter().map(|it| names[it.workers[0] as usize].clone());
         assert_eq!(column(&result, "peer"), Vec::from_iter(peers));
         let tokens = Vec::from_iter(expected.iter().map(|it| it.tokens));
         assert_eq!(column(&result, "input_tokens_est"), tokens);
@@ -280,7 +311,7 @@ fn bad_requests_are_refused_and_keep_the_old_result() {
         ("--connect 127.0.0.1:1 --connect 127.0.0.1:2", 2, "as many senders"),
         ("--rate 0", 2, "above 0"),
         ("--rate nan", 2, "above 0"),
-        ("--rate 1e-9", 2, "at most a day"),
+        ("--rate 1e-6", 2, "at most a day"),
         ("--rate 1 --repeat 2", 2, "cannot be used with"),
         ("--rate 1 --senders 0", 2, "1 to 64 senders"),
         ("--rate 1 --senders 99999999999", 2, "1 to 64 senders"),

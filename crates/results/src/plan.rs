@@ -2,6 +2,9 @@
 
 use serde::Serialize;
 
+/// The recommendation's codec where decode should compute the prompts itself.
+pub const NO_TRANSFER: &str = "none";
+
 /// A prediction for one model, its traffic and a link.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct PlanResult {
@@ -11,8 +14,10 @@ pub struct PlanResult {
     pub model: String,
     /// Its cache, in words.
     pub cache: String,
-    /// How its keys and values are stored: `bf16` or `fp8`.
+    /// How its keys and values are stored: `bf16`, or a name that starts with `fp8`.
     pub cache_dtype: String,
+    /// Where a server may keep another cache than this.
+    pub notes: Vec<String>,
     /// Its cache, by kind of layer.
     pub parts: Vec<CachePart>,
     /// Tokens in the prompt; of a mix, their mean.
@@ -27,12 +32,20 @@ pub struct PlanResult {
     pub link_gb_per_s: f64,
     /// The time that a request takes besides that of its bytes.
     pub link_fixed_s: f64,
+    /// Whether all workers share that link.
+    pub link_is_shared: bool,
+    /// The round trip that was given, which `link_fixed_s` holds.
+    pub round_trip_s: f64,
     /// The rate that `link_for_rate_gbit` is for.
     pub requests_per_s: f64,
     /// The assumed speed of a prefill.
     pub prefill_tflops: f64,
     /// The time of a prefill at that speed.
     pub recompute_s: f64,
+    /// The assumed share of a decode worker's time that decoding takes.
+    pub decode_busy: f64,
+    /// The time of that prefill in the rest of a decode worker's time.
+    pub ttft_without_transfer_s: f64,
     /// The cores that code on each rank.
     pub codec_cores: u32,
     /// One request alone, with each codec that can act on this cache.
@@ -64,11 +77,15 @@ pub struct CachePart {
 pub struct CodecPlan {
     /// Its name.
     pub codec: String,
+    /// The range of ratios on other models, if `bytes` is an estimate from the lower one.
+    pub estimated_ratios: Option<[f64; 2]>,
     /// The cache's size after it.
     pub bytes: u64,
     /// The transfer's time.
     pub transfer_s: f64,
-    /// Whether a prefill on the decode worker would end sooner.
+    /// That and the prefill before it.
+    pub ttft_s: f64,
+    /// Whether a prefill on the decode worker would end sooner than both.
     pub recompute_is_quicker: bool,
     /// The link speed below which that prefill ends sooner; null if it does on any link.
     pub recompute_below_gbit: Option<f64>,
@@ -81,7 +98,7 @@ pub struct CodecPlan {
 /// The prefill or the decode side of a fleet.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 pub struct Workers {
-    /// How many workers it has, each with a link of its own.
+    /// How many workers it has, each with a link of its own unless all share one.
     pub count: u32,
     /// The tensor-parallel ranks of each, which share that link.
     pub ranks: u32,
@@ -98,14 +115,28 @@ pub struct TrafficPlan {
     pub requests: usize,
     /// What they were drawn from.
     pub seed: u64,
-    /// The share of each prompt that is not sent.
+    /// Whether neither a flag nor a log gave the rate.
+    pub rate_is_assumed: bool,
+    /// How many times quicker than in a log they arrive; null if they arrive at random.
+    pub log_pace: Option<f64>,
+    /// The log's requests, if only its busiest `requests` in a row were simulated.
+    pub log_requests: Option<usize>,
+    /// The share of all tokens that is not sent, since decode holds it.
     pub prefix_hits: f64,
+    /// The share that is not computed, since prefill holds it.
+    pub prefill_prefix_hits: f64,
+    /// What those two rest on, if they come from a log.
+    pub prefix_caches: Option<PrefixCaches>,
     /// The workers that send.
     pub prefill: Workers,
     /// The workers that receive.
     pub decode: Workers,
     /// An estimate of the share of their time for which the prefill workers compute.
     pub prefill_load: f64,
+    /// The wait for a prefill worker; null if they are overloaded.
+    pub prefill_wait_p99_s: Option<f64>,
+    /// That wait and the prefill; null likewise.
+    pub prefill_p99_s: Option<f64>,
     /// The most that `p99_s` may be.
     pub budget_s: Option<f64>,
     /// How many of `measured_requests` stalled.
@@ -114,17 +145,45 @@ pub struct TrafficPlan {
     pub measured_requests: usize,
     /// Each codec, without and with streaming.
     pub options: Vec<TrafficOption>,
+    /// The alternative to them all.
+    pub without_transfer: WithoutTransfer,
     /// Null if no option will do on any link.
     pub recommendation: Option<Recommendation>,
 }
 
-/// One codec under the traffic. Times are what the transfer adds after prefill.
+/// The workers' prefix caches.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct PrefixCaches {
+    /// What that of one prefill worker holds.
+    pub prefill_tokens: u64,
+    /// What that of one decode worker holds.
+    pub decode_tokens: u64,
+    /// Whether a conversation stays on its workers.
+    pub sticky: bool,
+}
+
+/// The traffic if decode workers compute the prompts themselves.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct WithoutTransfer {
+    /// The share that this takes of the time that decoding leaves.
+    pub load: f64,
+    /// Whether `load` is 1 or more.
+    pub overloaded: bool,
+    /// From the arrival to the first token; null if it is overloaded.
+    pub ttft_p50_s: Option<f64>,
+    /// Likewise.
+    pub ttft_p99_s: Option<f64>,
+}
+
+/// One codec under the traffic.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct TrafficOption {
     /// Its name.
     pub codec: String,
     /// Whether layers leave while prefill runs.
     pub streamed: bool,
+    /// Whether the codec's ratio is an estimate from other models.
+    pub estimated: bool,
     /// The share of the time for which the busier side's link or codec works.
     pub load: f64,
     /// That of the links alone.
@@ -133,10 +192,14 @@ pub struct TrafficOption {
     pub codec_load: Load,
     /// Whether `load` is 1 or more, so that waits grow without end.
     pub overloaded: bool,
-    /// Null if it is overloaded.
+    /// What the transfer adds after prefill; null if it is overloaded.
     pub p50_s: Option<f64>,
-    /// Null if it is overloaded.
+    /// Likewise.
     pub p99_s: Option<f64>,
+    /// From the arrival to the first token; null if it or prefill is overloaded.
+    pub ttft_p50_s: Option<f64>,
+    /// Likewise.
+    pub ttft_p99_s: Option<f64>,
     /// Null without a budget.
     pub meets_budget: Option<bool>,
     /// The slowest nominal link that meets the budget; null if none does, or there is no budget.
@@ -172,7 +235,7 @@ pub struct CurvePoint {
 /// The option to take.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Recommendation {
-    /// Its codec.
+    /// Its codec, or [`NO_TRANSFER`].
     pub codec: String,
     /// Whether it streams.
     pub streamed: bool,

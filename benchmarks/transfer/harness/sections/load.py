@@ -1,6 +1,7 @@
 """Under load: many senders beside NIXL, and `plan` beside `bench`."""
 
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -34,6 +35,15 @@ LINK_REQUESTS = 5000
 # The cache of SmolLM2-135M: 23,040 bytes a token.
 LINK_MODEL = {"model_type": "llama", "num_hidden_layers": 30, "num_key_value_heads": 3}
 LINK_MODEL |= {"num_attention_heads": 9, "head_dim": 64, "hidden_size": 576}
+# A prefill that takes no time, so that `plan`'s transfers start when `bench`'s do.
+NO_PREFILL = ("--prefill-tflops", 1e9)
+PLANS = ["`plan --transfer`", "`plan --link`"]
+HEADER = ["Load", "Requests a second", "p50, ms", *PLANS, "p99, ms", *PLANS]
+
+LOG_GBIT = 4
+# 512 bytes a token, so that a whole log's prompts cross in about a minute.
+LOG_MODEL = {"model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 1}
+LOG_MODEL |= {"num_attention_heads": 1, "head_dim": 128, "hidden_size": 128}
 
 
 def fan_in(plan: Plan, targets: Targets) -> None:
@@ -103,19 +113,52 @@ def planned(_: Plan, targets: Targets) -> None:
             fitted, rated = predict(rate, "--transfer", sweep), predict(rate, "--link", LINK_GBIT)
             rows.append([f"{share:.0%}", f"{rate:.1f}"])
             for at in (50, 99):
-                times = [measured.percentile(at), fitted[f"p{at}_s"], rated[f"p{at}_s"]]
-                rows[-1] += [f"{it * 1e3:.2f}" for it in times]
-                error = 100 * abs(times[1] / times[0] - 1)
-                targets.at_most(f"`plan`'s error in p{at} at {share:.0%} load", error, 20, "%")
-    columns = ["`plan --transfer`", "`plan --link`"]
-    header = ["Load", "Requests a second", "p50, ms", *columns, "p99, ms", *columns]
-    print_table(f"{LINK_SENDERS} senders on a link of {LINK_GBIT} Gbit/s", header, rows)
+                what = f"`plan`'s error in p{at} at {share:.0%} load"
+                rows[-1] += _compare(targets, what, at, measured.percentile(at), fitted, rated)
+    print_table(f"{LINK_SENDERS} senders on a link of {LINK_GBIT} Gbit/s", HEADER, rows)
+
+
+def replayed(_: Plan, targets: Targets) -> None:
+    """The same for the request logs in $KVFERRY_LOGS, at their own times scaled to two loads"""
+    logs = os.environ.get("KVFERRY_LOGS", "").split()
+    with far_host() as host, host.listening() as port, tempfile.TemporaryDirectory() as folder:
+        model, sweep, out = (Path(folder, f"{it}.json") for it in ("config", "sweep", "load"))
+        model.write_text(json.dumps(LOG_MODEL))
+        link = host.cable(LOG_GBIT, burst="128k")
+        across = ("--model", model, "--connect", f"{link.far}:{port}")
+        output_of(kvferry.command(*across, "--tokens", "16,512,4096,32768,131072", "--out", sweep))
+        rows = []
+        for log, share in itertools.product(logs, (0.3, 0.6)):
+            rate = share / _raw(model, "--trace", log, "--rate", 1, "--transfer", sweep)["load"]
+            traffic = ("--trace", log, "--rate", rate)
+            output_of(kvferry.command(*across, *traffic, "--out", out))
+            times = [row["rx_total_s"] for row in json.loads(out.read_text())["rows"]]
+            measured = statistics.quantiles(times, n=100, method="inclusive")
+            fitted = _raw(model, *traffic, "--transfer", sweep)
+            rated = _raw(model, *traffic, "--link", LOG_GBIT)
+            rows.append([Path(log).name, f"{share:.0%}", f"{rate:.1f}"])
+            for at in (50, 99):
+                what = f"`plan`'s error in p{at} of {Path(log).name} at {share:.0%} load"
+                rows[-1] += _compare(targets, what, at, measured[at - 1], fitted, rated)
+    print_table(f"Request logs on a link of {LOG_GBIT} Gbit/s", ["Log", *HEADER], rows)
+
+
+def _compare(
+    targets: Targets, what: str, at: int, measured: float, *options: dict[str, Any]
+) -> list[str]:
+    """Judges the first option's percentile, and returns all of them in milliseconds."""
+    times = [measured, *(it[f"p{at}_s"] for it in options)]
+    targets.at_most(what, 100 * abs(times[1] / measured - 1), 20, "%")
+    return [f"{it * 1e3:.2f}" for it in times]
 
 
 def _predict(model: Path, rate: float, *link: object) -> dict[str, Any]:
-    """What `plan` says of raw pages that leave after prefill."""
     traffic = kvferry.traffic(rate, LINK_REQUESTS, LINK_MIX)
-    command = [os.environ["KVFERRY"], "plan", "--model", model, *traffic, *link, "--json"]
-    printed = output_of([*command, "--prefill-workers", LINK_SENDERS])
-    options: list[dict[str, Any]] = json.loads(printed)["traffic"]["options"]
+    return _raw(model, *traffic, *link, "--prefill-workers", LINK_SENDERS)
+
+
+def _raw(model: Path, *flags: object) -> dict[str, Any]:
+    """What `plan` says of raw pages that leave after prefill."""
+    command = [os.environ["KVFERRY"], "plan", "--model", model, *flags, *NO_PREFILL, "--json"]
+    options: list[dict[str, Any]] = json.loads(output_of(command))["traffic"]["options"]
     return next(it for it in options if it["codec"] == "raw" and not it["streamed"])

@@ -105,7 +105,8 @@ fn option<'a>(traffic: &'a Value, codec: &str, streamed: bool) -> &'a Value {
 #[test]
 fn an_overloaded_link_or_codec_gets_no_time_and_no_recommendation() {
     // Raw needs 8.42 Gbit/s.
-    let flags = "--tokens 1024 --rate 10 --link 2.3";
+    // Decode has no time to compute the prompts.
+    let flags = "--tokens 1024 --rate 10 --link 2.3 --decode-busy 90%";
     let plan = traffic(flags);
     let raw = option(&plan, "raw", true);
     assert!((number(&raw["load"]) - 3.66).abs() < 0.01, "{raw}");
@@ -117,7 +118,7 @@ fn an_overloaded_link_or_codec_gets_no_time_and_no_recommendation() {
     let output =
         succeed(&mut folder.command(&format!("plan --model c.json {flags} --html p.html")));
     let text = String::from_utf8(output.stdout).unwrap();
-    assert_eq!(text.matches("overloaded").count(), 20, "{text}");
+    assert_eq!(text.matches("overloaded").count(), 26, "{text}");
     assert!(text.lines().last().unwrap().starts_with("Recommendation: a link of"), "{text}");
 
     let plan = traffic("--tokens 1024 --rate 100 --link 400 --cores 1 --budget 1s");
@@ -132,7 +133,8 @@ fn an_overloaded_link_or_codec_gets_no_time_and_no_recommendation() {
 #[test]
 fn the_smallest_link_just_meets_the_budget_and_the_advice_follows_it() {
     let on = |link: f64| {
-        traffic(&format!("--tokens 512:0.9,8192:0.1 --rate 2 --budget 300ms --link {link}"))
+        let flags = "--tokens 512:0.9,8192:0.1 --rate 2 --budget 300ms --decode-busy 95%";
+        traffic(&format!("{flags} --link {link}"))
     };
     let plan = on(25.0);
     assert_eq!(plan, on(25.0));
@@ -170,11 +172,128 @@ fn timings_give_the_mix_and_bring_their_stalls() {
         json!({"input_tokens_est": tokens, "total_bytes": tokens * 98_304, "pure_transfer_s": time, "rx_total_s": time})
     };
     folder.write("t.json", json!((0..100).map(row).collect::<Vec<_>>()).to_string());
-    let plan = plan_in(&folder, &qwen(json!({})), "--trace t.json --transfer t.json --budget 1s");
+    let plan = plan_in(
+        &folder,
+        &qwen(json!({})),
+        "--trace t.json --transfer t.json --budget 1s --decode-busy 99.9%",
+    );
     assert_eq!((&plan["tokens"], &plan["traffic"]["stalls"]), (&json!(550), &json!(5)));
     let raw = option(&plan["traffic"], "raw", false);
     assert!(number(&raw["p50_s"]) < 0.02 && (number(&raw["p99_s"]) - 2.01).abs() < 0.01, "{raw}");
     assert!(plan["traffic"]["recommendation"].is_null());
+}
+
+/// Ten bursts, a minute apart, of 20 prompts of 1,024 tokens. `row` gives each one's further cells.
+fn bursts(folder: &Folder, header: &str, row: impl Fn(u32, u32) -> String) {
+    let line = |at: u32| {
+        format!("2024-03-01 09:0{}:00.{:03},{}\n", at / 20, at % 20, row(at / 20, at % 20))
+    };
+    folder
+        .write("log.csv", format!("timestamp,{header}\n{}", String::from_iter((0..200).map(line))));
+}
+
+fn assert_near(value: &Value, expected: f64) {
+    assert!((number(value) / expected - 1.0).abs() < 0.03, "{value} is not {expected}");
+}
+
+#[test]
+fn a_logs_bursts_queue_at_the_link_or_at_prefill() {
+    let folder = Folder::new();
+    bursts(&folder, "input_len", |_, _| "1024".into());
+    let raw = |flags: &str| {
+        let plan =
+            plan_in(&folder, &qwen(json!({})), &format!("--trace log.csv --link 8.42 {flags}"));
+        option(&plan["traffic"], "raw", false).clone()
+    };
+    // Each takes 0.1 s alone, and those of a burst end together.
+    assert_near(&raw("--prefill-tflops 1e6")["p99_s"], 2.0);
+    assert_near(&raw("--prefill-tflops 1e6 --rate 3")["p99_s"], 2.0);
+    assert!(number(&raw("--prefill-tflops 1e6 --rate 0.37 --ignore-times")["p99_s"]) < 0.25);
+    // A prefill of 0.598 s lets them through one by one.
+    let spread = raw("--prefill-tflops 10");
+    assert_near(&spread["p99_s"], 0.1);
+    assert_near(&spread["ttft_p99_s"], 20.0 * 0.598 + 0.1);
+    assert_near(&spread["ttft_p50_s"], 10.5 * 0.598 + 0.1);
+}
+
+#[test]
+fn decode_computes_the_prompts_where_that_is_quicker() {
+    let on =
+        |link| traffic(&format!("--tokens 1024 --rate 0.01 --prefill-tflops 100 --link {link}"));
+    let (slow, middling, fast) = (on(1.0), on(10.0), on(100.0));
+    assert_near(&slow["without_transfer"]["ttft_p50_s"], 2.0 * 0.0598);
+    assert_near(&option(&slow, "raw", false)["ttft_p50_s"], 0.0598 + 0.842);
+    let advice = |codec, streamed| json!({"codec": codec, "streamed": streamed, "link_gbit": null});
+    assert_eq!(
+        [slow, middling, fast].map(|mut it| it["recommendation"].take()),
+        [advice("none", false), advice("raw", true), advice("raw", false)]
+    );
+}
+
+#[test]
+fn a_conversations_earlier_turns_are_not_sent_again() {
+    let folder = Folder::new();
+    bursts(&folder, "session_id,input_len,output_len", |turn, chat| {
+        format!("{chat},{},100", 1000 * (turn + 1))
+    });
+    let plan = |flags| {
+        plan_in(&folder, &qwen(json!({})), &format!("--trace log.csv --link 100 {flags}"))["traffic"].take()
+    };
+    let usual = plan("--decode-workers 4");
+    assert_near(&usual["prefill_prefix_hits"], 45.0 / 55.0);
+    assert!((number(&usual["prefix_hits"]) - 45.9 / 55.0).abs() < 1e-9);
+    assert!(number(&plan("--decode-workers 4 --routing random")["prefix_hits"]) < 0.6);
+    let without = plan("--decode-cache-tokens 1000");
+    assert_eq!(
+        (&without["prefix_hits"], &plan("--prefix-hits 0")["prefix_hits"]),
+        (&json!(0.0), &json!(0.0))
+    );
+    let load = |plan: &Value| option(plan, "raw", false)["link_load"]["prefill"].clone();
+    assert_near(&load(&usual), number(&load(&without)) * 9.1 / 55.0);
+}
+
+#[test]
+fn a_link_between_sites_is_shared_and_adds_its_round_trip() {
+    let fleet =
+        "--tokens 1024 --link 8.42 --prefill-workers 4 --decode-workers 4 --prefill-tflops 10";
+    let plan = |flags| traffic(&format!("{fleet} {flags}"));
+    assert_near(&option(&plan("--rate 5"), "raw", false)["load"], 0.125);
+    assert_near(&option(&plan("--rate 5 --shared-link"), "raw", false)["load"], 0.5);
+    let far = plan("--rate 0.01 --shared-link --round-trip 80ms");
+    assert_near(&option(&far, "raw", false)["p50_s"], 0.18);
+    assert_near(&option(&far, "raw", true)["p50_s"], 0.12 + 0.1 / 48.0);
+}
+
+#[test]
+fn calibrated_is_an_estimate_without_a_codebook_and_lossless_shrinks_fp8() {
+    let sizes = |dtype| {
+        let flags = format!("--tokens 1000 --link 1 --cache-dtype {dtype}");
+        plan_in(&Folder::new(), &qwen(json!({})), &flags)["codecs"].take()
+    };
+    let calibrated = &sizes("bf16")[5];
+    assert!(
+        calibrated["codec"] == "calibrated" && calibrated["estimated_ratios"] == json!([8.2, 11.7])
+    );
+    assert_near(&calibrated["bytes"], 98_304e3 / 8.2);
+    for (dtype, ratio) in [("fp8", 1.11), ("fp8_e5m2", 1.28)] {
+        let sizes = sizes(dtype);
+        assert!(sizes[1]["codec"] == "lossless" && sizes[2].is_null(), "{sizes}");
+        assert_near(&sizes[1]["bytes"], 49_152e3 / ratio);
+    }
+}
+
+#[test]
+#[ignore = "needs the outside data"]
+fn shared_azure_log_has_the_tail_of_its_own_times() {
+    let shared = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared");
+    let flags = format!(
+        "plan --model {shared}/configs/meta-llama--Meta-Llama-3.1-8B.json --link 50 --json \
+         --trace {shared}/traces/azure-code.csv --prefill-tflops 1e9"
+    );
+    let plan: Value =
+        serde_json::from_slice(&succeed(&mut Folder::new().command(&flags)).stdout).unwrap();
+    let p99_s = number(&option(&plan["traffic"], "raw", false)["p99_s"]);
+    assert!((p99_s / 10.3 - 1.0).abs() < 0.1, "{p99_s}");
 }
 
 #[test]

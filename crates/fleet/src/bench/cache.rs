@@ -1,11 +1,10 @@
 //! One side's pool: filling the sender's, and checking the receiver's.
 
-use kvferry_codecs::{Coding, Content};
+use kvferry_codecs::Coding;
 use kvferry_transfer::{Codec, Config, Engine, Pool};
 
 use super::error::{Error, Result};
 use super::geometry::{Counts, Extent, Geometry, Ids};
-use super::pattern;
 
 /// The sender's pool is filled in steps that stay in the CPU's cache.
 const FILL_BYTES: usize = 16 << 10;
@@ -40,7 +39,7 @@ impl Cache {
     pub fn fill(&self) -> Result<()> {
         let mut step = [0; FILL_BYTES];
         for offset in (0..self.pool.size()).step_by(FILL_BYTES) {
-            pattern::fill(&mut step, offset);
+            self.geometry.pattern().fill(&mut step, offset);
             self.pool.write(offset, &step[..FILL_BYTES.min(self.pool.size() - offset)])?;
         }
         Ok(())
@@ -56,13 +55,13 @@ impl Cache {
     /// the calibrated codec has coded is only cleared.
     pub fn check_and_clear(&self, request: &Request, source: &Extent, codec: &Codec) -> Result<()> {
         let (geometry, mut landed, mut zeros) = (&self.geometry, Vec::new(), Vec::new());
-        let mut sources = Vec::new();
+        let (mut sources, pattern) = (Vec::new(), geometry.pattern());
         let lossy = codec.coding(0..request.tokens).filter(|_| !codec.is_exact());
         for (region, tensor) in geometry.tensors.iter().enumerate() {
             let pages = request.from[tensor.group].iter().zip(&request.to[tensor.group]);
             let group = &geometry.groups[tensor.group];
             let pages = Vec::from_iter(pages.zip(group.pieces(request.tokens)));
-            let lossy = lossy.as_ref().filter(|_| tensor.content != Content::Exact);
+            let lossy = lossy.as_ref().filter(|_| !tensor.content.stays_exact());
             let size = lossy.map_or(group.page_tokens, |it| it.piece_tokens(group.page_tokens));
             for piece in pages.chunk_by(|a, b| a.1.start / size == b.1.start / size) {
                 let (mut filled, &((_, &page), ref first)) = (0, &piece[0]);
@@ -80,9 +79,9 @@ impl Cache {
                     filled += bytes;
                 }
                 let right = match lossy {
-                    None => pattern::matches(&landed, sources[0].start),
+                    None => pattern.matches(&landed, sources[0].start),
                     Some(Coding::Calibrated { .. }) => true,
-                    Some(it) => landed == pattern::through(it, &tensor.piece(tokens), &sources),
+                    Some(it) => landed == pattern.through(it, &tensor.piece(tokens), &sources),
                 };
                 if !right {
                     return Err(Error::WrongBytes { tokens: request.tokens, region, page });

@@ -6,6 +6,7 @@ use kvferry_codecs::{Content, Piece};
 use kvferry_transfer::{Layout, Pages, Region};
 
 use super::error::{Result, require};
+use super::pattern::Pattern;
 use super::shape::{Cells, MAX_LAYERS, MAX_TOKEN_BYTES, Shape, Span};
 
 const MAX_PAGE_TOKENS: u64 = 1024;
@@ -85,6 +86,7 @@ impl Geometry {
                 Cells::KeysAndValues => &[("k", Content::Keys), ("v", Content::Values)],
                 Cells::Halves => &[("k", Content::Unknown), ("v", Content::Unknown)],
                 Cells::Vector => &[("x", Content::Keys)],
+                Cells::Fp8 => &[("x", Content::Fp8)],
                 Cells::Exact => &[("x", Content::Exact)],
             };
             let (heads, cell_bytes) = (part.heads as u32, part.cell_bytes as usize / regions.len());
@@ -102,6 +104,15 @@ impl Geometry {
             }
         }
         Ok(Self { tensors, groups })
+    }
+
+    /// What a sender's pool holds. No cache has both fp8 and bf16 for a codec to act on.
+    pub fn pattern(&self) -> Pattern {
+        if self.tensors.iter().any(|it| it.content == Content::Fp8) {
+            Pattern::FP8
+        } else {
+            Pattern::BF16
+        }
     }
 
     /// The pages that a request takes.

@@ -5,9 +5,8 @@ use std::time::Duration;
 use kvferry_results::transfer;
 
 use super::error::{Result, require};
-use super::limits::MAX_SENDERS;
-use super::limits::{MAX_REQUESTS, MAX_TOKENS};
-use crate::traffic::Traffic;
+use super::limits::{MAX_SENDERS, MAX_TOKENS};
+use crate::traffic::{Arrivals, DECODE, PREFILL, Timing};
 
 /// The longest schedule.
 pub(super) const MAX_SPAN: Duration = Duration::from_secs(24 * 3600);
@@ -21,8 +20,8 @@ const OVERRUN: f64 = 0.05;
 pub struct Load {
     /// How many senders share them.
     pub senders: usize,
-    /// When they arrive, and their sizes. Each is sent whole, whatever its `prefix_hits`.
-    pub traffic: Traffic,
+    /// When they arrive, and from whom. Each moves the tokens that decode lacks.
+    pub arrivals: Arrivals,
 }
 
 /// One request of a load.
@@ -34,30 +33,26 @@ pub(super) struct ScheduledRequest {
 }
 
 impl Load {
-    /// Checks the limits, and draws the arrivals.
+    /// Checks the limits.
     pub(super) fn schedule(&self) -> Result<Vec<ScheduledRequest>> {
-        let Traffic { lengths, rate, requests, .. } = &self.traffic;
+        let Arrivals { rate, requests, .. } = &self.arrivals;
+        let longest = self.arrivals.token_range().1;
         require(
             (1..=MAX_SENDERS).contains(&self.senders),
             format_args!("a load has 1 to {MAX_SENDERS} senders"),
         )?;
         require(
-            (1..=MAX_REQUESTS).contains(&(*requests as u64)),
-            format_args!("a load has 1 to {MAX_REQUESTS} requests"),
-        )?;
-        require(rate.is_finite() && *rate > 0.0, "the rate is a number of requests above 0")?;
-        require(
-            *requests as f64 / rate <= MAX_SPAN.as_secs_f64(),
+            requests.len() as f64 / rate <= MAX_SPAN.as_secs_f64(),
             "a load lasts at most a day; raise the rate or ask for fewer requests",
         )?;
         require(
-            lengths.longest() <= MAX_TOKENS.into(),
-            format_args!("a request has 1 to {MAX_TOKENS} tokens, not {}", lengths.longest()),
+            longest <= MAX_TOKENS.into(),
+            format_args!("a request has 1 to {MAX_TOKENS} tokens, not {longest}"),
         )?;
-        let due = self.traffic.arrivals().into_iter().map(|it| ScheduledRequest {
+        let due = requests.iter().map(|it| ScheduledRequest {
             at: Duration::from_secs_f64(it.at_s),
-            tokens: it.tokens as u32,
-            sender: it.sender as usize % self.senders,
+            tokens: (it.tokens - it.cached[DECODE]) as u32,
+            sender: it.workers[PREFILL] as usize % self.senders,
         });
         Ok(due.collect())
     }
@@ -68,7 +63,8 @@ impl Load {
         schedule: &[ScheduledRequest],
         took: &[f64],
     ) -> (transfer::Load, Vec<String>) {
-        let Self { senders, traffic: Traffic { rate, seed, requests, .. } } = *self;
+        let Self { senders, arrivals: Arrivals { rate, seed, timing, .. } } = *self;
+        let requests = schedule.len();
         let first = schedule[0].at.as_secs_f64();
         // `end` is that of all requests so far, and `idle` the last one that found none open.
         let (mut end, mut idle, mut last) = (0.0, 0, 0.0);
@@ -80,11 +76,19 @@ impl Load {
         let served_rate = requests as f64 / end;
         let overloaded =
             requests >= FEWEST_TO_JUDGE && idle < requests / 2 && end > (1.0 + OVERRUN) * last;
+        let pace = match timing {
+            Timing::Logged { .. } => format!("in a log's bursts, at {rate:.3}"),
+            Timing::Random | Timing::AssumedRate => format!("at {rate}"),
+        };
         let mut notes = vec![format!(
-            "{requests} requests arrived at {rate} a second (seed {seed}), from {senders} sender{}. \
+            "{requests} requests arrived {pace} a second (seed {seed}), from {senders} sender{}. \
              Each one's time counts from its arrival.",
             if senders == 1 { "" } else { "s" }
         )];
+        let hits = 100.0 * self.arrivals.prefix_hits()[DECODE];
+        notes.extend(
+            (hits > 0.0).then(|| format!("Prefix hits left {hits:.1}% of their tokens out.")),
+        );
         notes.extend(overloaded.then(|| {
             format!(
                 "Overloaded: only {served_rate:.1} requests were served a second, so the times \
@@ -98,12 +102,12 @@ impl Load {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::traffic::Traffic;
 
     /// Through one server that is busy for this share of the time.
     fn judged(utilisation: f64) -> transfer::Load {
-        let lengths = "16".parse().unwrap();
-        let traffic = Traffic { lengths, rate: 100.0, requests: 2000, seed: 0, prefix_hits: 0.0 };
-        let load = Load { senders: 1, traffic };
+        let arrivals = Traffic::of_mix("16".parse().unwrap(), 100.0).arrivals(2000);
+        let load = Load { senders: 1, arrivals };
         let schedule = load.schedule().unwrap();
         let took = schedule.iter().map(|due| due.at.as_secs_f64()).scan(0.0, |free, at| {
             *free = at.max(*free) + utilisation / 100.0;

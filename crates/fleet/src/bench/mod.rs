@@ -37,7 +37,7 @@ pub use kvferry_transfer::{Codebook, Tls};
 pub use limits::MAX_SENDERS;
 pub use listener::{ClientOutcome, Listener};
 pub use load::Load;
-pub(crate) use pattern::fill as fill_with_pattern;
+pub(crate) use pattern::Pattern;
 pub use receiver::{Sender, run};
 pub use servers::Servers;
 pub use shape::{DEFAULT_SHAPE, Shape, codebook_shape, model_shape, shape_of_size};

@@ -53,6 +53,8 @@ pub(super) enum Cells {
     Vector,
     /// What no codec changes.
     Exact,
+    /// Numbers in fp8.
+    Fp8,
 }
 
 /// The cells that a part keeps of a prompt.
@@ -117,6 +119,7 @@ impl From<&model::Part> for Part {
             cells: match part.content {
                 CellContent::KeysAndValues => Cells::KeysAndValues,
                 CellContent::Vector => Cells::Vector,
+                CellContent::Fp8 => Cells::Fp8,
                 CellContent::Exact => Cells::Exact,
             },
             span: match part.span {

@@ -1,9 +1,10 @@
-//! What one prompt asks of the link, of the codec's cores and of prefill.
+//! What one prompt asks of the link, of the codec's cores and of a worker's GPUs.
 
 use kvferry_model::{Cache, Span};
 
 use super::Plan;
 use super::codecs::Coder;
+use crate::traffic::{Arrival, DECODE};
 
 pub(super) struct Demand {
     /// Before the codec.
@@ -16,25 +17,32 @@ pub(super) struct Demand {
 }
 
 impl Plan {
-    pub(super) fn demand(&self, cache: &Cache, coder: &Coder, tokens: u64) -> Demand {
+    /// Of the tokens that decode lacks.
+    pub(super) fn demand(&self, cache: &Cache, coder: &Coder, request: &Arrival) -> Demand {
         let (mut raw_bytes, mut wire_bytes, mut state_bytes, mut coded) = (0.0, 0.0, 0.0, 0.0);
         for (part, ratio) in cache.parts.iter().zip(&coder.ratios) {
-            let cells = part.span.cells(tokens, self.traffic.cached(tokens)) as f64;
-            let bytes = cells * part.unit_bytes() * part.copies(self.decode.ranks);
+            let cells = part.span.cells(request.tokens, request.cached[DECODE]) as f64;
+            let bytes = cells * part.unit_bytes() * part.copies(self.workers[DECODE].ranks);
             raw_bytes += bytes;
             wire_bytes += bytes / ratio.unwrap_or(1.0);
             coded += if ratio.is_some() { bytes } else { 0.0 };
             state_bytes += if part.span == Span::Fixed { bytes } else { 0.0 };
         }
-        let coding_s = [self.prefill, self.decode].map(|side| {
+        let coding_s = self.workers.map(|side| {
             coded / (coder.bytes_per_s * f64::from(self.cores) * f64::from(side.ranks))
         });
         Demand { raw_bytes, wire_bytes, state_bytes, coding_s }
     }
 
-    /// Of the tokens that are not cached, on a worker of so many ranks.
-    pub(super) fn prefill_s(&self, cache: &Cache, tokens: u64, ranks: u32) -> f64 {
-        let flops = cache.prefill_flops(tokens) - cache.prefill_flops(self.traffic.cached(tokens));
-        flops / (self.prefill_tflops * 1e12 * f64::from(ranks))
+    /// Of the tokens that a side lacks, on a worker that does nothing else.
+    pub(super) fn prefill_s(&self, cache: &Cache, request: &Arrival, side: usize) -> f64 {
+        let flops = cache.prefill_flops(request.tokens) - cache.prefill_flops(request.cached[side]);
+        flops / (self.prefill_tflops * 1e12 * f64::from(self.workers[side].ranks))
+    }
+
+    /// The same on a worker that goes on with its own job, which for decode is to decode.
+    pub(super) fn compute_s(&self, cache: &Cache, request: &Arrival, side: usize) -> f64 {
+        let free = if side == DECODE { 1.0 - self.decode_busy } else { 1.0 };
+        self.prefill_s(cache, request, side) / free
     }
 }

@@ -19,6 +19,10 @@ const GOODPUT: f64 = 1448.0 / 1514.0;
 pub struct Link {
     pub(super) fixed_s: f64,
     pub(super) bytes_per_s: f64,
+    /// Besides `fixed_s`.
+    pub round_trip_s: f64,
+    /// Whether all workers share it. Otherwise each has one like it.
+    pub is_shared: bool,
     /// Each measured size in bytes, with the seconds that each of its requests lost in a stall.
     losses: Vec<(f64, Vec<f64>)>,
 }
@@ -26,7 +30,8 @@ pub struct Link {
 impl Link {
     /// A link of this nominal speed.
     pub fn rated(gigabits_per_s: f64) -> Self {
-        Self { fixed_s: 0.0, bytes_per_s: gigabits_per_s * 1e9 / 8.0 * GOODPUT, losses: Vec::new() }
+        let bytes_per_s = gigabits_per_s * 1e9 / 8.0 * GOODPUT;
+        Self { fixed_s: 0.0, bytes_per_s, round_trip_s: 0.0, is_shared: false, losses: Vec::new() }
     }
 
     /// The link on which a transfer file was measured.
@@ -51,7 +56,13 @@ impl Link {
         let lost = |it: &Request| if it.slow == Some(SlowKind::Stall) { it.lost_s() } else { 0.0 };
         let mut losses: Vec<_> = series.sizes.iter().map(|size| (size.bytes, Vec::new())).collect();
         series.requests.iter().for_each(|request| losses[request.size].1.push(lost(request)));
-        Self { fixed_s, bytes_per_s, losses }
+        Self { fixed_s, bytes_per_s, losses, ..Self::rated(0.0) }
+    }
+
+    /// What a request takes besides its bytes. The receiver asks for them, and under streaming it
+    /// must first hear that they are ready.
+    pub(super) fn delay_s(&self, streamed: bool) -> f64 {
+        self.fixed_s + self.round_trip_s * if streamed { 1.5 } else { 1.0 }
     }
 
     /// How many measured requests stalled, and how many there were.

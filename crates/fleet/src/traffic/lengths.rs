@@ -9,7 +9,7 @@ pub struct Lengths(Vec<(u64, f64)>);
 
 impl Lengths {
     /// `None` if no length has any weight.
-    pub(super) fn weighted(weights: impl IntoIterator<Item = (u32, f64)>) -> Option<Self> {
+    fn weighted(weights: impl IntoIterator<Item = (u32, f64)>) -> Option<Self> {
         let mut sums = BTreeMap::new();
         for (tokens, weight) in weights.into_iter().filter(|it| it.0 > 0 && it.1 > 0.0) {
             *sums.entry(u64::from(tokens)).or_insert(0.0) += weight;
@@ -24,13 +24,8 @@ impl Lengths {
     }
 
     /// The longest prompt's tokens.
-    pub fn longest(&self) -> u64 {
+    fn longest(&self) -> u64 {
         self.0[self.0.len() - 1].0
-    }
-
-    /// The mean over the requests of a figure that follows from the length.
-    pub fn mean(&self, figure: impl Fn(u64) -> f64) -> f64 {
-        self.0.iter().map(|&(tokens, share)| share * figure(tokens)).sum()
     }
 
     /// `count` lengths at evenly spaced quantiles.

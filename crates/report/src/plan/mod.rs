@@ -4,7 +4,8 @@ mod traffic;
 
 use kvferry_results::plan::{CachePart, PlanResult};
 
-use crate::view::units::{MISSING, bytes, count, fixed, seconds, significant, speed};
+use self::traffic::name;
+use crate::view::units::{MISSING, bytes, count, fixed, seconds, share, significant, speed};
 use crate::view::{Finding, Section, Table};
 
 pub(crate) fn section(plan: &PlanResult) -> Section {
@@ -25,13 +26,19 @@ pub(crate) fn section(plan: &PlanResult) -> Section {
         subject: plan.model.clone(),
         facts: vec![
             format!("the cache is in {}", plan.cache_dtype),
-            format!("the link carries {}", speed(plan.link_gb_per_s)),
+            format!(
+                "{} carries {}",
+                if plan.link_is_shared { "the link that all workers share" } else { "the link" },
+                speed(plan.link_gb_per_s)
+            ),
             format!("a codec gets {} cores on each rank", plan.codec_cores),
         ],
         findings: vec![Finding::new("size", size)],
         tables: vec![parts(&plan.parts)],
         ..Section::default()
     };
+    section.findings.extend(plan.notes.iter().map(|note| Finding::concern("cache", note.clone())));
+    section.findings.extend(estimate(plan).into_iter().chain(round_trip(plan)));
     match &plan.traffic {
         Some(traffic) => traffic::add_to(&mut section, plan, traffic),
         None => section.findings.push(recomputing(plan)),
@@ -56,14 +63,36 @@ fn parts(parts: &[CachePart]) -> Table {
     Table::new("The cache, by kind of layer", &header).word_columns(2).rows(rows)
 }
 
+fn estimate(plan: &PlanResult) -> Option<Finding> {
+    let [least, most] = plan.codecs.iter().find_map(|it| it.estimated_ratios)?;
+    let text = format!(
+        "The figures for calibrated are an estimate. It has shrunk other models' caches {least} to \
+         {most} times, and {least} is assumed. Give --codebook for this model's own."
+    );
+    Some(Finding::new("estimate", text))
+}
+
+fn round_trip(plan: &PlanResult) -> Option<Finding> {
+    let text = format!(
+        "A round trip of {} needs {} in flight to fill the link. The times assume that TCP's \
+         buffers (tcp_wmem and tcp_rmem) allow that over a pair's connections.",
+        seconds(plan.round_trip_s),
+        bytes(plan.round_trip_s * plan.link_gb_per_s * 1e9),
+    );
+    (plan.round_trip_s > 0.0).then(|| Finding::new("round trip", text))
+}
+
 fn recomputing(plan: &PlanResult) -> Finding {
     let raw = &plan.codecs[0];
     let text = format!(
-        "On an idle link, sending it raw takes {}. Computing it again takes {} at {} TFLOP/s, so {} \
-         is quicker. Give --rate and --budget to plan for traffic.",
+        "On an idle link, sending it raw takes {}, and with prefill at {} TFLOP/s the first token \
+         takes {}. A decode worker that is {} busy computes the prompt itself in {}, so {} is \
+         quicker. Give --rate and --budget to plan for traffic.",
         seconds(raw.transfer_s),
-        seconds(plan.recompute_s),
         plan.prefill_tflops,
+        seconds(raw.ttft_s),
+        share(plan.decode_busy),
+        seconds(plan.ttft_without_transfer_s),
         if raw.recompute_is_quicker { "recomputing" } else { "sending" },
     );
     Finding::new("recompute", text)
@@ -72,12 +101,12 @@ fn recomputing(plan: &PlanResult) -> Finding {
 fn codecs(plan: &PlanResult) -> Table {
     let gbit =
         |link: Option<f64>, otherwise: &str| link.map_or(otherwise.into(), |it| significant(it, 3));
-    let rate = format!("link needed for\n{} requests/s", plan.requests_per_s);
+    let rate = format!("link needed for\n{} requests/s", significant(plan.requests_per_s, 3));
     let header =
         ["codec", "size", "time", "recomputing is\nquicker below", "beats raw\nbelow", &rate];
     let rows = plan.codecs.iter().map(|codec| {
         vec![
-            codec.codec.clone(),
+            name(&codec.codec, codec.estimated_ratios.is_some()),
             bytes(codec.bytes as f64),
             // Beside the traffic's times, that of an idle link would only mislead.
             if plan.traffic.is_some() { MISSING.into() } else { seconds(codec.transfer_s) },

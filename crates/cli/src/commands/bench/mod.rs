@@ -27,6 +27,9 @@ Between two processes of this host:
 Under load, from eight processes:
   kvferry bench --senders 8 --rate 50 --requests 1000 --tokens 16:0.7,512:0.3 --out load.json
 
+A request log's own arrivals:
+  kvferry bench --trace requests.jsonl --bytes-per-token 4096 --out load.json
+
 Between two hosts, with the same KVFERRY_SECRET in the environment of both:
   sender$    kvferry bench --listen 0.0.0.0:7400
   receiver$  kvferry bench --connect sender:7400 --out transfer.json
@@ -72,7 +75,7 @@ pub(crate) struct Args {
     connect: Vec<String>,
     /// Be the sender for one client after another. Port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", value_parser = address, help_heading = "Two hosts")]
-    #[arg(conflicts_with_all = ["out", "SweepArgs", "LoadArgs"])]
+    #[arg(conflicts_with_all = ["out", "SweepArgs", "TrafficArgs", "senders"])]
     listen: Option<String>,
     /// The largest pool that a client can make a listener allocate
     #[arg(long, value_name = "MIB", default_value_t = 16384, help_heading = "Two hosts")]
@@ -209,7 +212,7 @@ impl SweepArgs {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let Some(out) = &args.out else { return serve(args) };
-    let inputs = [&args.load.trace, &args.codebook].into_iter().flatten().cloned();
+    let inputs = [&args.load.traffic.trace, &args.codebook].into_iter().flatten().cloned();
     destinations::check(&[out], &Vec::from_iter(inputs.chain(args.access.files())))?;
     let load = args.load.load(&args.sweep.tokens, args.connect.len() + args.prefill.len())?;
     let mut sweep =

@@ -56,9 +56,13 @@ impl Reader {
         }
     }
 
+    fn has_scales(&self) -> bool {
+        matches!(self.dtype, CacheDtype::Fp8 | CacheDtype::Fp8E5m2)
+    }
+
     fn plain(&self, name: &'static str, span: Span, numbers: f64, words: String) -> Part {
         let size = self.dtype.bytes();
-        let content = if size == 2.0 { CellContent::Vector } else { CellContent::Exact };
+        let content = if size == 2.0 { CellContent::Vector } else { CellContent::Fp8 };
         Part { content, ..Part::new(name, span, numbers * size, format!("{words} x {size} B")) }
     }
 
@@ -152,7 +156,7 @@ impl Reader {
 
         let chosen = fields.optional_size("index_topk")?;
         work.attends(chosen.map_or(span, |it| Span::Window(it as u64)), query + heads * value);
-        let mut parts = vec![if chosen.is_some() && self.dtype == CacheDtype::Fp8 {
+        let mut parts = vec![if chosen.is_some() && self.has_scales() {
             let scales = 4.0 * (rank / SCALED_TOGETHER).ceil();
             let words = format!("{rank} x 1 B + {scales} B of scales + {rope} x 2 B");
             Part::new("MLA latent", span, rank + scales + 2.0 * rope, words)
@@ -179,7 +183,7 @@ impl Reader {
         let [query, output, chosen] = fields.reals(["q_lora_rank", "o_lora_rank", "index_topk"])?;
         work.weights += (query + output) * (hidden + heads * width) + hidden * width;
         let cells = |name, span| match self.dtype {
-            CacheDtype::Fp8 => {
+            _ if self.has_scales() => {
                 let words = format!("{} x 1 B + 8 B of scales + {rope} x 2 B", width - rope);
                 Part::new(name, span, width + 8.0 + rope, words)
             }

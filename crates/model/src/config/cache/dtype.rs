@@ -16,8 +16,12 @@ pub enum CacheDtype {
     Auto,
     /// Two bytes a number.
     Bf16,
-    /// One byte a number.
+    /// One byte a number, in E4M3. A sparse model's latent also has scales, and its RoPE part in bf16.
     Fp8,
+    /// One byte a number, in E5M2.
+    Fp8E5m2,
+    /// E4M3 with nothing added to a sparse model's latent, as vLLM keeps it for FlashInfer on a B200.
+    Fp8Plain,
 }
 
 impl FromStr for CacheDtype {
@@ -27,21 +31,47 @@ impl FromStr for CacheDtype {
         match name.to_lowercase().as_str() {
             "auto" => Ok(Self::Auto),
             "bf16" | "bfloat16" => Ok(Self::Bf16),
-            "fp8" | "fp8_e4m3" | "fp8_e5m2" => Ok(Self::Fp8),
-            _ => Err("expected auto, bf16 or fp8"),
+            "fp8" | "fp8_e4m3" | "fp8_ds_mla" => Ok(Self::Fp8),
+            "fp8_e5m2" => Ok(Self::Fp8E5m2),
+            "fp8_plain" => Ok(Self::Fp8Plain),
+            _ => Err("expected auto, bf16, fp8, fp8_e5m2 or fp8_plain"),
         }
     }
 }
 
 impl fmt::Display for CacheDtype {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(&format!("{self:?}").to_lowercase())
+        out.write_str(match self {
+            Self::Auto => "auto",
+            Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
+            Self::Fp8E5m2 => "fp8_e5m2",
+            Self::Fp8Plain => "fp8_plain",
+        })
     }
 }
 
 impl CacheDtype {
     pub(super) fn bytes(self) -> f64 {
-        if self == Self::Fp8 { 1.0 } else { 2.0 }
+        if matches!(self, Self::Auto | Self::Bf16) { 2.0 } else { 1.0 }
+    }
+
+    /// Where the GPU decides how vLLM keeps a sparse model's latent, if this type became `stored`.
+    pub(super) fn other_layout(self, stored: Self, text: &mut Fields) -> Option<&'static str> {
+        let is_sparse = text.contains("index_topk") && text.contains("kv_lora_rank");
+        let is_glm = text.or("model_type", String::new()).is_ok_and(|it| it.starts_with("glm"));
+        is_sparse.then_some(())?;
+        match (self, stored) {
+            (Self::Auto, Self::Bf16) if is_glm => Some(
+                "On a B200 or B300, vLLM keeps this model's cache in fp8 unless told otherwise, at \
+                 about half the size. For those, give --cache-dtype fp8_plain.",
+            ),
+            (_, Self::Fp8) => Some(
+                "On a B200 or B300, vLLM by default keeps this fp8 latent without scales. For \
+                 those, give --cache-dtype fp8_plain.",
+            ),
+            _ => None,
+        }
     }
 
     pub(super) fn resolve(self, text: &mut Fields, outer: Option<&mut Fields>) -> Result<Self> {

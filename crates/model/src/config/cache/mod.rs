@@ -32,6 +32,8 @@ pub struct Cache {
     pub dtype: CacheDtype,
     /// The model's layers, with those that keep nothing.
     pub layer_count: usize,
+    /// Where a server may keep another cache than this.
+    pub notes: Vec<&'static str>,
     work: Work,
 }
 
@@ -59,8 +61,9 @@ impl Cache {
 
     pub(crate) fn from_json(json: Map<String, Value>, dtype: CacheDtype) -> Result<Self> {
         let (mut fields, mut outer) = text_model(Fields::new(json))?;
-        let dtype = dtype.resolve(&mut fields, outer.as_mut())?;
-        let cache = Self::read(&mut fields, dtype)?;
+        let stored = dtype.resolve(&mut fields, outer.as_mut())?;
+        let mut cache = Self::read(&mut fields, stored)?;
+        cache.notes.extend(dtype.other_layout(stored, &mut fields));
         model_type::refuse_unknown_fields(&fields)?;
         Ok(cache)
     }
@@ -93,6 +96,6 @@ impl Cache {
         if parts.is_empty() {
             return Err(fields.invalid("num_hidden_layers", "counts no layer that keeps a cache"));
         }
-        Ok(Self { parts, dtype, layer_count: layers.len(), work })
+        Ok(Self { parts, dtype, layer_count: layers.len(), notes: Vec::new(), work })
     }
 }

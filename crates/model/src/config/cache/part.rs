@@ -26,7 +26,9 @@ pub enum CellContent {
     KeysAndValues,
     /// Any other vector in bf16, such as an MLA latent.
     Vector,
-    /// Recurrent state or fp8, which no codec changes.
+    /// Numbers in fp8 and nothing else, which only `lossless` acts on.
+    Fp8,
+    /// Recurrent state, or fp8 with its scales, which no codec changes.
     Exact,
 }
 
