@@ -2,6 +2,7 @@
 
     python model_types.py write          rewrites the table
     python model_types.py check KVFERRY  compares `kvferry plan` with each type's real cache
+    python model_types.py work KVFERRY CONFIG...  and its prefill with the weights of real models
 
 The table holds each type's defaults for the fields that bear on its cache. A type is listed if it
 has rules of its own in kvferry, or if a small model of it has the cache that those fields describe.
@@ -17,7 +18,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -25,38 +26,66 @@ FOLDER = Path(__file__).parents[2] / "crates/model/src/config/cache"
 WORDS = json.loads((FOLDER / "words.json").read_text())
 # Their layers do not follow from `layer_types` alone.
 OWN_RULES = [
+    "axk1",
     "bamba",
     "deepseek_v2",
     "deepseek_v3",
     "deepseek_v32",
     "deepseek_v4",
+    "dots3_note_text",
     "falcon",
     "falcon_h1",
     "falcon_mamba",
     "gemma3n_text",
     "gemma4_text",
+    "gemma4_unified_text",
     "glm4_moe_lite",
+    "glm5_next_text",
     "glm_moe_dsa",
     "granitemoehybrid",
+    "hy_v4",
+    "hy_v4_vl_text",
     "jamba",
     "kimi_linear",
     "lfm2",
     "lfm2_moe",
+    "lfm3",
     "llama4_text",
+    "longcat_flash",
     "mamba",
     "mamba2",
     "mimo_v2_flash",
     "minicpm3",
     "mistral4",
     "nemotron_h",
+    "olmo_hybrid",
     "qwen3_5_moe_text",
     "qwen3_5_text",
     "qwen3_next",
+    "qwen4_exp_text",
+    "qwen4_moe_text",
+    "step3p5",
+    "youtu",
+    "zamba2",
 ]
 # The text halves of multimodal models, which are not causal language models by themselves.
 TEXT_HALVES = [
+    "cohere_compass_text",
+    "cosmos3_edge_text",
+    "emu3_text_model",
+    "ernie4_5_vl_moe_text",
     "glm4v_moe_text",
     "glm4v_text",
+    "glm_ocr_text",
+    "granite4_vision_text",
+    "granite_docling_text",
+    "hunyuan_vl_text",
+    "molmo2_text",
+    "molmo3_text",
+    "muse_glimmer_text",
+    "muse_spark_text",
+    "paddleocr_vl_text",
+    "qwen2_5_omni_text",
     "qwen2_5_vl_text",
     "qwen2_vl_text",
     "qwen3_omni_moe_text",
@@ -65,6 +94,7 @@ TEXT_HALVES = [
 ]
 SIZES = {"hidden_size", "num_hidden_layers", "intermediate_size", "moe_intermediate_size"}
 SIZES |= {"num_experts_per_tok", "n_groups", "expand", "mamba_expand", "new_decoder_architecture"}
+SIZES |= {"hc_count", "ngram_size"}
 # Types whose defaults alone do not make a model.
 NEEDED: dict[str, dict[str, int]] = {
     "dots1": {"n_routed_experts": 2, "n_shared_experts": 1, "num_experts_per_tok": 1},
@@ -79,7 +109,7 @@ LAYERS, WINDOW, TOKENS = 12, 8, 20
 
 def bears_on_cache(name: str) -> bool:
     return name in SIZES or (
-        any(word in name for word in WORDS["cache"])
+        any(word in name for word in WORDS["cache"] + WORDS["doubtful"])
         and not any(word in name for word in WORDS["inert"])
     )
 
@@ -207,7 +237,38 @@ def check(kvferry: str) -> None:
     sys.exit("\n".join(wrong) or print(f"{len(names)} types agree"))
 
 
+def active_weights(config: transformers.PreTrainedConfig) -> float:
+    """The matrices that one token passes, without the embeddings and the head."""
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+    chosen = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", 0)
+    total = 0.0
+    for name, module in model.named_modules():
+        for weights in module.parameters(recurse=False):
+            if weights.ndim > 1 and not isinstance(module, torch.nn.Embedding):
+                is_routed = "experts" in name.split(".")
+                total += weights.numel() * (chosen / len(weights) if is_routed else 1)
+    return total
+
+
+def work(kvferry: str, *paths: str) -> None:
+    wrong, built = [], 0
+    for path in paths:
+        fields = json.loads(Path(path).read_text())
+        try:
+            config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+            expected = active_weights(config.get_text_config())
+        except (KeyError, ValueError):  # It brings its own code.
+            continue
+        flags = ["--model", path, "--tokens", "1", "--link", "1", "--prefill-tflops", "1", "--json"]
+        plan = json.loads(subprocess.check_output([kvferry, "plan", *flags]))
+        built, ratio = built + 1, plan["recompute_s"] * 1e12 / 2 / expected
+        wrong += [f"{path}: {ratio:.2f} times its weights"] if abs(ratio - 1) > 0.02 else []
+    sys.exit("\n".join(wrong) or (print(f"{built} configs agree") if built else "none was built"))
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
-    write() if sys.argv[1] == "write" else check(sys.argv[2])
+    commands: dict[str, Any] = {"write": write, "check": check, "work": work}
+    commands[sys.argv[1]](*sys.argv[2:])

@@ -313,14 +313,24 @@ fn unclear_traffic_is_a_usage_error() {
     }
 }
 
+fn compare_with_transformers(command: &str, configs: &[std::path::PathBuf]) {
+    let python = std::env::var("KVFERRY_REFERENCE_ENV").expect("see .ci/run") + "/bin/python";
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/model_types.py");
+    let arguments = [script, command, env!("CARGO_BIN_EXE_kvferry")];
+    succeed(std::process::Command::new(python).args(arguments).args(configs));
+}
+
 #[test]
 #[ignore = "needs transformers"]
 fn python_each_plain_model_type_is_sized_as_transformers_builds_it() {
-    let python = std::env::var("KVFERRY_REFERENCE_ENV").expect("see .ci/run") + "/bin/python";
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/model_types.py");
-    succeed(std::process::Command::new(python).args([
-        script,
-        "check",
-        env!("CARGO_BIN_EXE_kvferry"),
-    ]));
+    compare_with_transformers("check", &[]);
+}
+
+#[test]
+#[ignore = "needs the outside data and transformers"]
+fn shared_configs_have_the_prefill_of_their_active_weights() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/configs");
+    let files = std::fs::read_dir(folder).unwrap().map(|it| it.unwrap().path());
+    let configs = files.filter(|it| it.extension().is_some_and(|it| it == "json"));
+    compare_with_transformers("work", &Vec::from_iter(configs));
 }

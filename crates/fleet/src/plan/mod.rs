@@ -53,7 +53,7 @@ impl Plan {
             model: self.model.clone(),
             cache: format!("{}, in {}", kinds.join(", "), cache.dtype),
             cache_dtype: cache.dtype.to_string(),
-            notes: cache.notes.iter().map(|&it| it.into()).collect(),
+            notes: cache.notes.clone(),
             parts,
             tokens,
             bytes_per_token: cache.bytes_per_token(),

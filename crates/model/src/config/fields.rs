@@ -86,6 +86,10 @@ impl Fields {
         self.defaults.clone_from(defaults);
     }
 
+    pub(crate) fn set_default(&mut self, name: &str, value: Value) {
+        self.defaults.insert(name.into(), value);
+    }
+
     pub(crate) fn has_default(&self, name: &str) -> bool {
         self.defaults.contains_key(name)
     }
@@ -99,7 +103,8 @@ impl Fields {
         }
     }
 
-    fn get(&self, name: &str) -> &Value {
+    /// The field's value, without marking it as read.
+    pub(crate) fn get(&self, name: &str) -> &Value {
         self.values.get(name).or(self.defaults.get(name)).unwrap_or(&Value::Null)
     }
 
@@ -228,20 +233,24 @@ impl Fields {
         self.refuse_unread_where(CHANGES_ARITHMETIC, |_, _| true)
     }
 
-    pub(crate) fn refuse_unread_where(
-        &self,
-        effect: &str,
-        matters: impl Fn(&str, &Value) -> bool,
-    ) -> Result<()> {
+    /// The fields that nobody asked for, and that are switched on.
+    pub(crate) fn unread(&self) -> impl Iterator<Item = (&String, &Value)> {
         let off = |value: &Value| match value {
             Value::Null | Value::Bool(false) => true,
             Value::Array(items) => items.is_empty(),
             _ => false,
         };
-        let mut unread = self.values.iter().filter(|&(name, value)| {
+        self.values.iter().filter(move |&(name, value)| {
             !self.read.contains(name) && !off(value) && self.defaults.get(name) != Some(value)
-        });
-        match unread.find(|(name, value)| matters(name, value)) {
+        })
+    }
+
+    pub(crate) fn refuse_unread_where(
+        &self,
+        effect: &str,
+        matters: impl Fn(&str, &Value) -> bool,
+    ) -> Result<()> {
+        match self.unread().find(|(name, value)| matters(name, value)) {
             Some((name, value)) => Err(Error::Unsupported(format!(
                 "config.json sets `{}{}` to {:.200}, which {effect}; remove the field if the model \
                  does not use it",

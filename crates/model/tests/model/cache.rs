@@ -55,6 +55,8 @@ fn each_way_to_describe_layers_gives_their_tokens() {
         ),
         (json!({"model_type": "gemma4_text", "sliding_window": 10, "global_head_dim": 64}), 430),
         (json!({"model_type": "falcon"}), 200),
+        (json!({"model_type": "step3_text"}), 200),
+        (json!({"model_type": "chatglm", "kv_channels": 16, "multi_query_attention": true}), 200),
         (
             json!({"model_type": "nemotron-nas", "block_configs": [block(false), block(true), block(true), block(false)]}),
             100,
@@ -84,6 +86,11 @@ fn recurrent_layers_keep_a_state_of_fixed_size() {
             2,
             2 * 128 * (16 + 3) * 2,
         ),
+        (
+            json!({"model_type": "bailing_hybrid", "kv_lora_rank": null, "layer_group_size": 2}),
+            2,
+            2 * 64 * 16 * 2,
+        ),
         (json!({"model_type": "falcon_h1"}), 4, 4 * (1024 * 256 + 3 * 1536) * 2),
         (json!({"model_type": "lfm2", "full_attn_idxs": [3]}), 1, 3 * 2 * 64 * 2),
     ] {
@@ -97,13 +104,91 @@ fn latents_come_with_their_indexers() {
     assert_eq!(bytes(json!({"model_type": "deepseek_v3"}), 1), 61 * 1152);
     let sparse = json!({"model_type": "deepseek_v32"});
     assert_eq!(bytes(sparse.clone(), 1), 61 * (1152 + 132));
-    assert_eq!(read(sparse, CacheDtype::Fp8).unwrap().bytes(1), 61 * (656 + 132));
+    assert_eq!(read(&sparse, CacheDtype::Fp8).unwrap().bytes(1), 61 * (656 + 132));
+    assert_eq!(read(sparse, CacheDtype::Fp8Plain).unwrap().bytes(1), 61 * (576 + 132));
+    let notes = |dtype| read(json!({"model_type": "glm_moe_dsa"}), dtype).unwrap().notes;
+    assert!(notes(CacheDtype::Auto)[0].contains("fp8_plain") && notes(CacheDtype::Bf16).is_empty());
+    assert_eq!(bytes(json!({"model_type": "longcat_flash", "num_layers": 28}), 1), 56 * 1152);
     let shared =
         json!({"model_type": "glm_moe_dsa", "index_topk_freq": 4, "index_skip_topk_offset": 3});
     assert_eq!(bytes(shared, 1), 78 * 1152 + 21 * 132);
     let compressed = json!({"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]});
     let pending = 8 * 4 * (512 + 128) * 4 + 128 * 2 * 512 * 4;
     assert_eq!(bytes(compressed, 1024), (3 * 128 + 256 + 8) * 584 + 256 * 132 + pending);
+}
+
+#[test]
+fn newer_sparse_models_keep_pooled_or_shared_keys() {
+    // One layer in four has a latent without RoPE, and an indexer key for 16 tokens.
+    let kinds = ["linear_attention", "linear_attention", "linear_attention", "indexed_attention"];
+    let glm = json!({"model_type": "glm5_next_text", "num_hidden_layers": 4, "layer_types": kinds});
+    let state = 3 * (8192 * 128 * 4 + 3 * 3 * 8192 * 2);
+    assert_eq!(bytes(glm, 64), 64 * 1024 + 4 * 132 + 16 * 512 + state);
+    let qwen = json!({"model_type": "qwen4_moe_text", "num_hidden_layers": 4, "layer_types": kinds, "ple_layer_ids": [2]});
+    let state = 3 * (4096 * 128 + 3 * 8192) * 2 + 9 * 8192 * 2;
+    assert_eq!(bytes(qwen, 64), 64 * 2048 + (16 + 4) * 512 + state);
+    let sparse = json!({
+        "sparse_attention_freq": [0, 1, 1, 1], "sparse_index_dim": 32, "sparse_num_index_heads": 2,
+        "sparse_topk_blocks": 2, "sparse_block_size": 4,
+    });
+    let minimax = small(json!({"model_type": "minimax_m3", "sparse_attention_config": sparse}));
+    assert_eq!(bytes(minimax, 100), 100 * (4 * 128 + 3 * 64));
+    let deepseek = json!({
+        "model_type": "deepseek_v41", "num_hidden_layers": 5, "compress_ratios": [0, 2, 2, 1, 1],
+        "kv_source_layer_ids": [1, 3], "index_source_layer_ids": [1, 2, 3], "sliding_window": 128,
+        "hidden_size": 64, "num_attention_heads": 4, "head_dim": 512, "q_lora_rank": 8, "o_lora_rank": 8,
+        "index_topk": 512, "index_head_dim": 128, "index_n_heads": 4,
+    });
+    assert_eq!(bytes(deepseek, 1000), 5 * 128 * 584 + 1500 * (584 + 132) + 8 * 4096);
+}
+
+#[test]
+fn a_field_that_cannot_change_the_cache_is_passed_over() {
+    for extra in [
+        json!({"for_llm_compressor": true}),
+        json!({"compress_rope_parameters": {"rope_theta": 160_000}}),
+        json!({"use_cla": false, "cla_share_factor": 2}),
+        json!({"use_mla": false, "kv_lora_rank": 512}),
+        json!({"kv_compression_ratio": 1, "clip_qkv": 8.0}),
+        json!({"vision_window_size": 112, "conversation_template": "chatml"}),
+        json!({"num_heads": 4, "n_kv_heads": 2, "head_size": 16}),
+        json!({"dual_chunk_attention_config": {"chunk_size": 262_144}}),
+    ] {
+        let cache =
+            read(small(extra.clone()), CacheDtype::Auto).unwrap_or_else(|it| panic!("{it}"));
+        assert_eq!((cache.bytes(1), cache.notes), (512, vec![]), "{extra}");
+    }
+    let cache = read(small(json!({"full_attn_mod": 1})), CacheDtype::Auto).unwrap();
+    assert!(cache.bytes(1) == 512 && cache.notes[0].contains("`full_attn_mod`"));
+    let untyped = small(json!({"full_attn_mod": 1, "model_type": null}));
+    assert_refused(read(untyped, CacheDtype::Auto), &["full_attn_mod"]);
+}
+
+#[test]
+fn a_token_passes_only_its_own_experts() {
+    // Beyond those of attention, for each layer and each of the model's 64 channels.
+    let weights = |changes: &Value| {
+        let flops = read(small(changes.clone()), CacheDtype::Auto).unwrap().prefill_flops(1);
+        (flops / 2.0 / 4.0 - 64.0 * 192.0 - 64.0) / 64.0
+    };
+    let experts =
+        json!({"intermediate_size": 100, "moe_intermediate_size": 10, "num_experts_per_tok": 2});
+    for (changes, expected) in [
+        (json!({}), 60.0),
+        (json!({"num_experts": 8, "n_shared_experts": 3}), 8.0 + 150.0),
+        (json!({"shared_expert_intermediate_size": 5, "n_shared_experts": 1}), 75.0),
+        (json!({"moe_latent_size": 16}), 15.0 + 32.0),
+        (json!({"enable_moe_block": true}), 360.0),
+        (json!({"enable_moe_block": false}), 300.0),
+        (json!({"first_k_dense_replace": 1}), 120.0),
+        (json!({"interleave_moe_layer_step": 2}), 180.0),
+        (json!({"mlp_layer_types": ["dense", "dense", "sparse", "dense"]}), 240.0),
+        (json!({"model_type": "arcee", "num_experts_per_tok": null}), 200.0),
+    ] {
+        let mut config = experts.clone();
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        assert_eq!(weights(&config), expected, "{changes}");
+    }
 }
 
 #[test]

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::indexer::{self, SCALED_TOGETHER};
 use super::{CacheDtype, CellContent, Part, Span, Work, model_type};
 use crate::Result;
 use crate::config::Fields;
 
-/// fp8 numbers share an f32 scale in blocks of this many.
-const SCALED_TOGETHER: f64 = 128.0;
+/// vLLM keeps the state of DeepSeek-V4.1's compressor for this many tokens.
+const RING_TOKENS: u64 = 8;
 
 /// Holds the fields that have an entry for each layer.
 pub(super) struct Reader {
@@ -35,8 +36,17 @@ impl Reader {
             };
             layers.into_iter().map(entry).collect::<Result<_>>()
         });
-        let ratios = fields.optional_for_each_layer("compress_ratios", count)?.unwrap_or_default();
-        let (overrides, indexed) = (overrides.transpose()?, indexed_layers(fields, count)?);
+        let ratios = match fields.optional::<BTreeMap<String, u64>>("compress_rates")? {
+            // As `transformers` saves them.
+            Some(rates) if !fields.contains("compress_ratios") => {
+                let kinds: Vec<String> = fields.required("layer_types")?;
+                kinds.iter().map(|kind| rates.get(kind).copied().unwrap_or(0)).collect()
+            }
+            _ => fields.optional_for_each_layer("compress_ratios", count)?.unwrap_or_default(),
+        };
+        // Layers without attention, or with a latent, have no use for these.
+        fields.ignore(&["num_key_value_heads"]);
+        let (overrides, indexed) = (overrides.transpose()?, indexer::layers(fields, count)?);
         Ok(Self { dtype, blocks, overrides, ratios, indexed })
     }
 
@@ -48,11 +58,14 @@ impl Reader {
         work: &mut Work,
     ) -> Result<Vec<Part>> {
         if let Some(&ratio) = self.ratios.get(index) {
-            self.compressed(fields, ratio, span, work)
-        } else if fields.optional_size("kv_lora_rank")?.is_some() {
-            self.latent(fields, self.indexed[index], span, work)
+            self.compressed(fields, index, ratio, span, work)
+        } else if fields.optional_size("kv_lora_rank")?.is_some() && fields.or("use_mla", true)? {
+            self.latent(fields, index, span, work)
         } else {
-            Ok(self.heads(fields, index, span, work)?.into_iter().collect())
+            let sparse =
+                if span == Span::All { indexer::of_heads(fields, index, work)? } else { None };
+            let (keys, seen) = sparse.unwrap_or((Vec::new(), span));
+            Ok(self.heads(fields, index, [span, seen], work)?.into_iter().chain(keys).collect())
         }
     }
 
@@ -66,26 +79,43 @@ impl Reader {
         Part { content, ..Part::new(name, span, numbers * size, format!("{words} x {size} B")) }
     }
 
-    /// `None` if the layer's attention was removed.
+    /// It keeps `span`, and a query sees `seen`. `None` if the layer's attention was removed.
     fn heads(
         &mut self,
         fields: &mut Fields,
         index: usize,
-        span: Span,
+        [span, seen]: [Span; 2],
         work: &mut Work,
     ) -> Result<Option<Part>> {
         let (hidden, heads) = (fields.size("hidden_size")?, fields.size("num_attention_heads")?);
+        let model_type = fields.or("model_type", String::new())?;
         let mut kv_heads = fields.size_or("num_key_value_heads", heads)?;
+        kv_heads = fields.size_or("num_attention_groups", kv_heads)?;
+        let groups = fields.size_or("multi_query_group_num", 1)?;
+        if fields.or("multi_query_attention", false)? {
+            kv_heads = groups;
+        }
         if fields.or("multi_query", false)? && !fields.or("new_decoder_architecture", false)? {
+            fields.ignore(&["num_kv_heads"]);
             kv_heads = 1;
         }
-        fields.ignore(&["num_attention_heads_per_layer"]);
-        let mut key = fields.size_or("head_dim", hidden / heads)?;
+        fields.ignore(&["num_attention_heads_per_layer", "num_sliding_attention_heads"]);
+        let mut key = match model_type.as_str() {
+            "chatglm" => fields.size("kv_channels")?,
+            // Its attention sees the embedding beside the layer's input.
+            "zamba2" => 2 * hidden / heads,
+            _ => fields.size_or("head_dim", hidden / heads)?,
+        };
         let mut value = fields.optional_size("v_head_dim")?;
-        fields.ignore_if(&["attention_head_dim", "kv_channels"], |it| it == key);
+        // What some configs say again in other words.
+        fields.ignore_if(&["attention_head_dim", "head_size", "kv_channels"], |it| it == key);
+        fields.ignore_if(&["kv_channels"], |_| model_type == "zamba2");
+        fields.ignore_if(&["num_heads", "n_heads"], |it| it == heads);
+        fields.ignore_if(&["n_kv_heads", "n_head_kv", "kv_n_heads", "num_query_groups"], |it| {
+            it == kv_heads
+        });
 
-        let model_type = fields.or("model_type", String::new())?;
-        if model_type == "mimo_v2_flash" && span != Span::All {
+        if model_type.starts_with("mimo_v2") && span != Span::All {
             fields.ignore(&["swa_num_attention_heads"]);
             kv_heads = fields.size_or("swa_num_key_value_heads", 2 * kv_heads)?;
             key = fields.size_or("swa_head_dim", key)?;
@@ -126,7 +156,11 @@ impl Reader {
         let value = value.unwrap_or(key);
         let width = (key + value) as f64;
         work.weights += hidden as f64 * width * (heads + kv_heads) as f64;
-        work.attends(span, heads as f64 * width);
+        work.attends(seen, heads as f64 * width);
+        if fields.contains("linear_num_value_heads") && model_type.starts_with("qwen") {
+            // The gate on its output.
+            work.weights += hidden as f64 * (heads * value) as f64;
+        }
         let words = format!("{kv_heads} heads x ({key} + {value})");
         let mut part =
             Part { heads: kv_heads as u64, ..self.plain("keys and values", span, width, words) };
@@ -138,23 +172,31 @@ impl Reader {
 
     /// Multi-head latent attention.
     fn latent(
-        &self,
+        &mut self,
         fields: &mut Fields,
-        indexed: bool,
+        index: usize,
         span: Span,
         work: &mut Work,
     ) -> Result<Vec<Part>> {
-        fields.ignore(&["num_key_value_heads", "head_dim", "qk_head_dim", "mla_use_nope"]);
-        let [hidden, heads] = fields.reals(["hidden_size", "num_attention_heads"])?;
-        let [rank, rope, nope] =
-            fields.reals(["kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim"])?;
+        fields.ignore(&["head_dim", "qk_head_dim", "q_head_dim", "mla_use_nope"]);
+        let names = ["num_attention_heads", "kv_lora_rank", "qk_nope_head_dim"];
+        let mut sizes = fields.reals(names)?;
+        if let Some(own) = self.overrides.as_mut().and_then(|layers| layers.get_mut(&index)) {
+            for (size, name) in sizes.iter_mut().zip(names) {
+                *size = own.size_or(name, *size as usize)? as f64;
+            }
+            own.ignore(&["num_key_value_heads"]);
+            model_type::refuse_unknown_fields(own)?;
+        }
+        let ([heads, rank, nope], hidden) = (sizes, fields.size("hidden_size")? as f64);
+        let rope = f64::from(fields.required::<u16>("qk_rope_head_dim")?);
         let value = fields.optional_size("v_head_dim")?.map_or(hidden / heads, |it| it as f64);
         let query = heads * (nope + rope);
         let through: f64 = fields.or("q_lora_rank", 0.0)?;
         work.weights += if through > 0.0 { through * (hidden + query) } else { hidden * query };
         work.weights += hidden * (rank + rope + heads * value) + rank * heads * (nope + value);
 
-        let chosen = fields.optional_size("index_topk")?;
+        let chosen = fields.optional_size("index_topk")?.filter(|_| span == Span::All);
         work.attends(chosen.map_or(span, |it| Span::Window(it as u64)), query + heads * value);
         let mut parts = vec![if chosen.is_some() && self.has_scales() {
             let scales = 4.0 * (rank / SCALED_TOGETHER).ceil();
@@ -163,8 +205,8 @@ impl Reader {
         } else {
             self.plain("MLA latent", span, rank + rope, format!("({rank} + {rope})"))
         }];
-        if chosen.is_some() && indexed {
-            parts.push(indexer(fields, span, work)?);
+        if chosen.is_some() && self.indexed[index] {
+            parts.extend(indexer::of_latent(fields, span, work)?);
         }
         Ok(parts)
     }
@@ -173,6 +215,7 @@ impl Reader {
     fn compressed(
         &self,
         fields: &mut Fields,
+        index: usize,
         ratio: u64,
         window: Span,
         work: &mut Work,
@@ -181,7 +224,9 @@ impl Reader {
         let [hidden, heads, width, rope] =
             fields.reals(["hidden_size", "num_attention_heads", "head_dim", "qk_rope_head_dim"])?;
         let [query, output, chosen] = fields.reals(["q_lora_rank", "o_lora_rank", "index_topk"])?;
-        work.weights += (query + output) * (hidden + heads * width) + hidden * width;
+        let groups = fields.size_or("o_groups", 8)? as f64;
+        work.weights +=
+            (query + output) * heads * width + hidden * (query + groups * output + width);
         let cells = |name, span| match self.dtype {
             _ if self.has_scales() => {
                 let words = format!("{} x 1 B + 8 B of scales + {rope} x 2 B", width - rope);
@@ -198,10 +243,26 @@ impl Reader {
         };
         let mut parts = vec![cells("latent", window)];
         work.attends(window, 2.0 * heads * width);
+        // In V4.1 only some layers keep such cells, and those after them read the same.
+        if let Some(sources) = fields.optional::<Vec<usize>>("kv_source_layer_ids")? {
+            fields.ignore(&["index_source_layer_ids"]);
+            work.attends(
+                Span::Window(chosen as u64),
+                if ratio > 0 { 2.0 * heads * width } else { 0.0 },
+            );
+            if ratio > 0 && sources.contains(&index) {
+                parts.push(cells("compressed latent", Span::Every(ratio)));
+                parts.extend(indexer::of_latent(fields, Span::Every(ratio), work)?);
+                let ring =
+                    Part { span: Span::Window(RING_TOKENS), ..pending("compressor state", width) };
+                parts.extend((ratio > 1).then_some(ring));
+            }
+            return Ok(parts);
+        }
         match ratio {
             0 | 1 => return Ok(parts),
             4 => {
-                parts.push(indexer(fields, Span::Every(ratio), work)?);
+                parts.extend(indexer::of_latent(fields, Span::Every(ratio), work)?);
                 parts.push(pending(
                     "indexer's compressor state",
                     fields.size("index_head_dim")? as f64,
@@ -211,43 +272,11 @@ impl Reader {
             128 => work.attends(Span::Every(ratio), 2.0 * heads * width),
             _ => return Err(fields.unsupported("compress_ratios", &json!(ratio), "0, 4, 128")),
         }
+        work.weights += 2.0 * overlap as f64 * hidden * width;
         parts.extend([
             cells("compressed latent", Span::Every(ratio)),
             pending("compressor state", width),
         ]);
         Ok(parts)
     }
-}
-
-/// The keys by which sparse attention chooses tokens. They are in fp8 whatever the cache's type.
-fn indexer(fields: &mut Fields, span: Span, work: &mut Work) -> Result<Part> {
-    let [width, heads] = fields.reals(["index_head_dim", "index_n_heads"])?;
-    work.attends(span, heads * width);
-    let scales = 4.0 * (width / SCALED_TOGETHER).ceil();
-    Ok(Part::new(
-        "indexer keys",
-        span,
-        width + scales,
-        format!("{width} x 1 B + {scales} B of scales"),
-    ))
-}
-
-/// The other layers reuse the choice of the layer before.
-fn indexed_layers(fields: &mut Fields, count: usize) -> Result<Vec<bool>> {
-    let every = fields.size_or("index_topk_freq", 1)?;
-    let offset: usize = fields.or("index_skip_topk_offset", 2)?;
-    let pattern: Option<String> = fields.optional("index_topk_pattern")?;
-    let letters = pattern.as_deref().map(str::as_bytes);
-    let Some(types) = fields.optional_for_each_layer::<Value>("indexer_types", count)? else {
-        let is_own = |at: usize| match letters {
-            Some(letters) => letters.get(at) != Some(&b'S'),
-            None => (at + 1).saturating_sub(offset).is_multiple_of(every),
-        };
-        return Ok((0..count).map(is_own).collect());
-    };
-    let is_own = |kind: &Value| match kind.as_str() {
-        Some(kind @ ("full" | "shared")) => Ok(kind == "full"),
-        _ => Err(fields.unsupported("indexer_types", kind, "full, shared")),
-    };
-    types.iter().map(is_own).collect()
 }

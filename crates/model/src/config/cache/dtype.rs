@@ -57,9 +57,9 @@ impl CacheDtype {
     }
 
     /// Where the GPU decides how vLLM keeps a sparse model's latent, if this type became `stored`.
-    pub(super) fn other_layout(self, stored: Self, text: &mut Fields) -> Option<&'static str> {
+    pub(super) fn other_layout(self, stored: Self, text: &Fields) -> Option<&'static str> {
         let is_sparse = text.contains("index_topk") && text.contains("kv_lora_rank");
-        let is_glm = text.or("model_type", String::new()).is_ok_and(|it| it.starts_with("glm"));
+        let is_glm = text.get("model_type").as_str().is_some_and(|it| it.starts_with("glm"));
         is_sparse.then_some(())?;
         match (self, stored) {
             (Self::Auto, Self::Bf16) if is_glm => Some(
@@ -80,7 +80,7 @@ impl CacheDtype {
             return Ok(self);
         }
         // vLLM keeps DeepSeek-V4's cache in fp8 whatever the weights are.
-        if text.contains("compress_ratios") {
+        if text.contains("compress_ratios") || text.contains("compress_rates") {
             return Ok(Self::Fp8);
         }
         for fields in outer.into_iter().chain([text]) {

@@ -17,16 +17,19 @@ const NAMES: &[(&str, Layer)] = &[
     ("full_attention", FULL),
     ("attention", FULL),
     ("deepseek_sparse_attention", FULL),
+    ("indexed_attention", FULL),
     ("sliding_attention", WINDOWED),
+    ("compressed_sparse_attention", WINDOWED),
+    ("heavily_compressed_attention", WINDOWED),
     ("chunked_attention", CHUNKED),
     ("linear_attention", Layer::Recurrent),
     ("mamba", Layer::Recurrent),
     ("conv", Layer::Recurrent),
     ("mlp", Layer::FeedForward),
-    ("moe", Layer::FeedForward),
+    ("moe", Layer::Experts),
 ];
 const LETTERS: &[(&str, Layer)] =
-    &[("*", FULL), ("M", Layer::Recurrent), ("-", Layer::FeedForward), ("E", Layer::FeedForward)];
+    &[("*", FULL), ("M", Layer::Recurrent), ("-", Layer::FeedForward), ("E", Layer::Experts)];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Layer {
@@ -36,6 +39,8 @@ pub(super) enum Layer {
     Both(Span),
     /// It does not mix tokens.
     FeedForward,
+    /// Likewise, with experts.
+    Experts,
 }
 
 pub(super) fn read(fields: &mut Fields) -> Result<Vec<Layer>> {
@@ -47,7 +52,13 @@ pub(super) fn read(fields: &mut Fields) -> Result<Vec<Layer>> {
     // What a list makes needless, and what a type's rule did not need.
     fields.ignore(&[
         "attention_chunk_size",
+        "attn_layer_indices",
+        "attn_layer_offset",
+        "attn_layer_period",
         "full_attention_interval",
+        "full_attn_idxs",
+        "global_attention_every_n_layers",
+        "hybrid_layer_ids",
         "global_attn_every_n_layers",
         "max_window_layers",
         "sliding_window_pattern",
@@ -79,7 +90,17 @@ fn window(fields: &mut Fields) -> Result<Option<usize>> {
 }
 
 fn count(fields: &mut Fields) -> Result<usize> {
-    match fields.size("num_hidden_layers")? {
+    // Each of LongCat's layers attends twice. Only `transformers` counts both.
+    let count = match fields.get("model_type").as_str().is_some_and(|it| it.starts_with("longcat"))
+    {
+        true => {
+            2 * fields
+                .optional_size("num_layers")?
+                .map_or_else(|| fields.size("num_hidden_layers").map(|it| it / 2), Ok)?
+        }
+        false => fields.size("num_hidden_layers")?,
+    };
+    match count {
         count @ ..=MOST_LAYERS => Ok(count),
         _ => Err(fields.invalid("num_hidden_layers", &format!("is above {MOST_LAYERS}"))),
     }
@@ -90,7 +111,7 @@ fn listed(fields: &mut Fields) -> Result<Option<Vec<Layer>>> {
     let mut found = None;
     for (field, kinds) in [
         ("layer_types", NAMES),
-        ("layers_block_type", NAMES),
+        ("layers_block_type", &[NAMES, &[("hybrid", Layer::Both(Span::All))]].concat()),
         ("hybrid_override_pattern", LETTERS),
         ("hybrid_layer_pattern", &[("0", FULL), ("1", WINDOWED)]),
     ] {
@@ -148,6 +169,12 @@ fn implied(fields: &mut Fields, has_window: bool) -> Result<Vec<Layer>> {
     if let Some(mut linear) = fields.object("linear_attn_config")? {
         let recurrent: Vec<usize> = linear.required("kda_layers")?;
         return full_where(&|at| !recurrent.contains(&(at + 1)), Layer::Recurrent);
+    }
+    if let Some(period) = fields.optional_size("layer_group_size")? {
+        // With delta attention, the layers after the last whole group are full too.
+        let grouped =
+            if fields.contains("short_conv_kernel_size") { count - count % period } else { count };
+        return full_where(&|at| (at + 1) % period == 0 || at >= grouped, Layer::Recurrent);
     }
     if fields.contains("linear_num_value_heads") {
         return full_every(fields.size_or("full_attention_interval", 4)?, Layer::Recurrent);

@@ -5,6 +5,8 @@
 
 mod attention;
 mod dtype;
+mod feed_forward;
+mod indexer;
 mod layers;
 mod model_type;
 mod part;
@@ -33,7 +35,7 @@ pub struct Cache {
     /// The model's layers, with those that keep nothing.
     pub layer_count: usize,
     /// Where a server may keep another cache than this.
-    pub notes: Vec<&'static str>,
+    pub notes: Vec<String>,
     work: Work,
 }
 
@@ -63,14 +65,16 @@ impl Cache {
         let (mut fields, mut outer) = text_model(Fields::new(json))?;
         let stored = dtype.resolve(&mut fields, outer.as_mut())?;
         let mut cache = Self::read(&mut fields, stored)?;
-        cache.notes.extend(dtype.other_layout(stored, &mut fields));
+        cache.notes.extend(dtype.other_layout(stored, &fields).map(Into::into));
         model_type::refuse_unknown_fields(&fields)?;
+        cache.notes.extend(model_type::doubts(&fields));
         Ok(cache)
     }
 
     pub(crate) fn read(fields: &mut Fields, dtype: CacheDtype) -> Result<Self> {
         let layers = layers::read(fields)?;
-        let mut work = Work::of_feed_forward(fields, &layers)?;
+        let hidden = fields.size("hidden_size")? as f64;
+        let mut work = Work::new(feed_forward::weights(fields, &layers, hidden));
         let own_caches = layers.len().saturating_sub(fields.or("num_kv_shared_layers", 0)?);
         let mut attention = attention::Reader::new(fields, layers.len(), dtype)?;
         let mut parts: Vec<Part> = Vec::new();
@@ -82,6 +86,7 @@ impl Cache {
             if let Layer::Recurrent | Layer::Both(_) = layer {
                 kept.push(recurrent::read(fields, &mut work)?);
             }
+            kept.extend(recurrent::of_embeddings(fields, index)?);
             for part in kept.into_iter().filter(|_| index < own_caches) {
                 let same = |it: &Part| {
                     (it.name, it.span, &it.arithmetic) == (part.name, part.span, &part.arithmetic)

@@ -22,13 +22,20 @@ static DEFAULTS: LazyLock<HashMap<String, Map<String, Value>>> = LazyLock::new(|
     types
 });
 
-/// A field may bear on the cache if its name holds one of `always`, or one of `cache` and none of
-/// `inert`.
+/// What the name of an unknown field says about it.
 #[derive(Deserialize)]
 struct Words {
+    /// It starts so if it belongs to another part than the text model.
+    elsewhere: Vec<String>,
+    /// Otherwise one of these names a way to change the cache.
     always: Vec<String>,
+    /// So does one of these, unless the name also holds one of `inert`.
     cache: Vec<String>,
+    /// Likewise, but these are in many names that do not.
+    doubtful: Vec<String>,
     inert: Vec<String>,
+    /// The types whose feed-forward blocks have two matrices.
+    ungated: Vec<String>,
     /// Older spellings of fields.
     aliases: HashMap<String, String>,
 }
@@ -60,15 +67,62 @@ pub(crate) fn text_model(mut outer: Fields) -> Result<(Fields, Option<Fields>)> 
                  without `model_type`"
             ))
         })?);
+        text.set_default("model_type", name.into());
     }
     Ok((text, outer))
+}
+
+pub(super) fn is_ungated(model_type: &str) -> bool {
+    WORDS.ungated.iter().any(|it| it == model_type)
+}
+
+#[derive(PartialEq)]
+enum Bearing {
+    None,
+    Doubtful,
+    Likely,
+}
+
+/// How a field that nothing has read may bear on the cache.
+fn bearing(fields: &Fields, name: &str, value: &Value) -> Bearing {
+    let name = name.to_lowercase();
+    let holds = |words: &[String]| words.iter().any(|word| name.contains(word));
+    // `use_cla: false` turns `cla_share_factor` off.
+    let is_off = name.match_indices('_').any(|(at, _)| {
+        ["use", "enable"]
+            .iter()
+            .any(|verb| *fields.get(&format!("{verb}_{}", &name[..at])) == false)
+    });
+    let is_neutral =
+        *value == 0 || *value == 1 && (name.ends_with("factor") || name.ends_with("ratio"));
+    let is_elsewhere = WORDS.elsewhere.iter().any(|start| name.starts_with(start));
+    if is_off || is_neutral || is_elsewhere || (holds(&WORDS.inert) && !holds(&WORDS.always)) {
+        Bearing::None
+    } else if holds(&WORDS.always) || holds(&WORDS.cache) {
+        Bearing::Likely
+    } else if !holds(&WORDS.doubtful) {
+        Bearing::None
+    } else if value.is_array() || !fields.contains("model_type") {
+        // A list may set layers apart. Without a type, nothing says which fields the model reads.
+        Bearing::Likely
+    } else {
+        Bearing::Doubtful
+    }
 }
 
 /// Refuses a field that nothing has read, if it is switched on and its name speaks of the cache.
 pub(super) fn refuse_unknown_fields(fields: &Fields) -> Result<()> {
     fields.refuse_unread_where("may change the cache in a way that is not known", |name, value| {
-        let name = name.to_lowercase();
-        let holds = |words: &[String]| words.iter().any(|word| name.contains(word));
-        *value != 0 && (holds(&WORDS.always) || (holds(&WORDS.cache) && !holds(&WORDS.inert)))
+        bearing(fields, name, value) == Bearing::Likely
+    })
+}
+
+/// Names the fields that were passed over although they speak of attention.
+pub(super) fn doubts(fields: &Fields) -> Option<String> {
+    let doubtful =
+        fields.unread().filter(|(name, value)| bearing(fields, name, value) == Bearing::Doubtful);
+    let names = Vec::from_iter(doubtful.take(8).map(|(name, _)| format!("`{name:.60}`")));
+    (!names.is_empty()).then(|| {
+        format!("These fields of config.json are not known, and are taken to leave the cache as it is: {}.", names.join(", "))
     })
 }

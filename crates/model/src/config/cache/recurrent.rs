@@ -31,6 +31,14 @@ pub(super) fn read(fields: &mut Fields, work: &mut Work) -> Result<Part> {
         } else if fields.contains("linear_attn_config") || fields.contains("linear_num_heads") {
             number_bytes = 4.0;
             kimi_delta_attention(fields)?
+        } else if fields.contains("layer_group_size") {
+            // Ling's lightning attention has no convolution. Its successor is Kimi's delta attention.
+            let [heads, depth] = fields.reals(["num_attention_heads", "head_dim"])?;
+            let kernel = fields.size_or("short_conv_kernel_size", 1)? as f64;
+            number_bytes = if kernel > 1.0 { 4.0 } else { 2.0 };
+            fields.ignore(&["num_kv_heads_for_linear_attn"]);
+            let width = heads * depth;
+            Mixer { name: "linear attention state", width, depth, channels: 3.0 * width, kernel }
         } else if let Some(kernel) = fields.optional_size("conv_L_cache")? {
             fields.ignore_if(&["conv_dim", "conv_dim_out"], |it| *it == hidden);
             Mixer {
@@ -48,6 +56,25 @@ pub(super) fn read(fields: &mut Fields, work: &mut Work) -> Result<Part> {
     let state = format!("{width} x {depth} x {number_bytes} B + ");
     let words = format!("{}{history} x {channels} x 2 B", if width > 0.0 { &state } else { "" });
     Ok(Part::new(name, Span::Fixed, width * depth * number_bytes + 2.0 * history * channels, words))
+}
+
+/// Qwen4 convolves the n-gram embeddings that it adds to some layers.
+pub(super) fn of_embeddings(fields: &mut Fields, index: usize) -> Result<Option<Part>> {
+    fields.ignore(&["ple_conv_kernel_size", "heads_per_ngram", "number_of_conv_states"]);
+    // The list counts from 1.
+    if !fields.or("ple_layer_ids", Vec::new())?.contains(&(index + 1)) {
+        return Ok(None);
+    }
+    let [hidden, streams, kernel, step] =
+        fields.reals(["hidden_size", "hc_count", "ple_conv_kernel_size", "ngram_size"])?;
+    let (history, channels) = ((kernel - 1.0) * step, hidden * streams);
+    let words = format!("{history} x {channels} x 2 B");
+    Ok(Some(Part::new(
+        "embeddings' convolution state",
+        Span::Fixed,
+        2.0 * history * channels,
+        words,
+    )))
 }
 
 /// vLLM keeps the state in the model's own type unless the config asks for f32.
@@ -101,7 +128,7 @@ fn mamba(fields: &mut Fields, hidden: f64) -> Result<Mixer> {
     };
     let depth = first(&["mamba_d_state", "ssm_state_size", "state_size"])?;
     let kernel = first(&["mamba_d_conv", "conv_kernel"])?;
-    let groups = first(&["mamba_n_groups", "n_groups"])?;
+    let groups = first(&["mamba_n_groups", "mamba_ngroups", "n_groups"])?;
     let expanded = first(&["mamba_expand", "expand"])?.map(|factor| factor * hidden);
     let stated = first(&["mamba_d_ssm"])?;
     let in_heads = first(&["mamba_num_heads"])?.zip(first(&["mamba_head_dim"])?);
@@ -112,6 +139,7 @@ fn mamba(fields: &mut Fields, hidden: f64) -> Result<Mixer> {
     };
     // These only divide the width among heads, or the work among kernels.
     fields.ignore(&["mamba_n_heads", "mamba_d_head", "num_heads", "head_dim"]);
+    fields.ignore(&["n_mamba_heads", "mamba_headdim"]);
     fields.ignore(&["mamba_dt_rank", "mamba_chunk_size", "chunk_size"]);
     // Mamba-2 also convolves each group's B and C.
     let channels = width + 2.0 * groups.unwrap_or(0.0) * depth;

@@ -1,8 +1,6 @@
 //! An estimate of a prefill's arithmetic, for any model whose cache is known.
 
-use super::{Layer, Span};
-use crate::Result;
-use crate::config::Fields;
+use super::Span;
 
 #[derive(Clone, Debug)]
 pub(super) struct Work {
@@ -13,22 +11,9 @@ pub(super) struct Work {
 }
 
 impl Work {
-    pub fn of_feed_forward(fields: &mut Fields, layers: &[Layer]) -> Result<Self> {
-        let hidden = fields.size("hidden_size")? as f64;
-        // A field of another form is passed over, since it has no bearing on the cache.
-        let mut size = |name| fields.optional_size(name).ok().flatten().map(|it| it as f64);
-        // Where some layers are feed-forward blocks alone, the others have none.
-        let apart = layers.iter().filter(|&&layer| layer == Layer::FeedForward).count();
-        let (blocks, matrices) = if apart > 0 { (apart, 2.0) } else { (layers.len(), 3.0) };
-        // Models that leave the size out have two matrices, four times as wide as the model.
-        let dense = size("intermediate_size").map_or(8.0 * hidden, |width| matrices * width);
-        let expert = size("moe_intermediate_size").map_or(dense, |width| matrices * width);
-        let shared = size("n_shared_experts").unwrap_or(0.0) * expert
-            + matrices * size("shared_expert_intermediate_size").unwrap_or(0.0);
-        let sparse = size("num_experts_per_tok").map_or(dense, |chosen| chosen * expert + shared);
-        let leading = size("first_k_dense_replace").unwrap_or(0.0).min(blocks as f64);
-        let weights = hidden * (leading * dense + (blocks as f64 - leading) * sparse);
-        Ok(Self { weights, pairs: Vec::new() })
+    /// Before the mixers have added their own.
+    pub fn new(weights: f64) -> Self {
+        Self { weights, pairs: Vec::new() }
     }
 
     pub fn attends(&mut self, span: Span, cost: f64) {
