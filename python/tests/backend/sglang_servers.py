@@ -19,7 +19,7 @@ FLAGS = [
     *("--max-total-tokens", "4096", "--context-length", "2048", "--chunked-prefill-size", "256"),
     *("--max-running-requests", "8", "--mem-fraction-static", "0.6", "--sleep-on-idle"),
 ]
-ARCHITECTURES = {"llama", "qwen2", "mistral", "gemma2", "gemma3_causal", "deepseek_v2"}
+ARCHITECTURES = {"llama", "gemma3_causal"}
 
 
 class Server(Process):

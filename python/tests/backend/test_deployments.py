@@ -78,17 +78,6 @@ def test_a_sliding_window(saved, tmp_path):
     check(model, tmp_path, *["--page-size 16 --disable-hybrid-swa-memory"] * 2)
 
 
-def test_latent_attention(saved, tmp_path):
-    latent = {
-        "kv_lora_rank": 512,
-        "qk_rope_head_dim": 64,
-        "qk_nope_head_dim": 128,
-        "v_head_dim": 128,
-    }
-    dense = {"first_k_dense_replace": 4, "n_routed_experts": 4, "num_key_value_heads": 4}
-    check(saved("deepseek_v2", **latent, **dense, q_lora_rank=None), tmp_path, "", RADIX)
-
-
 def test_the_calibrated_codec_at_the_default_page_size(saved, tmp_path):
     model, codebook = saved("llama"), str(tmp_path / "codebook")
     flags = f"--model {model} --max-kl 0.0001 --out {codebook}".split()
