@@ -118,7 +118,7 @@ impl Builder {
                 Err("its time has another form than the first; write all alike".into())
             }
             _ => Err(format!(
-                "only some requests have a `{}`; give it to all",
+                "of this request and the first, only one has a `{}`; give it to all",
                 self.name(Role::Time)
             )),
         }
@@ -130,7 +130,12 @@ impl Builder {
 
     pub fn finish(mut self) -> Result<Log, String> {
         if let Some(number) = self.first_without_length.filter(|_| !self.has_nested_lengths) {
-            return Err(format!("request {number}: {EXPECTED}"));
+            let mut names =
+                [Role::Prompt, Role::Input, Role::ClientCount].map(|it| self.name(it)).into_iter();
+            return Err(match names.find(|name| !name.is_empty()) {
+                Some(name) => format!("request {number} has no `{name}`; fill it in, or remove it"),
+                None => format!("request {number}: {EXPECTED}"),
+            });
         }
         if self.log.tokens.is_empty() {
             return Err("it has no request with a prompt".into());

@@ -63,10 +63,16 @@ impl Record {
         self.get(Role::Error).is_some_and(|cell| !is_fine(&cell.text))
     }
 
-    /// `512.0` is a count. `1.000` may be a thousand.
+    /// `512.0` and `5.12e2` are counts. `1.000` may be a thousand.
     pub fn count(&self, role: Role) -> Result<Option<u32>, String> {
         let count = |Cell { name, text, .. }: &Cell| {
-            text.strip_suffix(".0").unwrap_or(text).parse().map_err(|_| {
+            let scaled = || {
+                text.parse::<f64>()
+                    .ok()
+                    .filter(|it| text.contains(['e', 'E']) && f64::from(*it as u32) == *it)
+            };
+            let plain = text.strip_suffix(".0").unwrap_or(text).parse().ok();
+            plain.or_else(|| scaled().map(|it| it as u32)).ok_or_else(|| {
                 format!(
                     "`{name:.60}` is {:?}, which is not a whole number of tokens in digits alone",
                     format!("{text:.40}")

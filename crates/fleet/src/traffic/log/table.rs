@@ -17,6 +17,10 @@ const LONGEST_ROW_MIB: u64 = 8;
 /// `head` is the start of the text, and `rest` what follows it.
 pub(super) fn read(head: &[u8], rest: impl Read, builder: &mut Builder) -> Result<(), String> {
     let (start, separator) = find_header(head).ok_or(format!("the header: {EXPECTED}"))?;
+    let line = head[start..].split(|byte| b"\r\n".contains(byte)).next().unwrap_or_default();
+    if line.windows(2).any(|pair| pair == b"\":") {
+        return Err("other text stands before its JSON; remove that".into());
+    }
     let mut reader = csv_reader(head[start..].chain(rest).take(0), separator);
     let mut next = |row: &mut ByteRecord| {
         reader.get_mut().set_limit(LONGEST_ROW_MIB << 20);

@@ -100,6 +100,7 @@ impl Reader {
             kv_heads = 1;
         }
         fields.ignore(&["num_attention_heads_per_layer", "num_sliding_attention_heads"]);
+        fields.ignore_if(&["attention_hidden_size"], |_| model_type == "zamba2");
         let mut key = match model_type.as_str() {
             "chatglm" => fields.size("kv_channels")?,
             // Its attention sees the embedding beside the layer's input.
