@@ -119,7 +119,7 @@ def planned(_: Plan, targets: Targets) -> None:
 
 
 def replayed(_: Plan, targets: Targets) -> None:
-    """The same for the request logs in $KVFERRY_LOGS, at their own times scaled to two loads"""
+    """The same for the request logs in $KVFERRY_LOGS, at their own times scaled to three loads"""
     logs = os.environ.get("KVFERRY_LOGS", "").split()
     with far_host() as host, host.listening() as port, tempfile.TemporaryDirectory() as folder:
         model, sweep, out = (Path(folder, f"{it}.json") for it in ("config", "sweep", "load"))
@@ -128,7 +128,7 @@ def replayed(_: Plan, targets: Targets) -> None:
         across = ("--model", model, "--connect", f"{link.far}:{port}")
         output_of(kvferry.command(*across, "--tokens", "16,512,4096,32768,131072", "--out", sweep))
         rows = []
-        for log, share in itertools.product(logs, (0.3, 0.6)):
+        for log, share in itertools.product(logs, (0.3, 0.6, 0.85)):
             rate = share / _raw(model, "--trace", log, "--rate", 1, "--transfer", sweep)["load"]
             traffic = ("--trace", log, "--rate", rate)
             output_of(kvferry.command(*across, *traffic, "--out", out))
