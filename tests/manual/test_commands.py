@@ -28,7 +28,7 @@ ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ[
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """Each starts with the files that the manual takes for granted."""
-    essay = (ROOT / "crates/studies/src/profile/text/built_in.txt").read_text()
+    essay = (ROOT / "crates/studies/src/text/built_in.txt").read_text()
     made = {page: tmp_path_factory.mktemp(page.stem) for page in PAGES}
     for folder in made.values():
         (folder / "book.txt").write_text(essay * 4)

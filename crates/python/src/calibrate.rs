@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use kvferry_files::write_atomically;
 use kvferry_model::Projections;
 use kvferry_studies::calibrate::{
-    self as job, AttentionLayer, CalibrateError, HostedCalibration, HostedModel, Observed, Rows,
-    Shape,
+    self as job, AttentionLayer, HostedCalibration, HostedModel, Observed, Rows, Shape,
 };
-use kvferry_studies::profile::Event;
+use kvferry_studies::{Error, Event};
 use pyo3::{exceptions::PyUserWarning, prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 
 use crate::{errors::invalid, profile::unwritable};
@@ -18,8 +17,8 @@ struct Runner(Py<PyAny>);
 
 struct Failure(PyErr);
 
-impl From<CalibrateError> for Failure {
-    fn from(error: CalibrateError) -> Self {
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
         // The messages are the command's, whose flags are keywords here.
         let text = error.to_string().replace("--max-kl", "max_kl");
         Self(invalid(text.replace("--tensor-parallel", "tensor_parallel")))

@@ -32,7 +32,7 @@ impl Recorder {
     #[new]
     fn new(ids: Vec<u32>, queries: usize) -> PyResult<Self> {
         // The messages are the command's, whose flags are keywords here.
-        let refuse = |error: job::ProfileError| invalid(error.to_string().replace("--", ""));
+        let refuse = |error: kvferry_studies::Error| invalid(error.to_string().replace("--", ""));
         Ok(Self(Some(job::Recorder::new(ids, queries).map_err(refuse)?)))
     }
 

@@ -4,7 +4,15 @@
 
 pub mod calibrate;
 pub mod codec;
-pub mod fidelity;
+mod error;
+mod event;
+mod fidelity;
 pub mod handoff;
 pub mod profile;
 pub mod sparse;
+mod text;
+
+pub use error::{Error, Result};
+pub use event::{Download, Event, Listener};
+pub use kvferry_kernels::Precision;
+pub use text::{TextError, TextFormat, TextOptions, TextSource};

@@ -6,7 +6,8 @@ use kvferry_files::{write_atomically, write_json};
 use kvferry_fleet::bench::{self, CacheDtype, Shape, Sweep, Transport};
 use kvferry_host::MIB;
 use kvferry_results::{Content, Document};
-use kvferry_studies::profile::{ProfileOptions, TextSource};
+use kvferry_studies::TextSource;
+use kvferry_studies::profile::ProfileOptions;
 
 use super::bench::run_locally;
 use super::profile::{self, CHECKPOINT_SECONDS};

@@ -6,9 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use kvferry_files::{write_atomically, write_json};
-use kvferry_studies::profile::{
-    Download, Event, Listener, Precision, Profile, ProfileJob, ProfileOptions, Resume, TextSource,
-};
+use kvferry_studies::profile::{Profile, ProfileJob, ProfileOptions, Resume};
+use kvferry_studies::{Download, Event, Listener, Precision, TextSource};
 
 use super::text::TextFlags;
 use crate::failure::Failure;

@@ -1,6 +1,6 @@
 //! The flags of every command that reads text.
 
-use kvferry_studies::profile::{TextFormat, TextOptions};
+use kvferry_studies::{TextFormat, TextOptions};
 
 use crate::failure::Failure;
 

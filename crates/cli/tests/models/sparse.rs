@@ -91,7 +91,7 @@ fn bad_settings_are_refused() {
 #[ignore = "needs transformers and the hub"]
 fn python_sparse_figures_are_those_of_transformers() {
     let (folder, root) = (Folder::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../.."));
-    folder.write("text.txt", include_str!("../../../studies/src/profile/text/built_in.txt"));
+    folder.write("text.txt", include_str!("../../../studies/src/text/built_in.txt"));
     let flags = "--model HuggingFaceTB/SmolLM2-135M-Instruct --text text.txt --ctx 300 \
                  --policy top-k,top-pages,quest,window --keep 0.1,0.3 --page-tokens 8";
     succeed(&mut folder.command(&format!("sparse {flags} --no-codes --out out.json")));

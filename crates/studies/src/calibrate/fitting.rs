@@ -7,7 +7,8 @@ use super::gains::Gains;
 use super::passages::Passages;
 use super::sensitivity::{Attention, Sensitivity};
 use super::trial::Outcome;
-use super::{CalibrateError, Calibration, Result, Shape, transforms};
+use super::{Calibration, Shape, transforms};
+use crate::{Error, Result};
 
 /// Without a limit of the user's, the KL may be this share of `int4`'s. The rest is a margin for
 /// text that is less like the fitted passages than the held-out ones are.
@@ -68,7 +69,7 @@ impl<'a> Fitting<'a> {
             transforms::fit(&Vec::from_iter(samples), &weights)
         };
         let matrices: Option<Vec<_>> = (0..groups).into_par_iter().map(fit_group).collect();
-        let matrices = matrices.ok_or(CalibrateError::NotFinite)?;
+        let matrices = matrices.ok_or(Error::NotFinite)?;
 
         let facts =
             LayerFacts { index: own.index as u32, after, frequencies: own.frequencies.clone() };

@@ -8,8 +8,8 @@ use super::gains::Gains;
 use super::passages::{Passage, Passages};
 use super::sensitivity::{Attention, Sensitivity};
 use super::trial::{Outcome, STEPS, Trial};
-use super::{AttentionLayer, CalibrateError, Calibration, Rows, Shape, caches};
-use crate::profile::{Event, Listener, ProfileError};
+use super::{AttentionLayer, Calibration, Rows, Shape, caches};
+use crate::{Error, Event, Listener};
 
 /// What one attention layer had of a passage.
 #[derive(Debug, Clone)]
@@ -23,7 +23,7 @@ pub struct Observed {
 /// A model that someone else runs.
 pub trait HostedModel {
     /// What it, or the calibration, fails with.
-    type Error: From<CalibrateError>;
+    type Error: From<Error>;
 
     /// Describes the attention layer with this number among them.
     fn layer(&mut self, number: usize) -> Result<AttentionLayer, Self::Error>;
@@ -69,8 +69,7 @@ impl HostedCalibration {
         let Self { shape, layers, .. } = self;
         let group_heads = shape.group_heads(self.flops / layers as f64, self.tensor_parallel)?;
         let passages = Passages::cut(&self.ids, self.max_positions, listener)?;
-        let context = Context::new(Precision::F32)
-            .map_err(|it| CalibrateError::from(ProfileError::from(it)))?;
+        let context = Context::new(Precision::F32).map_err(Error::from)?;
         let attention = (0..layers)
             .map(|it| Ok(Attention::new(shape, model.layer(it)?, context, passages.tokens)));
         let attention = attention.collect::<Result<Vec<_>, M::Error>>()?;

@@ -22,40 +22,6 @@ pub use native::Calibrate;
 pub use passages::{MOST_TOKENS, built_in_text};
 pub use shape::{AttentionLayer, Shape};
 
-use crate::profile::ProfileError;
-
-/// Why a calibration was refused or failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum CalibrateError {
-    #[error(transparent)]
-    Input(#[from] ProfileError),
-    #[error(transparent)]
-    Model(#[from] kvferry_model::Error),
-    #[error(
-        "the texts have {tokens} tokens, and calibration needs at least {needed}; give more text, \
-         or none to use the built-in mix"
-    )]
-    ShortText { tokens: usize, needed: usize },
-    #[error("this model cannot be calibrated: {0}")]
-    Unsuited(&'static str),
-    #[error(
-        "--tensor-parallel {degree} does not divide the model's {kv_heads} KV heads; choose one that does"
-    )]
-    Degree { degree: usize, kv_heads: usize },
-    #[error(transparent)]
-    Memory(#[from] kvferry_host::MemoryError),
-    #[error(
-        "the finest step that was tried still gives a KL of {0:.2e}; raise --max-kl, or use the lossless codec"
-    )]
-    TooStrict(f64),
-    #[error("the model gave NaN or infinity; its weights are probably damaged")]
-    NotFinite,
-}
-
-type Result<T> = std::result::Result<T, CalibrateError>;
-
 /// A finished codebook.
 #[derive(Debug, Clone)]
 pub struct Calibration {

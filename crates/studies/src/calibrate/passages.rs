@@ -2,8 +2,7 @@
 
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-use super::{CalibrateError, Result};
-use crate::profile::{Event, Listener};
+use crate::{Error, Event, Listener, Result};
 
 const PROMPT_TOKENS: usize = 1024;
 const LEAST_PROMPT_TOKENS: usize = 256;
@@ -20,7 +19,7 @@ const PROBED_PASSAGES: usize = 3;
 /// Model-written prose, code, data and chat: the profiler's essay, and more.
 pub fn built_in_text() -> &'static str {
     concat!(
-        include_str!("../profile/text/built_in.txt"),
+        include_str!("../text/built_in.txt"),
         include_str!("texts/prose.txt"),
         include_str!("texts/code.txt"),
         include_str!("texts/chat.txt")
@@ -46,13 +45,13 @@ impl Passages {
     pub fn cut(ids: &[u32], max_positions: usize, listener: Listener<'_>) -> Result<Self> {
         let tokens = PROMPT_TOKENS.min(max_positions.saturating_sub(FOLLOWING_TOKENS));
         if tokens < LEAST_PROMPT_TOKENS {
-            return Err(CalibrateError::Unsuited("it has fewer than 384 positions"));
+            return Err(Error::Unsuited("it has fewer than 384 positions"));
         }
         let room = ids.len().saturating_sub(FOLLOWING_TOKENS);
         let count = MOST_PASSAGES.min(room / tokens);
         if count < HOLD_OUT_EVERY {
             let needed = HOLD_OUT_EVERY * tokens + FOLLOWING_TOKENS;
-            return Err(CalibrateError::ShortText { tokens: ids.len(), needed });
+            return Err(Error::ShortCalibrationText { tokens: ids.len(), needed });
         }
         if count < ADVISED_PASSAGES {
             let (given, advised) = (ids.len(), ADVISED_PASSAGES * tokens + FOLLOWING_TOKENS);

@@ -2,7 +2,7 @@
 
 use kvferry_codecs::calibrated::{Block, group_heads};
 
-use super::{CalibrateError, Result};
+use crate::{Error, Result};
 
 /// What all attention layers have in common.
 #[derive(Debug, Clone, Copy)]
@@ -37,10 +37,10 @@ impl Shape {
         let Self { kv_heads, head_dim, .. } = self;
         // Past the number of KV heads, ranks hold copies.
         if !kv_heads.is_multiple_of(degree) && !degree.is_multiple_of(kv_heads) {
-            return Err(CalibrateError::Degree { degree, kv_heads });
+            return Err(Error::Degree { degree, kv_heads });
         }
         group_heads([kv_heads, head_dim], (kv_heads / degree).max(1), flops)
-            .ok_or(CalibrateError::Unsuited("its head size is not a multiple of 16 up to 1,024"))
+            .ok_or(Error::Unsuited("its head size is not a multiple of 16 up to 1,024"))
     }
 
     /// A whole prompt.

@@ -3,7 +3,8 @@
 use kvferry_codecs::calibrated::{Chain, Layer, Rows};
 use rayon::prelude::*;
 
-use super::{CalibrateError, Result, Shape};
+use super::Shape;
+use crate::{Error, Result};
 
 pub(super) const STEPS: [f32; 9] = [0.0625, 0.125, 0.25, 0.35, 0.5, 0.71, 1.0, 1.41, 2.0];
 
@@ -77,7 +78,7 @@ impl Outcome {
 /// all three figures are taken to follow a power law.
 fn choose(points: &[Point], max_kl: f64) -> Result<Point> {
     let within = points.iter().take_while(|point| point.mean_kl <= max_kl).count();
-    let good = points[within.checked_sub(1).ok_or(CalibrateError::TooStrict(points[0].mean_kl))?];
+    let good = points[within.checked_sub(1).ok_or(Error::TooStrict(points[0].mean_kl))?];
     let Some(bad) = points.get(within).filter(|_| good.mean_kl > 0.0) else { return Ok(good) };
     let share = (max_kl / good.mean_kl).ln() / (bad.mean_kl / good.mean_kl).ln();
     let between = |good: f64, bad: f64| good * (bad / good).powf(share);
@@ -99,6 +100,6 @@ mod tests {
         let Point { step, ratio, .. } = choose(&points, 0.04).unwrap();
         assert!((step - 2.0).abs() < 1e-9 && (ratio - 6.0).abs() < 1e-9);
         assert_eq!(choose(&points, 1.0).unwrap(), points[2]);
-        assert!(matches!(choose(&points, 0.001), Err(CalibrateError::TooStrict(0.01))));
+        assert!(matches!(choose(&points, 0.001), Err(Error::TooStrict(0.01))));
     }
 }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::{FidelityError, Result};
+use crate::{Error, Result};
 
 pub(crate) struct Fidelity {
     pub mean_kl: f64,
@@ -27,7 +27,7 @@ pub(crate) fn likeliest(logits: &[f32]) -> usize {
 /// Both have a row of `vocabulary` logits for each token. KL is from `exact` to `coded`, in nats.
 pub(crate) fn compare(exact: &[f32], coded: &[f32], vocabulary: usize) -> Result<Fidelity> {
     if !exact.iter().chain(coded).all(|logit| logit.is_finite()) {
-        return Err(FidelityError::NotFinite);
+        return Err(Error::NotFinite);
     }
     let rows = || exact.par_chunks(vocabulary).zip(coded.par_chunks(vocabulary));
     let kl =

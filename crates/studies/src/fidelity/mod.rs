@@ -1,16 +1,13 @@
 //! How far a model's output moves when its cache is changed or read in part.
 
-mod error;
 mod logits;
 mod retrieval;
 
 pub(crate) use logits::{compare, likeliest};
 pub(crate) use retrieval::Needles;
 
-use crate::profile::{Prompter, TextSource};
-pub(crate) use error::FORCED_TOKENS;
-pub use error::FidelityError;
-use error::Result;
+use crate::text::{FORCED_TOKENS, Prompter};
+use crate::{Error, Result, TextSource};
 
 /// A text to measure on.
 pub(crate) struct Passage {
@@ -30,15 +27,11 @@ impl Passage {
     ) -> Result<Self> {
         let wanted = ctx.saturating_add(FORCED_TOKENS);
         if wanted > limit {
-            return Err(FidelityError::BeyondModel { ctx, limit });
+            return Err(Error::NoRoomToDecode { ctx, limit });
         }
         let tokens = prompter.first_tokens(source, wanted)?;
         if tokens.len() < wanted {
-            return Err(FidelityError::ShortText {
-                text: source.name(),
-                tokens: tokens.len(),
-                ctx,
-            });
+            return Err(Error::NothingFollows { text: source.name(), tokens: tokens.len(), ctx });
         }
         let needles = Needles::hide(&tokens[..ctx], &prompter.tokenizer, limit - ctx)?;
         Ok(Self { name: source.name(), tokens, needles })

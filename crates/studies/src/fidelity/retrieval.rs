@@ -3,8 +3,8 @@
 use kvferry_model::Tokenizer;
 use kvferry_results::handoff::Retrieval;
 
-use super::Result;
 use super::logits::{likeliest, log_softmax};
+use crate::Result;
 
 const CODES: [(&str, &str); 8] = [
     ("lighthouse", "48213"),

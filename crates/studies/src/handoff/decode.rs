@@ -9,8 +9,10 @@ use kvferry_transfer::{Claim, ClaimOptions, Codebook, Codec, Peer, Pull, Receipt
 
 use super::cache::Cache;
 use super::prefill::{Prompt, Setup};
-use super::{Handoff, Result, forward_options};
+use super::{Handoff, forward_options};
 use kvferry_host::child::Child;
+
+use crate::Result;
 
 pub(super) struct Receiver {
     cache: Cache,

@@ -2,7 +2,6 @@
 
 mod cache;
 mod decode;
-mod error;
 mod options;
 mod prefill;
 mod text;
@@ -17,13 +16,13 @@ pub use prefill::serve_parent;
 use self::cache::Cache;
 use self::decode::Receiver;
 use crate::codec::check_weights;
-use crate::fidelity::{FORCED_TOKENS, Passage};
-use crate::profile::{Event, Listener, Prompter};
-pub use error::HandoffError;
-use error::Result;
+use crate::fidelity::Passage;
 use kvferry_host as host;
 pub use options::Handoff;
 use options::forward_options;
+
+use crate::text::{FORCED_TOKENS, Prompter};
+use crate::{Event, Listener, Result};
 
 impl Handoff {
     /// Gives a result for each text and codec. `prefill` starts a process that calls
@@ -35,7 +34,7 @@ impl Handoff {
         let texts = self
             .texts
             .iter()
-            .map(|text| Ok(Passage::read(text, &prompter, ctx, config.max_positions())?));
+            .map(|text| Passage::read(text, &prompter, ctx, config.max_positions()));
         let (texts, wanted) = (texts.collect::<Result<Vec<_>>>()?, ctx + FORCED_TOKENS);
         let layout = Cache::layout(&config, ctx)?;
         self.codecs.iter().try_for_each(|it| layout.check_codec(&it.codec))?;

@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use kvferry_kernels::{Context, Precision};
 
-use super::error::Result;
 use crate::codec::NamedCodec;
-use crate::profile::{ProfileError, ProfileOptions, TextOptions, TextSource};
+use crate::profile::ProfileOptions;
+use crate::{Result, TextOptions, TextSource};
 
 /// What to hand off.
 #[derive(Debug, Clone)]
@@ -28,6 +28,6 @@ pub struct Handoff {
 }
 
 pub(super) fn forward_options(precision: Precision) -> Result<kvferry_model::Options> {
-    let context = Context::new(precision).map_err(ProfileError::from)?;
+    let context = Context::new(precision)?;
     Ok(kvferry_model::Options { context, chunk: ProfileOptions::CHUNK, nf4: false })
 }

@@ -9,8 +9,10 @@ use kvferry_transfer::{Codebook, OfferOptions, Ticket};
 use serde::{Deserialize, Serialize};
 
 use super::cache::Cache;
-use super::{HandoffError, Result, forward_options};
+use super::forward_options;
 use kvferry_host::child::Parent;
+
+use crate::{Error, Result};
 
 /// Answered with the engine's address.
 #[derive(Serialize, Deserialize)]
@@ -53,7 +55,7 @@ pub fn serve_parent() -> Result<()> {
                 parent.send(&ready)?;
                 offer.wait();
             }
-            Ok::<_, HandoffError>(())
+            Ok::<_, Error>(())
         })?;
     }
 }

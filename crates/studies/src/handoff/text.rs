@@ -5,9 +5,12 @@ use kvferry_results::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use kvferry_transfer::Codec;
 
 use super::decode::Receiver;
-use super::{Handoff, Result, forward_options};
-use crate::fidelity::{self, FORCED_TOKENS, Passage};
+use super::{Handoff, forward_options};
+use crate::fidelity::{self, Passage};
 use kvferry_host as host;
+
+use crate::Result;
+use crate::text::FORCED_TOKENS;
 
 impl Handoff {
     pub(super) fn hand_off(

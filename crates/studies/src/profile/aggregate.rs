@@ -9,7 +9,7 @@ use kvferry_results::profile::{
 use kvferry_stats::{METRICS, NEEDED, PAGE_TOKENS, PAGES_KEPT, RowMetrics, Summary, mean};
 
 use super::layer::{LayerResult, MeasuredRow};
-use super::prompt::Prompt;
+use crate::text::Prompt;
 
 const TERCILES: [&str; 3] = ["early", "mid", "late"];
 

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::layer::LayerResult;
-use super::{Event, Listener};
 use kvferry_host as host;
+
+use crate::{Event, Listener};
 
 /// Saves are this many times rarer than they are long, so a slow disk costs about 2%.
 const WORK_PER_SAVE: u32 = 50;

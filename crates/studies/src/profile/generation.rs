@@ -4,9 +4,9 @@ use kvferry_model::{Decoder, Model, Options};
 use kvferry_results::profile::Generated;
 use kvferry_stats::METRICS;
 
-use super::ProfileError;
 use super::aggregate::table;
 use super::layer::LayerResult;
+use crate::Error;
 use crate::fidelity::likeliest;
 
 /// Decodes greedily, up to `most` tokens or through the first of `ends`.
@@ -16,7 +16,7 @@ pub(super) fn answer(
     prompt: &[u32],
     (most, ends): (usize, &[u32]),
     progress: impl Fn(f64),
-) -> Result<Vec<u32>, ProfileError> {
+) -> Result<Vec<u32>, Error> {
     let (mut decoder, layers) = (Decoder::load(model, options)?, model.config().layers.len());
     let (&last, before) = prompt.split_last().expect("a prompt has tokens");
     model.prefill_cache(before, options, |layer, cache| {

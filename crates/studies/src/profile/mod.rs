@@ -6,17 +6,14 @@
 mod aggregate;
 mod checkpoint;
 mod csv;
-mod error;
 mod generation;
 mod layer;
 mod options;
 mod plan;
-mod prompt;
 mod recorder;
 mod run;
 mod sampling;
 mod scaling;
-mod text;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -24,29 +21,11 @@ use std::path::PathBuf;
 use kvferry_results::profile::AttentionProfile;
 
 pub use checkpoint::Resume;
-pub use error::ProfileError;
-pub use kvferry_kernels::Precision;
-pub use kvferry_model::{AttentionInputs, Download};
+pub use kvferry_model::AttentionInputs;
 pub use layer::Heads;
 pub use options::ProfileOptions;
 pub use plan::ProfileJob;
-pub(crate) use prompt::{Prompter, fingerprint};
 pub use recorder::{Recorder, RunInfo};
-pub use text::{TextError, TextFormat, TextOptions, TextSource};
-
-/// What a job has to say while it works.
-#[derive(Clone, Copy, Debug)]
-pub enum Event<'a> {
-    /// Something that the user should know about the input or the run.
-    Note(&'a str),
-    /// A file of weights is arriving.
-    Download(Download<'a>),
-    /// This share of the arithmetic is done, from 0 to 1.
-    Progress(f64),
-}
-
-/// Hears a job's events, on any of its threads.
-pub type Listener<'a> = &'a (dyn Fn(Event<'_>) + Sync);
 
 /// A finished profile.
 pub struct Profile {

@@ -3,8 +3,9 @@
 use kvferry_kernels::Precision;
 use kvferry_stats::MAX_KEYS;
 
-use super::sampling::LEAST_CTX;
-use super::{ProfileError, Resume, TextOptions, TextSource};
+use super::Resume;
+use crate::text::LEAST_CTX;
+use crate::{Error, TextOptions, TextSource};
 
 /// More threads than this are a typing mistake.
 const MOST_THREADS: usize = 1024;
@@ -73,7 +74,7 @@ impl ProfileOptions {
     }
 
     /// Refuses options that no model and no text could satisfy.
-    pub fn check(&self) -> Result<(), ProfileError> {
+    pub fn check(&self) -> Result<(), Error> {
         let stdins = self.texts.iter().filter(|&text| *text == TextSource::Stdin).count();
         let counts =
             [("--chunk", self.chunk), ("--queries", self.queries), ("--passages", self.passages)];
@@ -101,6 +102,6 @@ impl ProfileOptions {
         } else {
             return Ok(());
         };
-        Err(ProfileError::Options(mistake))
+        Err(Error::Options(mistake))
     }
 }

@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use kvferry_kernels::Context;
 use kvferry_model::{Config, Source};
 
+use super::ProfileOptions;
 use super::layer::{BLOCK_ROWS, MeasuredRow};
-use super::prompt::{Cut, Prompt, Prompter};
-use super::sampling::LEAST_CTX;
 use super::sampling::Sampling;
-use super::text::Contents;
-use super::{Event, Listener, ProfileError, ProfileOptions};
 use kvferry_host::{self as host, MemoryError};
+
+use crate::text::{Contents, Cut, LEAST_CTX, Prompt, Prompter};
+use crate::{Error, Event, Listener};
 
 /// A profile that has passed every check and is ready to run.
 pub struct ProfileJob {
@@ -25,12 +25,12 @@ pub struct ProfileJob {
 
 impl ProfileJob {
     /// Reads the texts and the model's small files, and checks that the run can succeed.
-    pub fn prepare(options: ProfileOptions, listener: Listener<'_>) -> Result<Self, ProfileError> {
+    pub fn prepare(options: ProfileOptions, listener: Listener<'_>) -> Result<Self, Error> {
         options.check()?;
         let ProfileOptions { ctx, passages, chunk, nf4, whole, generate, .. } = options;
         let forward =
             kvferry_model::Options { context: Context::new(options.precision)?, chunk, nf4 };
-        let read = |text: &super::TextSource| {
+        let read = |text: &crate::TextSource| {
             text.read(&options.reading, ctx.saturating_mul(passages), false)
         };
         let contents = options.texts.iter().map(read).collect::<Result<Vec<_>, _>>()?;
@@ -41,9 +41,9 @@ impl ProfileJob {
         let room = limit.min(ProfileOptions::MOST_CTX).saturating_sub(generate);
         let ctx = if whole { ctx.min(room).max(LEAST_CTX) } else { ctx };
         if ctx > limit {
-            return Err(ProfileError::BeyondModel { ctx, limit });
+            return Err(Error::BeyondModel { ctx, limit });
         } else if ctx > room {
-            return Err(ProfileError::NoRoomToGenerate { ctx, generate, limit });
+            return Err(Error::NoRoomToGenerate { ctx, generate, limit });
         }
 
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);

@@ -6,9 +6,10 @@ use kvferry_results::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 use serde::Deserialize;
 
 use super::layer::{Heads, Layer, LayerResult};
-use super::prompt::Prompt;
 use super::sampling::Sampling;
-use super::{Profile, ProfileError, ProfileOptions, TextSource, aggregate, csv};
+use super::{Profile, ProfileOptions, aggregate, csv};
+use crate::text::Prompt;
+use crate::{Error, TextSource};
 
 /// What only the one who ran the pass knows. The fields are those of a profile.
 #[derive(Debug, Deserialize)]
@@ -36,7 +37,7 @@ pub struct Recorder {
 
 impl Recorder {
     /// For a prompt of these ids, with rows at `queries` positions.
-    pub fn new(ids: Vec<u32>, queries: usize) -> Result<Self, ProfileError> {
+    pub fn new(ids: Vec<u32>, queries: usize) -> Result<Self, Error> {
         let ctx = ids.len();
         ProfileOptions { queries, ..ProfileOptions::new("", vec![TextSource::BuiltIn], ctx) }
             .check()?;
@@ -62,7 +63,7 @@ impl Recorder {
     }
 
     /// Measures one layer.
-    pub fn add(&mut self, heads: Heads, inputs: AttentionInputs<'_>) -> Result<(), ProfileError> {
+    pub fn add(&mut self, heads: Heads, inputs: AttentionInputs<'_>) -> Result<(), Error> {
         let (Heads { heads: count, kv_heads, head_dim, .. }, layer) = (heads, inputs.layer);
         let size = |rows: usize, heads: usize| rows.saturating_mul(heads).saturating_mul(head_dim);
         let fits = count * head_dim > 0
@@ -73,11 +74,11 @@ impl Recorder {
             && !self.profile.kv_layers_hf_index.contains(&layer);
         if !fits {
             let problem = format!("layer {layer} is not one causal self-attention over the prompt");
-            return Err(ProfileError::Options(problem));
+            return Err(Error::Options(problem));
         }
         let measured =
             Layer { heads, sampling: &self.sampling, kernels: self.kernels, inputs }.measure();
-        self.layers.push(measured.map_err(|_| ProfileError::NotFinite { layer })?);
+        self.layers.push(measured.map_err(|_| Error::ScoresNotFinite { layer })?);
 
         let profile = &mut self.profile;
         (profile.n_qheads, profile.n_kvheads, profile.gqa_ratio) =

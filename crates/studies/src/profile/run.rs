@@ -7,21 +7,19 @@ use kvferry_results::profile::{AttentionProfile, PROFILE_FORMAT_VERSION};
 
 use super::checkpoint::{Checkpoint, Done};
 use super::layer::{Heads, Layer};
-use super::prompt::Prompt;
 use super::sampling::Sampling;
-use super::{
-    Event, Listener, Profile, ProfileError, ProfileJob, TextSource, aggregate, csv, generation,
-    scaling,
-};
+use super::{Profile, ProfileJob, aggregate, csv, generation, scaling};
 use kvferry_host::{self as host, MIB};
+
+use crate::text::Prompt;
+use crate::{Error, Event, Listener, TextSource};
 
 impl ProfileJob {
     /// Fetches the weights if need be, and profiles every prompt.
-    pub fn run(&self, listener: Listener<'_>) -> Result<Profile, ProfileError> {
+    pub fn run(&self, listener: Listener<'_>) -> Result<Profile, Error> {
         let threads = self.threads;
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-        let pool =
-            pool.map_err(|cause| ProfileError::Threads { threads, cause: cause.to_string() })?;
+        let pool = pool.map_err(|cause| Error::Threads { threads, cause: cause.to_string() })?;
         let model = Model::open(&self.source, &mut |download| listener(Event::Download(download)))?;
         let checkpoint = (self.options.resume.as_ref())
             .map(|resume| Checkpoint::new(resume, &self.identity(&model), listener));
@@ -122,7 +120,7 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    fn finish(&mut self, model: &Model) -> Result<(), ProfileError> {
+    fn finish(&mut self, model: &Model) -> Result<(), Error> {
         let mut resume = None;
         if let Some((done, hidden)) = self.checkpoint.as_mut().and_then(Checkpoint::load) {
             resume = Some(kvferry_model::Resume { next_layer: done.next_layer, hidden });
@@ -157,18 +155,17 @@ impl Run<'_> {
 }
 
 impl Observer for Run<'_> {
-    type Error = ProfileError;
+    type Error = Error;
 
-    fn attention(&mut self, inputs: AttentionInputs<'_>) -> Result<(), ProfileError> {
+    fn attention(&mut self, inputs: AttentionInputs<'_>) -> Result<(), Error> {
         let (ProfileJob { config, forward, .. }, sampling) = (self.job, &self.sampling);
         let layer = Layer { heads: Heads::of(config), sampling, kernels: forward.context, inputs };
-        let result =
-            layer.measure().map_err(|_| ProfileError::NotFinite { layer: inputs.layer })?;
+        let result = layer.measure().map_err(|_| Error::ScoresNotFinite { layer: inputs.layer })?;
         self.done.layers.push(result);
         Ok(())
     }
 
-    fn progress(&mut self, _layer: usize, share: f64) -> Result<(), ProfileError> {
+    fn progress(&mut self, _layer: usize, share: f64) -> Result<(), Error> {
         self.advance(if self.job.options.generate > 0 { (1.0 + share) / 2.0 } else { share });
         Ok(())
     }
@@ -178,7 +175,7 @@ impl Observer for Run<'_> {
         next_layer: usize,
         hidden: &[f32],
         so_far: Timing,
-    ) -> Result<(), ProfileError> {
+    ) -> Result<(), Error> {
         if let Some(checkpoint) = self.checkpoint.as_mut().filter(|it| it.is_due()) {
             let done = &mut self.done;
             let before = (done.prefill_s, done.load_s);

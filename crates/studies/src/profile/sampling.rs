@@ -1,8 +1,5 @@
 //! Which queries of a prompt are looked at.
 
-/// The shortest prompt in which every sampled query has a key besides its own, with a margin.
-pub(super) const LEAST_CTX: usize = 8;
-
 /// How many of the prompt's last queries stand in for the first steps of decoding.
 const LAST_QUERIES: usize = 64;
 

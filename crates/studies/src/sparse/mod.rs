@@ -12,34 +12,16 @@ pub use policy::Policy;
 
 use self::attention::{LayerAttention, Tally};
 use self::policy::Variant;
-use crate::fidelity::{self, FORCED_TOKENS, FidelityError, Passage};
-use crate::profile::{
-    Event, Listener, ProfileError, ProfileOptions, Prompter, TextOptions, TextSource, fingerprint,
-};
+use crate::fidelity::{self, Passage};
+use crate::profile::ProfileOptions;
 use kvferry_host as host;
+
+use crate::text::{FORCED_TOKENS, Prompter, fingerprint};
+use crate::{Error, Event, Listener, Result, TextOptions, TextSource};
 
 const BF16_BYTES: f64 = 2.0;
 /// At least as many as the questions for the codes have, with any tokenizer.
 const MOST_FOLLOWING: usize = 512;
-
-/// Why a study was refused or failed.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum SparseError {
-    #[error(transparent)]
-    Input(#[from] ProfileError),
-    #[error(transparent)]
-    Model(#[from] kvferry_model::Error),
-    #[error(transparent)]
-    Fidelity(#[from] FidelityError),
-    #[error("--dense-layers names layer {0}, and this model's attention layers are {1:?}")]
-    NoSuchLayer(usize, Vec<usize>),
-    #[error(transparent)]
-    Memory(#[from] kvferry_host::MemoryError),
-}
-
-type Result<T> = std::result::Result<T, SparseError>;
 
 /// What to study.
 #[derive(Debug, Clone)]
@@ -77,14 +59,14 @@ struct Outcome {
 impl Sparse {
     /// Runs it on the current rayon pool.
     pub fn run(&self, listener: Listener<'_>) -> Result<SparseResult> {
-        let context = Context::new(self.precision).map_err(ProfileError::from)?;
+        let context = Context::new(self.precision)?;
         let (source, options) = (
             Source::resolve(&self.model)?,
             Options { context, chunk: ProfileOptions::CHUNK, nf4: false },
         );
         let (config, variants) = (source.config()?, self.variants());
         if let Some(&layer) = self.dense_layers.iter().find(|it| !config.kv_layers().contains(it)) {
-            return Err(SparseError::NoSuchLayer(layer, config.kv_layers()));
+            return Err(Error::NoSuchLayer(layer, config.kv_layers()));
         }
         let prompter = Prompter::new(&source, &self.reading, listener)?;
         let text = Passage::read(&self.text, &prompter, self.ctx, config.max_positions())?;
@@ -205,7 +187,7 @@ impl Sparse {
                     layers.push((index, attention.attend(variant, new, mixed)))
                 });
             }
-            Ok::<_, SparseError>(())
+            Ok::<_, Error>(())
         })?;
         Ok((dense, outcomes))
     }

@@ -4,7 +4,7 @@ use kvferry_kernels::Context;
 use kvferry_model::{Head, Model, Options, Sequence};
 use rayon::prelude::*;
 
-use crate::calibrate::{CalibrateError, Result};
+use crate::{Error, Result};
 
 pub(super) struct DivergenceMeter<'a> {
     model: &'a Model,
@@ -36,7 +36,7 @@ impl<'a> DivergenceMeter<'a> {
             };
             let mean = logits.par_chunks_mut(words).enumerate().map(kl).collect::<Vec<_>>();
             let mean = kvferry_stats::mean(mean);
-            if mean.is_finite() { Ok(mean.max(0.0)) } else { Err(CalibrateError::NotFinite) }
+            if mean.is_finite() { Ok(mean.max(0.0)) } else { Err(Error::NotFinite) }
         };
         others.into_iter().map(mean_kl).collect()
     }

@@ -9,9 +9,11 @@ use kvferry_model::{Config, Model, Options, Source};
 use self::passes::Passes;
 use super::fitting::Fitting;
 use super::passages::Passages;
-use super::{Calibration, MOST_TOKENS, Result, Shape, built_in_text};
-use crate::profile::{Event, Listener, ProfileError, Prompter, TextOptions, TextSource};
+use super::{Calibration, MOST_TOKENS, Shape, built_in_text};
 use kvferry_host as host;
+
+use crate::text::Prompter;
+use crate::{Event, Listener, Result, TextOptions, TextSource};
 
 /// Of the whole job's time.
 const FIRST_PASS: f64 = 0.45;
@@ -51,7 +53,7 @@ impl Calibrate {
             ids = prompter.tokenizer.first_tokens(built_in_text(), MOST_TOKENS)?;
         }
         let passages = &Passages::cut(&ids, config.max_positions(), listener)?;
-        let context = Context::new(Precision::F32).map_err(ProfileError::from)?;
+        let context = Context::new(Precision::F32)?;
         let options = Options { context, chunk: passages.tokens, nf4: false };
         let needed = memory(&config, passages, group_heads, &options);
         host::check_memory(needed, "give less text, raise --tensor-parallel")?;

@@ -3,12 +3,13 @@
 use kvferry_model::{LayerKind, Model, Options, Sequence};
 
 use super::divergence::DivergenceMeter;
+use crate::Result;
 use crate::calibrate::fitting::Fitting;
 use crate::calibrate::gains::Gains;
 use crate::calibrate::passages::{Passage, Passages};
 use crate::calibrate::sensitivity::{Attention, Sensitivity};
 use crate::calibrate::trial::{Outcome, STEPS, Trial};
-use crate::calibrate::{AttentionLayer, Result, Shape, caches};
+use crate::calibrate::{AttentionLayer, Shape, caches};
 
 pub(super) struct Passes<'a> {
     pub model: &'a Model,

@@ -4,18 +4,17 @@ use kvferry_model::{ChatTemplate, Conversation, Source, Tokenizer};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::sampling::LEAST_CTX;
-use super::text::{Body, Contents};
-use super::{Event, Listener, ProfileError, TextOptions, TextSource};
+use super::{Body, Contents, LEAST_CTX};
+use crate::{Error, Event, Listener, TextOptions, TextSource};
 
 /// What one forward pass reads.
-pub(super) struct Prompt {
+pub(crate) struct Prompt {
     pub name: String,
     pub ids: Vec<u32>,
 }
 
 impl Prompt {
-    pub(super) fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> String {
         fingerprint(&self.ids)
     }
 }
@@ -28,7 +27,7 @@ pub(crate) fn fingerprint(ids: &[u32]) -> String {
 
 /// How a profile cuts its prompts.
 #[derive(Clone, Copy)]
-pub(super) struct Cut {
+pub(crate) struct Cut {
     pub ctx: usize,
     pub passages: usize,
     /// Each text is one prompt, of at most `ctx` tokens.
@@ -48,7 +47,7 @@ impl<'a> Prompter<'a> {
         model: &Source,
         options: &'a TextOptions,
         listener: Listener<'a>,
-    ) -> Result<Self, ProfileError> {
+    ) -> Result<Self, Error> {
         let (tokenizer, chat) =
             (model.tokenizer()?, options.chat.then(|| model.chat_template()).transpose()?);
         if let Some(date) = chat.as_ref().and_then(ChatTemplate::fixed_date) {
@@ -60,11 +59,7 @@ impl<'a> Prompter<'a> {
     }
 
     /// Up to `count` tokens from the start of a source. Its records follow each other.
-    pub fn first_tokens(
-        &self,
-        source: &TextSource,
-        count: usize,
-    ) -> Result<Vec<u32>, ProfileError> {
+    pub fn first_tokens(&self, source: &TextSource, count: usize) -> Result<Vec<u32>, Error> {
         let (name, mut ids) = (source.name(), Vec::new());
         let (bodies, _) = self.bodies(&name, source.read(self.options, count, true)?);
         for (index, body) in bodies.into_iter().enumerate() {
@@ -80,12 +75,12 @@ impl<'a> Prompter<'a> {
 
     /// The prompts of one source. A short text is refused. Short records are passed over with a
     /// note, as most data sets have some, unless that leaves none.
-    pub(super) fn prompts(
+    pub(crate) fn prompts(
         &self,
         source: &str,
         contents: Contents,
         cut: Cut,
-    ) -> Result<Vec<Prompt>, ProfileError> {
+    ) -> Result<Vec<Prompt>, Error> {
         let (bodies, are_records) = self.bodies(source, contents);
         let wanted = cut.ctx.saturating_mul(cut.passages);
         let least = if cut.whole { LEAST_CTX } else { wanted };
@@ -117,7 +112,7 @@ impl<'a> Prompter<'a> {
             let text =
                 if total > 1 { format!("the longest record of {source}") } else { source.into() };
             let (ctx, passages) = (least / cut.passages, cut.passages);
-            return Err(ProfileError::ShortText { text, tokens: longest, ctx, passages });
+            return Err(Error::ShortText { text, tokens: longest, ctx, passages });
         }
         if short > 0 {
             let remedy =
@@ -170,7 +165,7 @@ impl<'a> Prompter<'a> {
         (records, true)
     }
 
-    fn render(&self, name: &str, body: Body) -> Result<String, ProfileError> {
+    fn render(&self, name: &str, body: Body) -> Result<String, Error> {
         let (chat, conversation) = match (&self.chat, body) {
             (None, Body::Plain(text)) => return Ok(text),
             (None, Body::Conversation { conversation, is_share_gpt: true }) => {
@@ -178,7 +173,7 @@ impl<'a> Prompter<'a> {
                     conversation.messages.iter().filter_map(|it| it.get("content")?.as_str());
                 return Ok(turns.collect::<Vec<_>>().join("\n\n"));
             }
-            (None, Body::Conversation { .. }) => return Err(ProfileError::NeedsChat(name.into())),
+            (None, Body::Conversation { .. }) => return Err(Error::NeedsChat(name.into())),
             (Some(chat), Body::Plain(content)) => {
                 let message =
                     [("role".into(), "user".into()), ("content".into(), Value::from(content))];
@@ -192,6 +187,6 @@ impl<'a> Prompter<'a> {
         let awaits_answer =
             conversation.messages.last().is_some_and(|it| it["role"] != "assistant");
         chat.render(&conversation, awaits_answer)
-            .map_err(|cause| ProfileError::Template { text: name.into(), cause })
+            .map_err(|cause| Error::Template { text: name.into(), cause })
     }
 }

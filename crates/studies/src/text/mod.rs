@@ -1,6 +1,7 @@
-//! The texts to profile: plain or as records, from a file, stdin or the built-in sample.
+//! The texts to study: plain or as records, from a file, stdin or the built-in sample.
 
 mod error;
+mod prompt;
 mod records;
 
 use std::fs::File;
@@ -10,7 +11,14 @@ use std::path::PathBuf;
 pub use error::TextError;
 use error::{MAX_JSONL_BYTES, Problem};
 use kvferry_host::{self as host, MIB, MemoryError};
-pub(super) use records::Body;
+pub(crate) use prompt::{Cut, Prompt, Prompter, fingerprint};
+pub(crate) use records::Body;
+
+/// The shortest prompt in which every sampled query has a key besides its own, with a margin.
+pub(crate) const LEAST_CTX: usize = 8;
+
+/// The tokens after the prompt on which fidelity is measured.
+pub(crate) const FORCED_TOKENS: usize = 64;
 
 /// Where text comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
