@@ -35,11 +35,17 @@ impl SparseAnalysis<'_> {
                     share(keep)
                 ),
                 None => format!(
-                    "{}: no share tried stays within a mean KL of {budget} nats.",
+                    "{}: no share tried drops keys and stays within a mean KL of {budget} nats.",
                     it.policy
                 ),
             };
-            if it.smallest_keep.is_none_or(|keep| keep == 1.0) {
+            if let Some(keep) = it.drops_nothing_from {
+                text += &format!(
+                    " From {} on it drops no key: a sliding window, the page size or \
+                     --dense-layers leaves none to drop.",
+                    share(keep)
+                );
+            } else if it.smallest_keep.is_none() {
                 let tried = groups[&it.policy].iter().map(|entry| entry.keep);
                 if let Some(most) = tried.filter(|&keep| keep < 1.0).reduce(f64::max) {
                     let next = (2.0 * most).min(most.midpoint(1.0));

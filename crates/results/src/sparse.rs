@@ -106,8 +106,11 @@ pub struct LayerEffect {
 pub struct PolicyAdvice {
     /// The policy, with its page size if it has one.
     pub policy: String,
-    /// The smallest share from which on every one tried is within the budget; null if none is.
+    /// The smallest share that drops keys and from which on every one tried is within the budget;
+    /// null if none is.
     pub smallest_keep: Option<f64>,
+    /// The smallest share below 1 that drops no key, as under a short sliding window.
+    pub drops_nothing_from: Option<f64>,
     /// The layers whose output error is over twice the median layer's: at that share, or else at
     /// the largest tried below 1.
     pub layers_to_keep_dense: Vec<usize>,
@@ -145,16 +148,30 @@ impl SparseResult {
         groups
     }
 
+    fn drops_keys(&self, entry: &SparseEntry) -> bool {
+        let bytes = entry.bytes_per_step.zip(self.dense_bytes_per_step);
+        let reads_less = bytes.is_some_and(|(own, dense)| own < dense);
+        entry.keep < 1.0 && (reads_less || entry.mass_kept.is_none_or(|mass| mass < 1.0 - 1e-9))
+    }
+
     /// Fills in `advice`.
     #[must_use]
     pub fn with_advice(self) -> Self {
         let advise = |(policy, entries): (String, Vec<&SparseEntry>)| {
+            let (entries, dense): (Vec<_>, Vec<_>) =
+                entries.into_iter().partition(|it| self.drops_keys(it));
+            let drops_nothing_from = dense.first().map(|it| it.keep).filter(|&keep| keep < 1.0);
             let within =
                 |it: &&&SparseEntry| self.kl_budget.is_some_and(|budget| it.mean_kl <= budget);
             let smallest = entries.iter().rev().take_while(within).last();
-            let shown = smallest.into_iter().chain(entries.iter().rev()).find(|it| it.keep < 1.0);
+            let shown = smallest.or(entries.last());
             let layers_to_keep_dense = shown.map(|it| it.outlying_layers()).unwrap_or_default();
-            PolicyAdvice { policy, smallest_keep: smallest.map(|it| it.keep), layers_to_keep_dense }
+            PolicyAdvice {
+                policy,
+                smallest_keep: smallest.map(|it| it.keep),
+                drops_nothing_from,
+                layers_to_keep_dense,
+            }
         };
         Self { advice: self.by_policy().into_iter().map(advise).collect(), ..self }
     }

@@ -52,6 +52,23 @@ fn under_uniform_attention_the_mass_and_the_bytes_are_the_share() {
 }
 
 #[test]
+fn a_share_that_drops_no_key_is_not_advised() {
+    let folder = Folder::new();
+    folder.configure("sliding_window", json!(64));
+    for (flags, smallest, drops_nothing_from) in [
+        ("--policy top-k --keep 0.1,0.25", json!(0.1), json!(0.25)),
+        ("--policy window --keep 0.25,0.5", Value::Null, json!(0.25)),
+        ("--policy quest --keep 0.1 --page-tokens 512", Value::Null, json!(0.1)),
+        ("--policy top-k --keep 0.1 --dense-layers 0,1,2", Value::Null, json!(0.1)),
+        ("--policy top-k --keep 1", Value::Null, Value::Null),
+    ] {
+        let result = study(&folder, &format!("--ctx 300 --no-codes --max-kl 10 {flags}"));
+        assert_eq!(result["advice"][0]["smallest_keep"], smallest, "{flags}");
+        assert_eq!(result["advice"][0]["drops_nothing_from"], drops_nothing_from, "{flags}");
+    }
+}
+
+#[test]
 fn the_report_opens_and_compares_studies() {
     let folder = Folder::new();
     let mut result = study(&folder, "--ctx 200 --policy top-k --keep 0.01,0.9,1 --max-kl 0.001");
