@@ -13,7 +13,8 @@ from typing import Any
 ROUND_UP_FROM = 0.58
 LARGEST_SYMBOL = 30_000
 LARGEST_COEFFICIENT = 4096
-MAPS = ("analysis", "prediction", "synthesis")
+# A codebook may lack the second.
+PREDICTIONS = ("prediction", "second_prediction")
 
 Heads = tuple[int, int]
 # A pool, its dtype, each token's offset, and the strides of heads and of channels, in bytes.
@@ -23,7 +24,8 @@ Block = tuple[int, Heads, int, bytearray, Sequence[Cells]]
 # The rows that travel exactly: each its place among all groups' tokens, and its channels.
 Exact = list[tuple[int, list[float]]]
 # The coefficients that the receiver has, by layer and heads, until the next layer uses them.
-State = dict[tuple[int, Heads], Any]
+# Those of the layer that it came after follow.
+State = dict[tuple[int, Heads], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class _Layer:
     after: int | None
     has_successor: bool
     frequencies: Any
+    # The first channel of each pair that RoPE turns, and the second.
+    pairs: tuple[slice, slice]
+    units: Sequence[float]
     # By name: the weights `[groups, outputs, inputs]` and the biases `[groups, 1, outputs]`.
     maps: dict[str, tuple[Any, Any]]
 
@@ -55,6 +60,8 @@ class TorchTransforms:
         if self._file.metadata()["id"] != codebook_id:
             raise ValueError(f"{codebook} has changed since it was opened")
         self._facts = json.loads(self._file.metadata()["facts"])
+        depth = 1 + any(PREDICTIONS[1] in name for name in self._file.offset_keys())
+        self._predictions = PREDICTIONS[:depth]
         self._limit = LARGEST_COEFFICIENT * self._facts["step"]
         self._layers: dict[int, _Layer] = {}
         self._stream = torch.cuda.Stream(self._device, priority=-1) if pools[0].is_cuda else None
@@ -79,13 +86,19 @@ class TorchTransforms:
             parts = [self._file.get_tensor(f"layers.{index}.{group}.{name}") for group in groups]
             return self._torch.stack(parts).to(self._device)
 
+        start, count = facts.get("rotary_start", 0), len(facts["frequencies"])
+        stride, gap = (2, 1) if facts.get("interleaved") else (1, count)
+        low, high = (slice(at, at + stride * count, stride) for at in (start, start + gap))
+        names = "analysis", "synthesis", *self._predictions
         with self._working():
             self._layers[index] = _Layer(
                 groups.start,
                 facts["after"],
                 any(layer["after"] == index for layer in layers),
                 self._tensor(facts["frequencies"], self._torch.float32),
-                {name: (load(f"{name}.weight"), load(f"{name}.bias")[:, None]) for name in MAPS},
+                (low, high),
+                facts.get("units", (1, 1)),
+                {name: (load(f"{name}.weight"), load(f"{name}.bias")[:, None]) for name in names},
             )
 
     def _quantise(
@@ -96,7 +109,9 @@ class TorchTransforms:
         with self._working():
             steps = self._upload(block[3], torch.float32)[:, None]
             keys, values = (cells[at].float() for cells, at in self._views(block))
-            own = self._apply("analysis", block, self._join(self._turn(block, keys, -1), values))
+            units = self._layers[block[0]].units
+            plain = self._join(self._turn(block, keys, -1) / units[0], values / units[1])
+            own = self._apply("analysis", block, plain)
             guess = self._guess(state, block, own)
             size = (own - guess) * steps.reciprocal()
             small = (size.abs() < LARGEST_SYMBOL) & (own.abs() < self._limit)
@@ -122,7 +137,8 @@ class TorchTransforms:
             joined = self._apply("synthesis", block, known).unflatten(2, (2, -1, dim))
             # Each is `[tokens, groups, heads in a group, channels]`.
             keys, values = joined.permute(2, 1, 0, 3, 4)
-            keys = self._turn(block, keys, 1)
+            units = self._layers[block[0]].units
+            keys, values = self._turn(block, keys * units[0], 1), values * units[1]
             if exact:
                 places = self._tensor([place for place, _ in exact], torch.int64)
                 rows = self._tensor([row for _, row in exact], torch.float32)
@@ -158,13 +174,14 @@ class TorchTransforms:
 
     def _turn(self, block: Block, keys: Any, direction: int) -> Any:
         """Puts RoPE on keys, whose first axis is the tokens, or with -1 takes it off."""
-        frequencies, first = self._layers[block[0]].frequencies, block[2]
-        pairs = len(frequencies)
+        layer, first = self._layers[block[0]], block[2]
         positions = self._torch.arange(first, first + len(keys), device=self._device)
-        angles = positions.float().view(-1, *[1] * (keys.dim() - 1)) * frequencies
+        angles = positions.float().view(-1, *[1] * (keys.dim() - 1)) * layer.frequencies
         cos, sin = angles.cos(), angles.sin() * direction
-        low, high, rest = keys.split([pairs, pairs, keys.shape[-1] - 2 * pairs], -1)
-        return self._torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1)
+        (low, high), turned = layer.pairs, keys.clone()
+        turned[..., low] = keys[..., low] * cos - keys[..., high] * sin
+        turned[..., high] = keys[..., high] * cos + keys[..., low] * sin
+        return turned
 
     def _apply(self, name: str, block: Block, rows: Any) -> Any:
         layer = self._layers[block[0]]
@@ -177,12 +194,13 @@ class TorchTransforms:
         dtype = self._torch.float32 if is_exact else self._torch.float64
         return self._torch.baddbmm(bias.to(dtype), rows.to(dtype), weight.to(dtype).mT).float()
 
-    def _guess(self, state: State | None, block: Block, like: Any) -> Any:
+    def _before(self, state: State | None, block: Block) -> list[Any]:
         after = self._layers[block[0]].after
-        before = state.get((after, block[1])) if state and after is not None else None
-        if before is None:
-            return self._torch.zeros_like(like)
-        return self._apply("prediction", block, before)
+        return state.get((after, block[1]), []) if state and after is not None else []
+
+    def _guess(self, state: State | None, block: Block, like: Any) -> Any:
+        known = zip(self._predictions, self._before(state, block), strict=False)
+        return sum((self._apply(name, block, it) for name, it in known), self._torch.zeros_like(like))
 
     def _correct(self, guess: Any, symbols: Any, steps: Any) -> Any:
         return guess.addcmul_(symbols, steps.nan_to_num(posinf=0)).clamp_(-self._limit, self._limit)
@@ -191,4 +209,5 @@ class TorchTransforms:
         """A new state, so that a call which fails has changed nothing."""
         layer = self._layers[block[0]]
         kept = {key: it for key, it in (state or {}).items() if key != (layer.after, block[1])}
-        return kept | ({(block[0], block[1]): known} if layer.has_successor else {})
+        latest = [known, *self._before(state, block)][: len(self._predictions)]
+        return kept | ({(block[0], block[1]): latest} if layer.has_successor else {})

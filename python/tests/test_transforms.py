@@ -21,27 +21,31 @@ DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 def write_codebook(path, layers=LAYERS, heads=HEADS, group=2, dim=DIM):
-    """Its bases are seeded rotations, and each layer is predicted as a rotation of the last."""
+    """Its bases are seeded rotations, and each layer is predicted from the last two."""
     torch.manual_seed(0)
     width, tensors = 2 * group * dim, {}
     basis, turn = (torch.linalg.qr(torch.randn(width, width))[0] for _ in range(2))
     for layer, number in itertools.product(range(layers), range(heads // group)):
         own, shift = basis.roll(layer + number, 0), torch.randn(width)
         maps = {"analysis": (own, shift), "synthesis": (own.T, -own.T @ shift)}
-        for name, (weight, bias) in (maps | {"prediction": (0.98 * turn, shift / 2)}).items():
+        maps["prediction"] = 0.9 * turn, shift / 2
+        maps["second_prediction"] = 0.08 * basis, shift / 4
+        for name, (weight, bias) in maps.items():
             tensors[f"layers.{layer}.{number}.{name}.weight"] = weight.half().contiguous()
             tensors[f"layers.{layer}.{number}.{name}.bias"] = bias
     rates = [0.7**pair for pair in range(dim // 4)]
     chain = [
         {"index": n, "after": n - 1 if n else None, "frequencies": rates} for n in range(layers)
     ]
+    for layer in chain[1::2]:
+        layer |= {"interleaved": layer["index"] % 4 == 1, "rotary_start": 2, "units": [1, 0.5]}
     shape = {"kv_heads": heads, "head_dim": dim, "group_heads": group, "layers": chain}
     facts = json.dumps(
         shape | {"model": "m", "weights": "", "step": STEP, "ratio": 1, "mean_kl": 0}
     )
     content = facts.encode() + b"".join(it.numpy().tobytes() for _, it in sorted(tensors.items()))
     identity = hashlib.sha256(content).hexdigest()[:32]
-    save_file(tensors, path, {"kvferry_codebook": "1", "id": identity, "facts": facts})
+    save_file(tensors, path, {"kvferry_codebook": "2", "id": identity, "facts": facts})
     return Codebook(path)
 
 

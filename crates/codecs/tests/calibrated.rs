@@ -154,7 +154,7 @@ fn a_file_that_is_damaged_newer_or_something_else_is_refused_by_name() {
         (changed("0.25", "0.26"), "does not match its id"),
         (file[..file.len() - 1].into(), "it is damaged"),
         (Vec::new(), "it is damaged"),
-        (changed("codebook\":\"1", "codebook\":\"2"), "upgrade kvferry"),
+        (changed("codebook\":\"2", "codebook\":\"3"), "upgrade kvferry"),
         (changed("kvferry_codebook", "another_program_"), "some other safetensors file"),
     ] {
         let error = Codebook::parse(&bytes, context).unwrap_err();

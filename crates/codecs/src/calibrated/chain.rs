@@ -1,4 +1,4 @@
-//! Codes some tokens layer after layer, each layer from what the receiver has of the one before.
+//! Codes some tokens layer after layer, each layer from what the receiver has of those before.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -8,12 +8,15 @@ use crate::Damaged;
 /// A layer, its tokens and its heads.
 type Place = (u32, Range<u32>, Range<u32>);
 
+/// One layer's, for each group.
+type Coefficients = Vec<Vec<f32>>;
+
 /// What one side remembers between layers. Both must code the same blocks in the same order.
 #[derive(Debug, Default)]
 pub struct Chain {
-    /// Each group's coefficients.
-    known: HashMap<Place, Vec<Vec<f32>>>,
-    rotation: (Vec<f32>, Range<u32>, Rotation),
+    /// Of a layer, and then of the layer that it came after.
+    known: HashMap<Place, Vec<Coefficients>>,
+    rotation: (Range<u32>, Rotation),
 }
 
 impl Chain {
@@ -34,7 +37,8 @@ impl Chain {
         let (mut plain, mut out) = (rows.clone(), Quantised::default());
         let rotation = self.rotation(layer, block);
         rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
-        let mut guesses = self.guesses(layer, block);
+        plain.scale(layer.facts.units.map(f32::recip));
+        let (mut guesses, before) = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let joined = plain.group(group, groups.len(), half);
             let (symbols, exact) = transform.quantise(&joined, guess, block.step, &steps);
@@ -46,7 +50,7 @@ impl Chain {
                 (group * steps.len() + token, values)
             }));
         }
-        self.known.insert(key(layer.facts.index, block), guesses);
+        self.remember(layer, block, guesses, before);
         out
     }
 
@@ -55,12 +59,13 @@ impl Chain {
         let (steps, groups, half) =
             (block.steps(), layer.groups_of(&block.heads), layer.width() / 2);
         let mut rows = Rows::zeros(steps.len() * groups.len() * half);
-        let mut guesses = self.guesses(layer, block);
+        let (mut guesses, before) = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let symbols = &quantised.symbols[group * guess.len()..];
             transform.correct(guess, symbols, block.step, &steps);
             rows.set_group(group, groups.len(), half, &transform.synthesise(guess));
         }
+        rows.scale(layer.facts.units);
         let rotation = self.rotation(layer, block);
         rotation.restore(layer.context, &mut rows.keys, block.heads.len(), layer.head_dim);
         for (row, joined) in &quantised.exact {
@@ -68,31 +73,43 @@ impl Chain {
             rows.keys[at..][..half].copy_from_slice(&joined[..half]);
             rows.values[at..][..half].copy_from_slice(&joined[half..]);
         }
-        self.known.insert(key(layer.facts.index, block), guesses);
+        self.remember(layer, block, guesses, before);
         rows
     }
 
-    /// Each group's coefficients in a layer that was coded, and that none has followed yet.
-    pub fn coefficients(&self, layer: u32, block: &Block) -> Option<&[Vec<f32>]> {
-        self.known.get(&key(layer, block)).map(Vec::as_slice)
+    /// What the layer after this one is predicted from, until that has been coded.
+    pub fn coefficients(&self, layer: u32, block: &Block) -> &[Coefficients] {
+        self.known.get(&key(layer, block)).map_or(&[], Vec::as_slice)
     }
 
-    /// The layer before is missing at the start of a pipeline stage, which only costs bytes.
-    fn guesses(&mut self, layer: &Layer, block: &Block) -> Vec<Vec<f32>> {
+    /// They come with what they were made from. Layers before are missing at the start of a
+    /// pipeline stage, which only costs bytes.
+    fn guesses(&mut self, layer: &Layer, block: &Block) -> (Coefficients, Vec<Coefficients>) {
         let before = layer.facts.after.and_then(|index| self.known.remove(&key(index, block)));
+        let before = before.unwrap_or_default();
         let guess = |(group, transform): (usize, &super::transform::Transform)| {
-            transform.predict(before.as_ref().map(|it| &it[group][..]), block.tokens.len())
+            transform.predict(before.iter().map(|it| &it[group][..]), block.tokens.len())
         };
-        layer.groups_of(&block.heads).iter().enumerate().map(guess).collect()
+        (layer.groups_of(&block.heads).iter().enumerate().map(guess).collect(), before)
+    }
+
+    fn remember(
+        &mut self,
+        layer: &Layer,
+        block: &Block,
+        own: Coefficients,
+        before: Vec<Coefficients>,
+    ) {
+        let known = [own].into_iter().chain(before).take(layer.depth());
+        self.known.insert(key(layer.facts.index, block), known.collect());
     }
 
     fn rotation(&mut self, layer: &Layer, block: &Block) -> &Rotation {
-        let (frequencies, tokens) = (&layer.facts.frequencies, &block.tokens);
-        if (&self.rotation.0, &self.rotation.1) != (frequencies, tokens) {
-            let rotation = Rotation::new(frequencies, tokens.clone());
-            self.rotation = (frequencies.clone(), tokens.clone(), rotation);
+        let (rope, tokens) = (&layer.facts.rope, &block.tokens);
+        if (&self.rotation.0, self.rotation.1.rope()) != (tokens, rope) {
+            self.rotation = (tokens.clone(), Rotation::new(rope, tokens.clone()));
         }
-        &self.rotation.2
+        &self.rotation.1
     }
 }
 

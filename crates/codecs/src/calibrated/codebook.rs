@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 use kvferry_kernels::Context;
 use serde::{Deserialize, Serialize};
 
+use super::Rope;
 use super::transform::{Matrices, Transform};
 
 /// What `kvferry calibrate` has fitted to one model. Clones share it.
@@ -47,8 +48,16 @@ pub struct LayerFacts {
     pub index: u32,
     /// The earlier layer that it is predicted from, and that no other layer is.
     pub after: Option<u32>,
-    /// RoPE's radians a position, for channels `i` and `i + frequencies.len()` of a head.
-    pub frequencies: Vec<f32>,
+    /// How it rotates its keys.
+    #[serde(flatten)]
+    pub rope: Rope,
+    /// The maps take keys and values in these units, which keeps their entries within f16.
+    #[serde(default = "ones")]
+    pub units: [f32; 2],
+}
+
+fn ones() -> [f32; 2] {
+    [1.0; 2]
 }
 
 /// One layer's transforms, packed for this CPU.
@@ -76,6 +85,11 @@ impl Layer {
     /// The channels of one group's keys and values.
     pub fn width(&self) -> usize {
         self.groups[0].width()
+    }
+
+    /// From how many layers before it is predicted, at most.
+    pub fn depth(&self) -> usize {
+        self.groups[0].depth()
     }
 
     /// The transforms of these heads, which are whole groups.

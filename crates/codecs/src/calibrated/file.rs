@@ -19,8 +19,9 @@ use sha2::{Digest, Sha256};
 use super::{Codebook, Facts, Layer, LayerFacts, Matrices, codebook::Contents, entropy::BAND};
 
 /// The version that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
-const MAPS: [&str; 3] = ["analysis", "prediction", "synthesis"];
+pub const FORMAT_VERSION: u32 = 2;
+/// A file may lack the last.
+const MAPS: [&str; 4] = ["analysis", "synthesis", "prediction", "second_prediction"];
 const MAX_FILE_BYTES: u64 = 16 << 30;
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -34,7 +35,7 @@ pub struct CodebookError {
     problem: String,
 }
 
-fn tensor_names(layer: u32, group: usize) -> [[String; 2]; 3] {
+fn tensor_names(layer: u32, group: usize) -> [[String; 2]; 4] {
     MAPS.map(|map| ["weight", "bias"].map(|part| format!("layers.{layer}.{group}.{map}.{part}")))
 }
 
@@ -49,9 +50,10 @@ fn id_of<'a>(facts: &str, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) ->
 pub fn to_file(facts: &Facts, layers: &[Vec<Matrices>]) -> Vec<u8> {
     let mut tensors = Vec::new();
     for (layer, groups) in facts.layers.iter().zip(layers) {
-        for (group, Matrices { analysis, prediction, synthesis }) in groups.iter().enumerate() {
-            let named =
-                tensor_names(layer.index, group).into_iter().zip([analysis, prediction, synthesis]);
+        for (group, Matrices { analysis, predictions, synthesis }) in groups.iter().enumerate() {
+            let named = tensor_names(layer.index, group)
+                .into_iter()
+                .zip([analysis, synthesis].into_iter().chain(predictions));
             for ([weight_name, bias_name], (weight, bias)) in named {
                 let views = [
                     TensorView::new(Dtype::F16, vec![bias.len(); 2], bytemuck::cast_slice(weight)),
@@ -82,7 +84,7 @@ fn read_header(path: &Path) -> io::Result<Metadata> {
 fn check_kind(header: &Metadata) -> Result<(), String> {
     match header.metadata().as_ref().and_then(|entries| entries.get("kvferry_codebook")) {
         None => Err("it is some other safetensors file; make one with `kvferry calibrate`".into()),
-        Some(version) if *version != FORMAT_VERSION.to_string() => {
+        Some(version) if !(1..=FORMAT_VERSION).any(|it| it.to_string() == *version) => {
             Err(format!("it has format version {version:?}; upgrade kvferry"))
         }
         Some(_) => Ok(()),
@@ -119,9 +121,11 @@ impl Codebook {
         }
         let facts: Facts = serde_json::from_str(facts).map_err(|error| damaged(&error))?;
         let width = width_of(&facts).ok_or_else(|| damaged(&"its shape is impossible"))?;
+        let [.., [second, _]] = tensor_names(facts.layers[0].index, 0);
+        let depth = 1 + usize::from(tensors.tensor(&second).is_ok());
         let layer = |layer: &LayerFacts| {
             let groups = 0..facts.kv_heads / facts.group_heads;
-            let groups = groups.map(|group| matrices(&tensors, layer.index, group, width));
+            let groups = groups.map(|group| matrices(&tensors, layer.index, group, width, depth));
             let groups = groups.collect::<Option<Vec<_>>>()?;
             Some((layer.index, Layer::new(context, layer.clone(), facts.head_dim, &groups)))
         };
@@ -134,9 +138,10 @@ impl Codebook {
 /// Of a group, if the facts make sense.
 fn width_of(facts: &Facts) -> Option<usize> {
     let width = facts.group_heads.checked_mul(facts.head_dim)?.checked_mul(2)?;
-    let rotates = |layer: &LayerFacts| {
-        2 * layer.frequencies.len() <= facts.head_dim
-            && layer.frequencies.iter().all(|rate| rate.abs() < 1e6)
+    let fits = |LayerFacts { rope, units, .. }: &LayerFacts| {
+        rope.rotary_start.saturating_add(2 * rope.frequencies.len()) <= facts.head_dim
+            && rope.frequencies.iter().all(|rate| rate.abs() < 1e6)
+            && units.iter().all(|unit| (1e-30..1e30).contains(unit))
     };
     let valid = (1..=MAX_WIDTH).contains(&width)
         && width.is_multiple_of(BAND)
@@ -146,21 +151,30 @@ fn width_of(facts: &Facts) -> Option<usize> {
         && facts.ratio > 0.0
         && !facts.layers.is_empty()
         && facts.layers.is_sorted_by(|a, b| a.index < b.index)
-        && facts.layers.iter().all(rotates);
+        && facts.layers.iter().all(fits);
     valid.then_some(width)
 }
 
-fn matrices(tensors: &SafeTensors<'_>, layer: u32, group: usize, width: usize) -> Option<Matrices> {
+fn matrices(
+    tensors: &SafeTensors<'_>,
+    layer: u32,
+    group: usize,
+    width: usize,
+    depth: usize,
+) -> Option<Matrices> {
     let data = |name: &str, dtype, shape: &[usize]| {
         let view = tensors.tensor(name).ok()?;
         (view.dtype() == dtype && view.shape() == shape).then(|| view.data())
     };
-    let [analysis, prediction, synthesis] = tensor_names(layer, group).map(|[weight, bias]| {
-        let weight: Vec<half::f16> =
-            bytemuck::pod_collect_to_vec(data(&weight, Dtype::F16, &[width; 2])?);
-        let bias: Vec<f32> = bytemuck::pod_collect_to_vec(data(&bias, Dtype::F32, &[width])?);
-        let finite = weight.iter().all(|it| it.is_finite()) && bias.iter().all(|it| it.is_finite());
-        finite.then_some((weight, bias))
-    });
-    Some(Matrices { analysis: analysis?, prediction: prediction?, synthesis: synthesis? })
+    let [analysis, synthesis, predictions @ ..] =
+        tensor_names(layer, group).map(|[weight, bias]| {
+            let weight: Vec<half::f16> =
+                bytemuck::pod_collect_to_vec(data(&weight, Dtype::F16, &[width; 2])?);
+            let bias: Vec<f32> = bytemuck::pod_collect_to_vec(data(&bias, Dtype::F32, &[width])?);
+            let finite =
+                weight.iter().all(|it| it.is_finite()) && bias.iter().all(|it| it.is_finite());
+            finite.then_some((weight, bias))
+        });
+    let predictions = predictions.into_iter().take(depth).collect::<Option<_>>()?;
+    Some(Matrices { analysis: analysis?, predictions, synthesis: synthesis? })
 }

@@ -19,6 +19,14 @@ impl Rows {
         Self { keys: vec![0.0; len], values: vec![0.0; len] }
     }
 
+    /// Multiplies the keys and the values, each by its factor.
+    pub fn scale(&mut self, factors: [f32; 2]) {
+        let halves = [&mut self.keys, &mut self.values].into_iter().zip(factors);
+        for (half, factor) in halves.filter(|it| it.1 != 1.0) {
+            half.iter_mut().for_each(|it| *it *= factor);
+        }
+    }
+
     /// Takes what a piece holds. These rows have its heads, and begin at the token `first`.
     pub fn read(&mut self, first: u32, piece: &Piece, raw: &[u8]) {
         let (element, dim) = (piece.content.split().1, piece.content.head_dim(piece.cell_bytes));

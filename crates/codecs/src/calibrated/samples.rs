@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use half::f16;
 use kvferry_kernels::{Context, Precision};
 
-use super::{Block, Chain, Codebook, Facts, LayerFacts, Matrices, to_file};
+use super::{Block, Chain, Codebook, Facts, LayerFacts, Matrices, Rope, to_file};
 
 /// A file for `[layers, KV heads, heads in a group, channels in a head]`. Its analysis only shifts
 /// the channels along, so no value, RoPE aside, is off by more than 0.6 steps.
@@ -18,16 +18,20 @@ pub fn file([layers, kv_heads, group_heads, head_dim]: [usize; 4], step: f32) ->
     let noise = |at: usize| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32 / 255.0 - 0.5;
     let matrices = Matrices {
         analysis: map(&|output, input| f32::from(input == (output + 1) % width)),
-        prediction: map(&|output, input| {
-            0.9 * f32::from(output == input) + noise((output * width + input).pow(2)) / width as f32
-        }),
+        predictions: Vec::from([0.8, 0.1].map(|share| {
+            map(&|output, input| {
+                share * f32::from(output == input)
+                    + noise((output * width + input).pow(2)) / width as f32
+            })
+        })),
         synthesis: map(&|output, input| f32::from(output == (input + 1) % width)),
     };
     let frequencies = Vec::from_iter((0..head_dim / 2).map(|pair| 0.8f32.powi(pair as i32)));
     let layer = |index: u32| LayerFacts {
         index,
         after: index.checked_sub(1),
-        frequencies: frequencies.clone(),
+        rope: Rope { frequencies: frequencies.clone(), ..Rope::default() },
+        units: [1.0; 2],
     };
     let facts = Facts {
         model: "sample".into(),

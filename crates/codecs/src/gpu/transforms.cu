@@ -37,15 +37,18 @@ FUNCTION float read_channel(const Job *job, Row row, unsigned channel) {
 typedef struct { unsigned partner; float cos, sin; } Turn;
 
 FUNCTION Turn turn_of(const Job *job, Row row, unsigned channel) {
-    unsigned at = channel % job->head_dim, is_high = at >= job->pairs;
+    // A channel before the start wraps around, and so lies beyond the end.
+    unsigned at = channel % job->head_dim - job->rotary_start, gap = job->interleaved ? 1 : job->pairs;
     Turn turn = {channel, 1.0f, 0.0f};
     if (channel >= job->width / 2 || at >= 2 * job->pairs) return turn;
-    float frequency = THE(float, job->frequencies + 4 * (at - is_high * job->pairs));
-    sincosf((float)(job->first_token + row.token) * frequency, &turn.sin, &turn.cos);
-    turn.partner = is_high ? channel - job->pairs : channel + job->pairs;
+    unsigned is_high = job->interleaved ? at % 2 : at >= gap, pair = job->interleaved ? at / 2 : at - is_high * gap;
+    sincosf((float)(job->first_token + row.token) * THE(float, job->frequencies + 4 * pair), &turn.sin, &turn.cos);
+    turn.partner = is_high ? channel - gap : channel + gap;
     turn.sin = is_high ? turn.sin : -turn.sin;
     return turn;
 }
+
+FUNCTION float unit_of(const Job *job, unsigned channel) { return channel < job->width / 2 ? job->units[0] : job->units[1]; }
 
 // A value beyond f16 becomes infinite, and its token then travels exactly.
 KERNEL void read_rows(Job job) {
@@ -53,7 +56,7 @@ KERNEL void read_rows(Job job) {
     EACH_THREAD(t) for (unsigned channel = t; channel < job.width; channel += TEAM_THREADS) {
         Turn turn = turn_of(&job, row, channel);
         float plain = read_channel(&job, row, channel) * turn.cos - read_channel(&job, row, turn.partner) * turn.sin;
-        THE(unsigned short, job.rows + 2 * (row.place + channel)) = half_of_float(plain);
+        THE(unsigned short, job.rows + 2 * (row.place + channel)) = half_of_float(plain / unit_of(&job, channel));
     }
 }
 
@@ -123,7 +126,10 @@ FUNCTION float mapped(const Job *job, Row row, unsigned at, u64 product, float u
 }
 
 FUNCTION float guess_at(const Job *job, Row row, unsigned at) {
-    return job->has_guess ? mapped(job, row, at, job->guess, job->step, job->prediction_bias) : 0.0f;
+    float guess = 0.0f;
+    UNROLL for (unsigned i = 0; i < 2; i++)
+        if (i < job->guess_count) guess += mapped(job, row, at, job->guesses[i], job->step, job->prediction_biases[i]);
+    return guess;
 }
 
 FUNCTION void keep_known(const Job *job, Row row, unsigned at, float guess, int symbol) {
@@ -169,9 +175,9 @@ KERNEL void write_rows(Job job) {
     unsigned exact = THE(unsigned, job.exact + 4 * TEAM);
     EACH_THREAD(t) for (unsigned channel = t; channel < job.width; channel += TEAM_THREADS) {
         Turn turn = turn_of(&job, row, channel);
-        float value = exact ? THE(float, job.words + 2 * (exact - 1) + 4 * channel)
-                            : mapped(&job, row, channel, job.own, job.step, job.synthesis_bias) * turn.cos +
-                                  mapped(&job, row, turn.partner, job.own, job.step, job.synthesis_bias) * turn.sin;
+        float turned = mapped(&job, row, channel, job.own, job.step, job.synthesis_bias) * turn.cos +
+                       mapped(&job, row, turn.partner, job.own, job.step, job.synthesis_bias) * turn.sin;
+        float value = exact ? THE(float, job.words + 2 * (exact - 1) + 4 * channel) : turned * unit_of(&job, channel);
         unsigned element;
         u64 address = channel_address(&job, row, channel, &element);
         if (element == F32) THE(float, address) = value;

@@ -1,6 +1,6 @@
 //! Fits one layer after another, each to what a receiver would have of the one before.
 
-use kvferry_codecs::calibrated::{Chain, Facts, Layer, LayerFacts, Matrices, Rows, to_file};
+use kvferry_codecs::calibrated::{Chain, Facts, Layer, LayerFacts, Matrices, Rope, Rows, to_file};
 use rayon::prelude::*;
 
 use super::gains::Gains;
@@ -57,7 +57,8 @@ impl<'a> Fitting<'a> {
         let (block, own) = (self.shape.block(self.passages.tokens, 1.0), &attention.layer);
         // A layer with a window may be sent only in part, so it predicts none without one.
         let after = self.layers.iter().rfind(|it| it.1 == own.window).map(|it| it.0.index);
-        let before = Vec::from_iter(self.chains.iter().map(|it| it.coefficients(after?, &block)));
+        let before =
+            Vec::from_iter(self.chains.iter().map(|it| it.coefficients(after?, &block).first()));
         let plain = Vec::from_iter(rows.iter().map(|it| attention.without_rope(it)));
         let (size, groups) = (self.group_heads, self.shape.kv_heads / self.group_heads);
         let fit_group = |group| {
@@ -71,8 +72,12 @@ impl<'a> Fitting<'a> {
         let matrices: Option<Vec<_>> = (0..groups).into_par_iter().map(fit_group).collect();
         let matrices = matrices.ok_or(Error::NotFinite)?;
 
-        let facts =
-            LayerFacts { index: own.index as u32, after, frequencies: own.frequencies.clone() };
+        let facts = LayerFacts {
+            index: own.index as u32,
+            after,
+            rope: Rope { frequencies: own.frequencies.clone(), ..Rope::default() },
+            units: [1.0; 2],
+        };
         let layer = Layer::new(attention.context, facts.clone(), self.shape.head_dim, &matrices);
         let passages = self.chains.par_iter_mut().zip(rows);
         passages.for_each(|(chain, rows)| chain.encode(&layer, &block, rows, &mut Vec::new()));

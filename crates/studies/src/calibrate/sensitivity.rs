@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use kvferry_codecs::calibrated::{Rotation, Rows};
+use kvferry_codecs::calibrated::{Rope, Rotation, Rows};
 use kvferry_kernels::Context;
 use kvferry_model::Projections;
 use nalgebra::{DMatrix, DMatrixView};
@@ -59,7 +59,10 @@ impl Attention {
         let output = DMatrix::from_vec(width, output.len() / width, output);
         let square = |head| output.rows(head * dim, dim) * output.rows(head * dim, dim).transpose();
         let outputs = (0..shape.heads).map(square).collect();
-        let rotation = Rotation::new(&layer.frequencies, 0..tokens as u32);
+        let rotation = Rotation::new(
+            &Rope { frequencies: layer.frequencies.clone(), ..Rope::default() },
+            0..tokens as u32,
+        );
         Self { shape, layer, context, outputs, rotation, errors: shape.block(tokens, 1.0).steps() }
     }
 
@@ -128,7 +131,11 @@ impl Attention {
         });
         let mut pushes = Vec::from_iter(pushes);
         let positions = strong.iter().map(|it| it.1 as u32);
-        Rotation::new(&self.layer.frequencies, positions).remove(self.context, &mut pushes, 1, dim);
+        Rotation::new(
+            &Rope { frequencies: self.layer.frequencies.clone(), ..Rope::default() },
+            positions,
+        )
+        .remove(self.context, &mut pushes, 1, dim);
         let pushes = DMatrixView::from_slice(&pushes, dim, strong.len());
         [pushes * pushes.transpose(), output * squares]
     }

@@ -61,7 +61,7 @@ pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<M
     let (own_mean, mean_before) = (mean.rows(0, width), mean.rows(width, width));
     Some(Matrices {
         analysis: stored(&analysis, -&analysis * own_mean)?,
-        prediction: stored(&prediction, -&prediction * mean_before)?,
+        predictions: vec![stored(&prediction, -&prediction * mean_before)?],
         synthesis: stored(&analysis.try_inverse()?, own_mean.into())?,
     })
 }

@@ -18,7 +18,12 @@ const STEP: f32 = 0.125;
 fn codebook(group_heads: usize, head_dim: usize, rng: &mut SmallRng) -> Codebook {
     let sample = samples::codebook([LAYERS as usize, 2 * group_heads, group_heads, head_dim], STEP);
     let (mut facts, width) = (sample.facts().clone(), 2 * group_heads * head_dim);
-    facts.layers[1].frequencies.truncate(head_dim / 4);
+    for layer in &mut facts.layers[1..4] {
+        layer.rope.frequencies.truncate(head_dim / 4);
+        layer.rope.interleaved = layer.index == 2;
+        layer.rope.rotary_start = (layer.index as usize - 1) * head_dim / 4;
+    }
+    facts.layers[4].units = [0.8, 1.15];
     let mut maps = || {
         let (shift, bias) = (
             rng.random_range(1..width),
@@ -35,7 +40,11 @@ fn codebook(group_heads: usize, head_dim: usize, rng: &mut SmallRng) -> Codebook
                 matrix(&mut |output, input| f32::from(input == (output + shift) % width)),
                 bias.clone(),
             ),
-            prediction: (matrix(&mut |_, _| rng.random_range(-spread..spread)), bias.clone()),
+            // A codebook of 0.1.0 has one.
+            predictions: Vec::from_iter(
+                (0..group_heads.min(2))
+                    .map(|_| (matrix(&mut |_, _| rng.random_range(-spread..spread)), bias.clone())),
+            ),
             synthesis: (
                 matrix(&mut |output, input| f32::from(output == (input + shift) % width)),
                 (0..width).map(|output| -bias[(output + width - shift) % width]).collect(),
