@@ -4,7 +4,6 @@ The vLLM connector is in `kvferry.vllm`.
 """
 
 from . import _native
-from ._calibrate import calibrate
 from ._completions import Completion, CompletionQueue
 from ._errors import (
     Busy,
@@ -37,7 +36,7 @@ from ._native import (
     Transfer,
     gather,
 )
-from ._profile import profile
+from ._studies import calibrate, handoff, profile, sparse
 from ._transforms import TorchTransforms
 
 __version__ = _native.VERSION
@@ -73,5 +72,7 @@ __all__ = [
     "Unauthorized",
     "calibrate",
     "gather",
+    "handoff",
     "profile",
+    "sparse",
 ]

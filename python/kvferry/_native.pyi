@@ -21,17 +21,18 @@ __all__ = [
     "Pool",
     "RawQueue",
     "Receipt",
-    "Recorder",
     "Region",
     "Stream",
     "StreamState",
     "Transfer",
     "calibrate",
-    "calibration_text",
-    "check_writable",
+    "emit",
     "fingerprint",
     "gather",
+    "handoff",
     "main",
+    "profile",
+    "sparse",
 ]
 
 PROTOCOL_VERSION: int
@@ -375,27 +376,17 @@ class RawQueue:
     ) -> list[tuple[int, StreamState | None, BaseException | None]]: ...
 
 @final
-class Recorder:
-    def __new__(cls, ids: Sequence[int], queries: int) -> Recorder: ...
-    def positions(self) -> list[int]: ...
-    def add(
-        self,
-        layer: int,
-        shape: tuple[int, int, int],
-        scale: float,
-        soft_cap: float | None,
-        window: int | None,
-        keys: bytes,
-        queries: bytes,
-    ) -> None: ...
-    def finish(
-        self, run_info: str, out: _Path | None, rows: _Path | None
-    ) -> tuple[str, OSError | None] | None: ...
+# A result as JSON, with any failure to write it.
+_Written: TypeAlias = tuple[str, OSError | None]
 
-def check_writable(path: _Path) -> None: ...
+def profile(
+    runner: Any, text: str | Sequence[int], ctx: int, queries: int, out: _Path | None, rows: _Path | None
+) -> _Written: ...
+def sparse(runner: Any, options: dict[str, Any], out: _Path | None) -> _Written: ...
+def handoff(runner: Any, options: dict[str, Any], out: _Path | None) -> _Written: ...
 def calibrate(
-    runner: Any, ids: Sequence[int], max_kl: float | None, tensor_parallel: int, out: _Path
-) -> list[float]: ...
-def calibration_text() -> tuple[str, int]: ...
+    runner: Any, texts: Sequence[str], max_kl: float | None, tensor_parallel: int, out: _Path
+) -> _Written: ...
+def emit(number: int, tensors: Sequence[bytes]) -> bytes | None: ...
 def fingerprint(files: Sequence[_Path], like: str = "") -> str: ...
 def main(launcher: Sequence[str], args: Sequence[str]) -> int: ...

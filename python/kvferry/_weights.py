@@ -1,9 +1,7 @@
-"""Tells one model's weights from another's, wherever they are stored."""
+"""Finds the files of a model's weights."""
 
 import json
 from pathlib import Path
-
-from . import _native
 
 
 def local_folder(name: str, revision: str | None = None, cache: str | None = None) -> Path | None:
@@ -33,10 +31,3 @@ def checkpoint_files(folder: Path) -> list[Path]:
         if all(file.exists() for file in files):
             return files
     return []
-
-
-def fingerprint(model: str, revision: str | None = None) -> str | None:
-    """For a folder, or a name in the hub's cache. `None` unless its weights are there."""
-    folder = local_folder(model, revision)
-    files = checkpoint_files(folder) if folder else []
-    return _native.fingerprint(files) if files else None

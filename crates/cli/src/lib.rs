@@ -13,6 +13,7 @@ mod traffic;
 use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser};
+use kvferry_studies::runner::Loader;
 
 use crate::failure::Failure;
 #[doc(hidden)]
@@ -56,7 +57,8 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
 
 /// Like [`run`], inside an interpreter. `launcher` is it and the script that calls this.
 #[doc(hidden)]
-pub fn run_hosted(launcher: [OsString; 2], args: Vec<OsString>) -> u8 {
+pub fn run_hosted(launcher: [OsString; 2], transformers: Loader, args: Vec<OsString>) -> u8 {
+    commands::runner::TRANSFORMERS.get_or_init(|| transformers);
     second_process::LAUNCHER.get_or_init(|| launcher);
     run(args)
 }

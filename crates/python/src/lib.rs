@@ -2,7 +2,6 @@
 
 mod awaiting;
 mod blocking;
-mod calibrate;
 mod codebook;
 mod completions;
 mod engine;
@@ -12,10 +11,11 @@ mod lists;
 #[allow(unsafe_code)]
 mod memory;
 mod pins;
-mod profile;
 mod requests;
 mod shape;
 mod streams;
+mod studies;
+mod transformers;
 mod transforms;
 
 #[pyo3::pymodule]
@@ -26,15 +26,15 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        calibrate::{calibrate, calibration_text},
         codebook::{Codebook, fingerprint},
         completions::RawQueue,
         engine::{Engine, Notice, Peer},
         layout::{Codec, Layout, Pages, Region},
         memory::Pool,
-        profile::{Recorder, check_writable},
         requests::{Claim, Offer, Receipt, Transfer, gather},
         streams::{Stream, StreamState},
+        studies::{calibrate, handoff, profile, sparse},
+        transformers::emit,
     };
 
     #[pymodule_export]
@@ -45,6 +45,6 @@ mod _native {
 
     #[pyfunction]
     fn main(py: Python<'_>, launcher: [OsString; 2], args: Vec<OsString>) -> u8 {
-        py.detach(|| kvferry::run_hosted(launcher, args))
+        py.detach(|| kvferry::run_hosted(launcher, crate::transformers::load, args))
     }
 }

@@ -37,7 +37,7 @@ pub struct NamedCodec {
 }
 
 /// Whether this name is that of the codec which takes a profile.
-pub fn takes_profile(name: &str) -> bool {
+fn takes_profile(name: &str) -> bool {
     name.trim().eq_ignore_ascii_case("guided")
 }
 
@@ -60,6 +60,28 @@ impl NamedCodec {
             }
             other => Err(CodecError::NoHeads(other.name)),
         }
+    }
+
+    /// Each that is named, once. A profile and a codebook must go with their codecs.
+    pub fn list(
+        names: &[String],
+        profile: Option<&Path>,
+        has_codebook: bool,
+    ) -> Result<Vec<Self>, CodecError> {
+        let mut codecs = Vec::<Self>::new();
+        for name in names {
+            let named = Self::new(name, profile.filter(|_| takes_profile(name)))?;
+            if codecs.iter().all(|it| it.codec != named.codec) {
+                codecs.push(named);
+            }
+        }
+        if profile.is_some() && !names.iter().any(|name| takes_profile(name)) {
+            return Err(CodecError::Pairing);
+        }
+        if has_codebook != codecs.iter().any(|it| it.codec == Codec::Calibrated) {
+            return Err(CodecError::CodebookPairing);
+        }
+        Ok(codecs)
     }
 
     /// Refuses a profile of other weights than these. Returns a warning if it names none.

@@ -16,12 +16,23 @@ pub enum Error {
     Options(String),
     #[error(transparent)]
     Model(#[from] kvferry_model::Error),
+    /// A runner outside this crate failed.
+    #[error(transparent)]
+    Runner(Box<dyn std::error::Error + Send + Sync>),
+    #[error(
+        "{0}. It needs `transformers`, which only the `kvferry` command of the Python package can run: in kvferry's folder, run `pip install '.[transformers]'`"
+    )]
+    NeedsPython(String),
     #[error(transparent)]
     Isa(#[from] kvferry_kernels::IsaError),
     #[error(transparent)]
     Text(#[from] TextError),
     #[error("{}", short_text(text, *tokens, *ctx, *passages))]
     ShortText { text: String, tokens: usize, ctx: usize, passages: usize },
+    #[error(
+        "the token id {id} is outside the model's vocabulary of {vocab_size}; use the model's own tokenizer"
+    )]
+    UnknownToken { id: u32, vocab_size: usize },
     #[error("{0} is a conversation; pass --chat to put it through the model's chat template")]
     NeedsChat(String),
     #[error("{text}: {cause}")]

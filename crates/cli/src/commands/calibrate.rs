@@ -6,6 +6,7 @@ use kvferry_files::write_atomically;
 use kvferry_studies::calibrate::{Calibrate, Calibration};
 
 use super::profile::{input_files, text_source, with_progress};
+use super::runner::{self, RunnerFlags};
 use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::{destinations, output};
@@ -27,7 +28,9 @@ pub(crate) struct Args {
     text: Vec<PathBuf>,
     #[command(flatten)]
     reading: TextFlags,
-    /// The most mean KL on passages that are held out [default: half of int4's]
+    #[command(flatten)]
+    runner: RunnerFlags,
+    /// The most mean KL on the passages that choose the step [default: a third of int4's]
     #[arg(long, value_name = "NATS", value_parser = nats)]
     max_kl: Option<f64>,
     /// The highest tensor-parallel degree to serve. A higher one gives a lower ratio
@@ -41,27 +44,33 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let job = Calibrate {
-        model: args.model.clone(),
         texts: args.text.iter().map(|path| text_source(path)).collect(),
         reading: args.reading.options()?,
         max_kl: args.max_kl,
         tensor_parallel: args.tensor_parallel.into(),
     };
-    destinations::check(&[&args.out], &input_files(&job.model, &job.texts))?;
-    let calibration = with_progress("Calibrating", |listener| job.run(listener))?;
+    let settings = args.runner.settings(&args.model, None)?;
+    destinations::check(&[&args.out], &input_files(&args.model, &job.texts))?;
+    let calibration = with_progress("Calibrating", |listener| {
+        job.run(&*runner::open(&settings, &job.texts, listener)?, listener)
+    })?;
     let saved = write_atomically(&args.out, |out| out.write_all(&calibration.file));
     output::print_after(saved, summary(&calibration))
 }
 
-fn summary(Calibration { file, facts, int4_kl, passage_tokens, passages }: &Calibration) -> String {
+fn summary(calibration: &Calibration) -> String {
+    let Calibration { file, facts, spread, int4_kl, passage_tokens, passages } = calibration;
     let degrees = Vec::from_iter(facts.degrees().iter().map(usize::to_string)).join(", ");
+    let ([fitted, tuning, measured], worst) = (passages, spread.worst);
+    let spread = spread.deviation.map_or("One passage shows no spread; give more text".into(), |it| {
+        format!("Among those passages the KL's standard deviation is {it:.2e}, and the worst is at {worst:.2e}")
+    });
     format!(
-        "Fitted to {} passages of {passage_tokens} tokens, and tried on {} others.\n\
+        "Fitted to {fitted} passages of {passage_tokens} tokens, tuned on {tuning} and measured on {measured} others.\n\
          Expect a cache {:.1}x smaller than bf16, at a mean KL of {:.2e} nats; int4 has {int4_kl:.2e}.\n\
+         {spread}.\n\
          Longer prompts shrink a little more.\n\
          The codebook has {:.1} MiB, and serves these tensor-parallel degrees: {degrees}.\n",
-        passages[0],
-        passages[1],
         facts.ratio,
         facts.mean_kl,
         file.len() as f64 / f64::from(1 << 20),

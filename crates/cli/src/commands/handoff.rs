@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use kvferry_files::write_json;
 use kvferry_results::handoff_set::HandoffSet;
-use kvferry_studies::codec::{CodecError, NamedCodec, takes_profile};
+use kvferry_studies::codec::{CodecError, NamedCodec};
 use kvferry_studies::handoff::{self, Handoff};
-use kvferry_transfer::Codec;
 
 use super::calibrate::nats;
-use super::profile::{PrecisionFlag, input_files, text_source, with_progress};
+use super::profile::{input_files, text_source, with_progress};
+use super::runner::{self, PrecisionFlag, RunnerFlags};
 use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::{destinations, output, second_process};
@@ -30,6 +30,8 @@ pub(crate) struct Args {
     job: Option<JobArgs>,
     #[command(flatten)]
     reading: TextFlags,
+    #[command(flatten)]
+    runner: RunnerFlags,
     /// Be the prefill process.
     #[arg(long, hide = true, exclusive = true)]
     serve_parent: bool,
@@ -58,33 +60,36 @@ struct JobArgs {
     #[arg(long, value_name = "FILE.json")]
     profile: Option<PathBuf>,
     /// The arithmetic of the forward pass. 16 bits add a little noise of their own to the KL
-    #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
-    precision: PrecisionFlag,
+    /// [default: f32, and on a GPU the checkpoint's]
+    #[arg(long, value_enum, ignore_case = true)]
+    precision: Option<PrecisionFlag>,
     /// Where to write the result
     #[arg(long, value_name = "FILE.json")]
     out: PathBuf,
 }
 
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
-    let reading = args.reading.options()?;
+    let (reading, flags) = (args.reading.options()?, &args.runner);
     let Some(args) = &args.job else { return Ok(handoff::serve_parent()?) };
     let job = Handoff {
-        model: args.model.clone(),
         texts: args.text.iter().map(|path| text_source(path)).collect(),
         reading,
         ctx: args.ctx as usize,
-        codecs: codecs(args).map_err(|error| match error {
-            CodecError::Read(_) | CodecError::NoHeads(_) => error.into(),
-            _ => Failure::usage(error),
-        })?,
+        codecs: NamedCodec::list(&args.codec, args.profile.as_deref(), args.codebook.is_some())
+            .map_err(|error| match error {
+                CodecError::Read(_) | CodecError::NoHeads(_) => error.into(),
+                _ => Failure::usage(error),
+            })?,
         codebook: args.codebook.clone(),
-        precision: args.precision.into(),
     };
-    let mut inputs = input_files(&job.model, &job.texts);
+    let settings = flags.settings(&args.model, args.precision)?;
+    let mut inputs = input_files(&args.model, &job.texts);
     inputs.extend([&args.profile, &args.codebook].into_iter().flatten().cloned());
     destinations::check(&[&args.out], &inputs)?;
     let prefill = second_process::command("handoff")?;
-    let runs = with_progress("Handing off", |listener| job.run(prefill, listener))?;
+    let runs = with_progress("Handing off", |listener| {
+        job.run(&*runner::open(&settings, &job.texts, listener)?, Some(prefill), listener)
+    })?;
     if let [only] = &runs[..] {
         return output::print_after(
             write_json(&args.out, only),
@@ -93,22 +98,4 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     }
     let set = HandoffSet::new(runs, args.max_kl);
     output::print_after(write_json(&args.out, &set), kvferry_report::handoff_set_text(&set))
-}
-
-/// Each that is named, once.
-fn codecs(args: &JobArgs) -> Result<Vec<NamedCodec>, CodecError> {
-    let mut codecs = Vec::<NamedCodec>::new();
-    for name in &args.codec {
-        let named = NamedCodec::new(name, args.profile.as_deref().filter(|_| takes_profile(name)))?;
-        if codecs.iter().all(|it| it.codec != named.codec) {
-            codecs.push(named);
-        }
-    }
-    if args.profile.is_some() && !args.codec.iter().any(|name| takes_profile(name)) {
-        return Err(CodecError::Pairing);
-    }
-    if args.codebook.is_some() != codecs.iter().any(|it| it.codec == Codec::Calibrated) {
-        return Err(CodecError::CodebookPairing);
-    }
-    Ok(codecs)
 }

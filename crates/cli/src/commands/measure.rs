@@ -6,8 +6,9 @@ use kvferry_files::{write_atomically, write_json};
 use kvferry_fleet::bench::{self, CacheDtype, Shape, Sweep, Transport};
 use kvferry_host::MIB;
 use kvferry_results::{Content, Document};
-use kvferry_studies::TextSource;
 use kvferry_studies::profile::ProfileOptions;
+use kvferry_studies::runner::Settings;
+use kvferry_studies::{Precision, TextSource};
 
 use super::bench::run_locally;
 use super::profile::{self, CHECKPOINT_SECONDS};
@@ -51,10 +52,11 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let paths = [ATTENTION, TCP, SHM, REPORT].map(|name| args.out.join(name));
     let [attention_path, tcp_path, shm_path, report_path] = &paths;
     let text = args.text.as_deref().map_or(TextSource::BuiltIn, profile::text_source);
-    let mut options = ProfileOptions::new(&args.model, vec![text], args.ctx);
+    let mut options = ProfileOptions::new(vec![text], args.ctx);
     options.reading = args.reading.options()?;
     options.resume = profile::checkpoint_beside(attention_path, CHECKPOINT_SECONDS);
-    let job = profile::prepare(options, &paths.each_ref().map(PathBuf::as_path))?;
+    let settings = Settings::new(&args.model, Precision::Auto);
+    let job = profile::prepare(&settings, options, &paths.each_ref().map(PathBuf::as_path))?;
     let mut sweep = plan_sweep(bench::model_shape(&args.model, CacheDtype::Auto)?)?;
     sweep.model = Some(args.model.clone());
 

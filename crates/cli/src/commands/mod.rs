@@ -9,6 +9,7 @@ mod measure;
 mod plan;
 mod profile;
 mod report;
+pub(crate) mod runner;
 mod sparse;
 mod text;
 

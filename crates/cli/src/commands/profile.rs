@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use kvferry_files::{write_atomically, write_json};
 use kvferry_studies::profile::{Profile, ProfileJob, ProfileOptions, Resume};
-use kvferry_studies::{Download, Event, Listener, Precision, TextSource};
+use kvferry_studies::runner::Settings;
+use kvferry_studies::{Download, Event, Listener, TextSource};
 
+use super::runner::{self, PrecisionFlag, RunnerFlags};
 use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::progress::Progress;
@@ -50,6 +52,8 @@ pub(crate) struct Args {
     /// Query positions to sample
     #[arg(long, value_name = "N", default_value_t = ProfileOptions::QUERIES)]
     queries: usize,
+    #[command(flatten)]
+    runner: RunnerFlags,
     /// The arithmetic of the forward pass
     #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     precision: PrecisionFlag,
@@ -57,7 +61,7 @@ pub(crate) struct Args {
     #[arg(long, value_enum, ignore_case = true, default_value = "native")]
     weights: WeightsFlag,
     /// Tokens that pass through a layer at once; fewer need less memory
-    #[arg(long, value_name = "N", default_value_t = ProfileOptions::CHUNK)]
+    #[arg(long, value_name = "N", default_value_t = Settings::CHUNK)]
     chunk: usize,
     /// Worker threads [default: one for each core]
     #[arg(long, value_name = "N")]
@@ -78,16 +82,6 @@ pub(crate) struct Args {
     checkpoint_every: u64,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub(super) enum PrecisionFlag {
-    /// 16 bits where this CPU is faster with them, else f32
-    Auto,
-    /// 32-bit floats throughout
-    F32,
-    /// 16 bits on every CPU, as scaled integers, which round less than bf16
-    Bf16,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 enum WeightsFlag {
     /// As the checkpoint stores them
@@ -96,30 +90,25 @@ enum WeightsFlag {
     Nf4,
 }
 
-impl From<PrecisionFlag> for Precision {
-    fn from(flag: PrecisionFlag) -> Self {
-        match flag {
-            PrecisionFlag::Auto => Self::Auto,
-            PrecisionFlag::F32 => Self::F32,
-            PrecisionFlag::Bf16 => Self::Bf16,
-        }
-    }
-}
-
 impl Args {
+    fn settings(&self) -> Result<Settings, Failure> {
+        if self.chunk == 0 {
+            return Err(Failure::usage("--chunk must be at least 1"));
+        }
+        let plain = self.runner.settings(&self.model, Some(self.precision))?;
+        Ok(Settings { nf4: self.weights == WeightsFlag::Nf4, chunk: self.chunk, ..plain })
+    }
+
     fn options(&self) -> Result<ProfileOptions, Failure> {
         let texts = self.text.iter().map(|path| text_source(path)).collect();
         let mut lengths = Vec::from_iter(BTreeSet::from_iter(self.ctx.iter().copied()));
         let longest = lengths.pop().unwrap_or(ProfileOptions::MOST_CTX);
-        let mut options = ProfileOptions::new(&self.model, texts, longest);
+        let mut options = ProfileOptions::new(texts, longest);
         options.shorter = lengths;
         options.reading = self.reading.options()?;
         options.whole = self.whole_records;
         options.generate = self.generate;
-        options.precision = self.precision.into();
-        options.nf4 = self.weights == WeightsFlag::Nf4;
         options.passages = self.passages;
-        options.chunk = self.chunk;
         options.queries = self.queries;
         options.threads = self.threads;
         options.resume = checkpoint_beside(&self.out, self.checkpoint_every);
@@ -130,7 +119,7 @@ impl Args {
 pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let outputs: Vec<&Path> =
         [&args.out].into_iter().chain(&args.rows).map(AsRef::as_ref).collect();
-    let profile = run_job(&prepare(args.options()?, &outputs)?)?;
+    let profile = run_job(&prepare(&args.settings()?, args.options()?, &outputs)?)?;
     let summary = write_json(&args.out, &profile.summary);
     let rows =
         args.rows.iter().try_for_each(|rows| write_atomically(rows, |out| profile.write_rows(out)));
@@ -153,12 +142,18 @@ pub(super) fn checkpoint_beside(out: &Path, seconds: u64) -> Option<Resume> {
 }
 
 /// Makes every refusal that needs no weights.
-pub(super) fn prepare(options: ProfileOptions, outputs: &[&Path]) -> Result<ProfileJob, Failure> {
+pub(super) fn prepare(
+    settings: &Settings,
+    options: ProfileOptions,
+    outputs: &[&Path],
+) -> Result<ProfileJob, Failure> {
     options.check().map_err(Failure::usage)?;
-    let inputs = input_files(&options.model, &options.texts);
+    let inputs = input_files(&settings.model, &options.texts);
     let checkpoint = options.resume.iter().map(|resume| resume.path.as_path());
     destinations::check(&outputs.iter().copied().chain(checkpoint).collect::<Vec<_>>(), &inputs)?;
-    Ok(with_progress("Profiling", |listener| ProfileJob::prepare(options, listener))?)
+    Ok(with_progress("Profiling", |listener| {
+        ProfileJob::prepare(runner::open(settings, &options.texts, listener)?, options, listener)
+    })?)
 }
 
 pub(super) fn run_job(job: &ProfileJob) -> Result<Profile, Failure> {
@@ -170,7 +165,7 @@ pub(super) fn input_files(model: &str, texts: &[TextSource]) -> Vec<PathBuf> {
     let texts = texts.iter().filter_map(|text| match text {
         TextSource::File(path) => Some(path.clone()),
         TextSource::Stdin => Some("/dev/stdin".into()).filter(|path: &PathBuf| path.is_file()),
-        TextSource::BuiltIn => None,
+        _ => None,
     });
     texts.chain(model_files(model)).collect()
 }

@@ -7,7 +7,8 @@ use kvferry_files::write_json;
 use kvferry_studies::sparse::{Policy, Sparse};
 
 use super::calibrate::nats;
-use super::profile::{PrecisionFlag, input_files, text_source, with_progress};
+use super::profile::{input_files, text_source, with_progress};
+use super::runner::{self, PrecisionFlag, RunnerFlags};
 use super::text::TextFlags;
 use crate::failure::Failure;
 use crate::share::parse_share;
@@ -32,6 +33,8 @@ pub(crate) struct Args {
     text: PathBuf,
     #[command(flatten)]
     reading: TextFlags,
+    #[command(flatten)]
+    runner: RunnerFlags,
     /// Tokens in the prompt
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     ctx: u32,
@@ -59,8 +62,9 @@ pub(crate) struct Args {
     #[arg(long)]
     no_codes: bool,
     /// The arithmetic of the forward pass. 16 bits add a little noise of their own to the KL
-    #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
-    precision: PrecisionFlag,
+    /// [default: f32, and on a GPU the checkpoint's]
+    #[arg(long, value_enum, ignore_case = true)]
+    precision: Option<PrecisionFlag>,
     /// Where to write the result
     #[arg(long, value_name = "FILE.json")]
     out: PathBuf,
@@ -73,7 +77,6 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         )));
     }
     let job = Sparse {
-        model: args.model.clone(),
         text: text_source(&args.text),
         reading: args.reading.options()?,
         ctx: args.ctx as usize,
@@ -83,10 +86,13 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         dense_layers: args.dense_layers.clone(),
         max_kl: args.max_kl,
         codes: !args.no_codes,
-        precision: args.precision.into(),
     };
-    destinations::check(&[&args.out], &input_files(&job.model, std::slice::from_ref(&job.text)))?;
-    let result = with_progress("Measuring", |listener| job.run(listener))?;
+    let settings = args.runner.settings(&args.model, args.precision)?;
+    let texts = std::slice::from_ref(&job.text);
+    destinations::check(&[&args.out], &input_files(&args.model, texts))?;
+    let result = with_progress("Measuring", |listener| {
+        job.run(&*runner::open(&settings, texts, listener)?, listener)
+    })?;
     output::print_after(write_json(&args.out, &result), kvferry_report::sparse_text(&result))
 }
 

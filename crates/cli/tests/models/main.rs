@@ -10,6 +10,7 @@ mod reference;
 mod refusals;
 mod results;
 mod resume;
+mod runners;
 mod shortages;
 mod sparse;
 mod texts;

@@ -31,11 +31,8 @@ fn reader(fields: &mut Fields) -> Result<Reader> {
     READERS.iter().find(|(known, _)| *known == name).map(|&(_, read)| read).ok_or_else(|| {
         let known: Vec<_> = READERS.iter().map(|&(known, _)| known).collect();
         Error::Unsupported(format!(
-            "the architecture {name:?} (`model_type` in config.json) is not supported; the \
-             supported ones are {}. Python profiles any model of transformers:\n  \
-             import kvferry, transformers\n  \
-             model = transformers.AutoModelForCausalLM.from_pretrained(NAME)\n  \
-             kvferry.profile(model, open(TEXT).read(), ctx=2048, out=\"attention.json\")",
+            "the architecture {name:?} (`model_type` in config.json) has no native forward pass; \
+             those with one are {}",
             known.join(", ")
         ))
     })

@@ -24,6 +24,18 @@ pub enum LayerCache {
     },
 }
 
+impl LayerCache {
+    /// Its two halves, as they lie in memory.
+    pub fn bytes(&self) -> [&[u8]; 2] {
+        match self {
+            Self::Kv { keys, values } => [keys, values].map(|it| bytemuck::cast_slice(it)),
+            Self::Recurrent { state, convolution } => {
+                [state, convolution].map(|it| bytemuck::cast_slice(it))
+            }
+        }
+    }
+}
+
 impl Model {
     /// Runs `tokens` and gives `ready` each layer's index and cache, in order, before the layer's
     /// feed-forward block starts. An error from `ready` ends the prefill.

@@ -53,14 +53,14 @@ pub struct Resume {
     pub hidden: Vec<f32>,
 }
 
-struct Progress<'a, O> {
+struct Progress<'a, O: ?Sized> {
     observer: &'a mut O,
     layer: usize,
     done: f64,
     total: f64,
 }
 
-impl<O: Observer> Progress<'_, O> {
+impl<O: Observer + ?Sized> Progress<'_, O> {
     fn add(&mut self, flops: f64) -> Result<(), O::Error> {
         self.done += flops;
         self.observer.progress(self.layer, (self.done / self.total).min(1.0))
@@ -70,7 +70,7 @@ impl<O: Observer> Progress<'_, O> {
 impl Model {
     /// Runs `tokens` up to the last attention layer's keys, and shows `observer` each attention
     /// layer's keys and its queries at `positions`.
-    pub fn prefill<O: Observer>(
+    pub fn prefill<O: Observer + ?Sized>(
         &self,
         tokens: &[u32],
         positions: &[usize],
@@ -140,7 +140,7 @@ struct Sample<'a> {
 
 impl Sample<'_> {
     /// Runs the whole attention block.
-    fn attend<O: Observer>(
+    fn attend<O: Observer + ?Sized>(
         &mut self,
         stream: &mut Stream<'_>,
         window: Option<usize>,
@@ -165,7 +165,7 @@ impl Sample<'_> {
     }
 
     /// Computes the keys and the sampled queries, and nothing else.
-    fn project<O: Observer>(
+    fn project<O: Observer + ?Sized>(
         &mut self,
         stream: &mut Stream<'_>,
         window: Option<usize>,

@@ -94,6 +94,20 @@ impl Tokenizer {
         Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(token).collect())
     }
 
+    /// What the tokenizer puts before every text: its BOS, if it adds one.
+    pub fn start_tokens(&self) -> Result<Vec<u32>> {
+        let text = tokenizers::Encoding::from_tokens(
+            vec![tokenizers::Token::new(u32::MAX, String::new(), (0, 0))],
+            0,
+        );
+        let framed = self.0.post_process(text, None, true).map_err(|cause| {
+            Error::Malformed(format!(
+                "the model's tokenizer cannot add its special tokens: {cause}"
+            ))
+        })?;
+        Ok(framed.get_ids().iter().copied().take_while(|&id| id != u32::MAX).collect())
+    }
+
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         self.0.decode(ids, false).map_err(|cause| {

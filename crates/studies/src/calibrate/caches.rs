@@ -5,7 +5,7 @@ use kvferry_codecs::calibrated::Rows;
 use kvferry_codecs::{Codec, Content, Piece};
 use kvferry_model::LayerCache;
 
-use super::Shape;
+use super::shape::Shape;
 
 const PAGE_TOKENS: usize = 16;
 

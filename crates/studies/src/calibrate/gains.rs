@@ -8,8 +8,8 @@ use kvferry_codecs::calibrated::{Rows, SINK_TOKENS};
 use nalgebra::DMatrixView;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-use super::Shape;
 use super::sensitivity::{Attention, Sensitivity};
+use super::shape::Shape;
 
 /// As a share of each channel's standard deviation.
 const NOISE: f32 = 0.2;
@@ -17,7 +17,7 @@ const NOISE: f32 = 0.2;
 const LEAST_KL: f64 = 1e-7;
 /// The KL that a step of 1 aims for, as a share of `int4`'s or a multiple of the user's limit. The
 /// passages here have quotes, which suffer more than the held-out ones do.
-const SHARE_OF_INT4: f64 = 0.5;
+const SHARE_OF_INT4: f64 = 1.0 / 3.0;
 const MULTIPLE_OF_LIMIT: f64 = 2.0;
 
 /// A layer's index, and 0 for its keys or 1 for its values.

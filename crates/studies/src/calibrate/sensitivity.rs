@@ -8,7 +8,8 @@ use kvferry_model::Projections;
 use nalgebra::{DMatrix, DMatrixView};
 use rayon::prelude::*;
 
-use super::{AttentionLayer, Shape};
+use super::shape::Shape;
+use crate::runner;
 
 /// A key's effect goes with the square of its attention, so only a query's strongest few count.
 const STRONGEST_KEYS: usize = 8;
@@ -42,8 +43,8 @@ impl Sensitivity {
 /// One attention layer, ready for prompts of one length.
 pub(super) struct Attention {
     pub shape: Shape,
-    /// Without its output projection.
-    pub layer: AttentionLayer,
+    pub layer: runner::Attention,
+    pub rope: Rope,
     pub context: Context,
     /// For each query head, `OᵀO` of its part of the output projection.
     outputs: Vec<DMatrix<f32>>,
@@ -53,17 +54,30 @@ pub(super) struct Attention {
 }
 
 impl Attention {
-    pub fn new(shape: Shape, mut layer: AttentionLayer, context: Context, tokens: usize) -> Self {
-        let (dim, width, output) =
-            (shape.head_dim, shape.heads * shape.head_dim, std::mem::take(&mut layer.output));
+    /// `output` is its last projection.
+    pub fn new(
+        layer: &runner::Attention,
+        rope: Rope,
+        output: Vec<f32>,
+        context: Context,
+        tokens: usize,
+    ) -> Self {
+        let shape =
+            Shape { heads: layer.heads, kv_heads: layer.kv_heads, head_dim: layer.head_dim };
+        let (layer, dim, width) = (layer.clone(), shape.head_dim, shape.heads * shape.head_dim);
         let output = DMatrix::from_vec(width, output.len() / width, output);
         let square = |head| output.rows(head * dim, dim) * output.rows(head * dim, dim).transpose();
         let outputs = (0..shape.heads).map(square).collect();
-        let rotation = Rotation::new(
-            &Rope { frequencies: layer.frequencies.clone(), ..Rope::default() },
-            0..tokens as u32,
-        );
-        Self { shape, layer, context, outputs, rotation, errors: shape.block(tokens, 1.0).steps() }
+        let rotation = Rotation::new(&rope, 0..tokens as u32);
+        Self {
+            shape,
+            layer,
+            rope,
+            context,
+            outputs,
+            rotation,
+            errors: shape.block(tokens, 1.0).steps(),
+        }
     }
 
     pub fn without_rope(&self, rows: &Rows) -> Rows {
@@ -89,7 +103,7 @@ impl Attention {
             let own = head / (heads / kv_heads);
             let keys = columns(&[&prompt.keys, &following.keys], own, kv_heads);
             let values = columns(&[&prompt.values, &following.values], own, kv_heads);
-            let queries = columns(&[&following.queries], head, heads) * self.layer.scale;
+            let queries = columns(&[&following.queries], head, heads) * self.layer.scale as f32;
             (own, self.of_query_head(&queries, &keys, &values, &self.outputs[head]))
         };
         let mut sum = Sensitivity::zero(self.shape);
@@ -131,17 +145,14 @@ impl Attention {
         });
         let mut pushes = Vec::from_iter(pushes);
         let positions = strong.iter().map(|it| it.1 as u32);
-        Rotation::new(
-            &Rope { frequencies: self.layer.frequencies.clone(), ..Rope::default() },
-            positions,
-        )
-        .remove(self.context, &mut pushes, 1, dim);
+        Rotation::new(&self.rope, positions).remove(self.context, &mut pushes, 1, dim);
         let pushes = DMatrixView::from_slice(&pushes, dim, strong.len());
         [pushes * pushes.transpose(), output * squares]
     }
 
     /// Each column is one query's scores.
     fn softmax(&self, mut scores: DMatrix<f32>) -> DMatrix<f32> {
+        self.layer.cap(scores.as_mut_slice());
         let keys = scores.nrows();
         for (end, column) in (self.errors.len() + 1..).zip(scores.as_mut_slice().chunks_mut(keys)) {
             let start = self.layer.window.map_or(0, |window| end.saturating_sub(window));

@@ -1,7 +1,7 @@
 //! Fits one group's transforms, by least squares and an eigendecomposition.
 
 use half::f16;
-use kvferry_codecs::calibrated::{Matrices, SINK_TOKENS};
+use kvferry_codecs::calibrated::{AffineMap, Matrices, SINK_TOKENS};
 use nalgebra::{DMatrix, DMatrixView, DVector};
 use rayon::prelude::*;
 
@@ -13,12 +13,20 @@ const LEAST_SHARE: f64 = 0.1;
 /// In standard deviations. Even a head that nothing seems to read gets no coarser a step.
 const COARSEST_STEP: f64 = 4.0;
 
+/// A few channels can outweigh all others, as under Qwen2's query biases. In that mean, none counts
+/// for more than so many times the median one.
+const MOST_OVER_MEDIAN: f64 = 64.0;
+/// No channel weighs more, so that the analysis fits into f16.
+const MOST_WEIGHT: f64 = (1 << 28) as f64;
+/// A layer is predicted from so many before it.
+const DEPTH: usize = 2;
+
 /// One passage, with a row for each token.
 pub(super) struct Sample<'a> {
     /// The group's keys before RoPE, and its values.
     pub joined: Vec<f32>,
-    /// The coefficients that a receiver has of the layer before.
-    pub before: Option<&'a [f32]>,
+    /// The coefficients that a receiver has of the layers before, the nearest first.
+    pub before: Vec<&'a [f32]>,
 }
 
 /// `weights` has each head's sensitivity, in the order of the channels. `None` if a number is not
@@ -26,10 +34,11 @@ pub(super) struct Sample<'a> {
 pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<Matrices> {
     let (dim, width) = (weights[0].nrows(), weights.len() * weights[0].nrows());
     let (mean, covariance) = moments(samples, width);
+    let known = DEPTH * width;
     let (own, cross) =
-        (covariance.view((0, 0), (width, width)), covariance.view((width, 0), (width, width)));
-    let before = covariance.view((width, width), (width, width));
-    let ridged = before + DMatrix::identity(width, width) * RIDGE;
+        (covariance.view((0, 0), (width, width)), covariance.view((width, 0), (known, width)));
+    let before = covariance.view((width, width), (known, known));
+    let ridged = before + DMatrix::identity(known, known) * RIDGE;
     let predictor = ridged.cholesky()?.solve(&cross).transpose();
     let explained = &predictor * cross;
     let left =
@@ -37,15 +46,18 @@ pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<M
 
     let mut weight = DMatrix::zeros(width, width);
     for (start, head) in (0..).step_by(dim).zip(weights) {
-        let (head, variance) = (
-            (*head).clone().cast::<f64>(),
-            own.view((start, start), (dim, dim)).trace() / dim as f64,
-        );
-        let floor = LEAST_SHARE * head.trace() / dim as f64
-            + 1.0 / (COARSEST_STEP.powi(2) * variance.max(1e-6));
+        let mut head = (*head).clone().cast::<f64>();
+        let variance = own.view((start, start), (dim, dim)).trace() / dim as f64;
+        let mut diagonal = Vec::from(head.diagonal().as_slice());
+        let most = MOST_OVER_MEDIAN * *diagonal.select_nth_unstable_by(dim / 2, f64::total_cmp).1;
+        let usual = kvferry_stats::mean(diagonal.iter().map(|it| it.min(most)));
+        let floor = LEAST_SHARE * usual + 1.0 / (COARSEST_STEP.powi(2) * variance.max(1e-6));
+        // Single precision has left each sum a little off, which must not make a cost negative.
+        head.set_diagonal(&head.diagonal().map(|it| it * 1.001 + floor));
+        let cut = head.diagonal().map(|it| (MOST_WEIGHT / it).min(1.0).sqrt());
         weight
             .view_mut((start, start), (dim, dim))
-            .copy_from(&(head + DMatrix::identity(dim, dim) * floor));
+            .copy_from(&head.component_mul(&(&cut * cut.transpose())));
     }
     // After `root`, an error costs the same in every direction, and any rotation keeps it so.
     let root = weight.cholesky()?.unpack().transpose();
@@ -58,20 +70,25 @@ pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<M
     // Each is rounded as it will be stored before anything is derived from it.
     let analysis = rounded(axes.eigenvectors.select_columns(&order).transpose() * root);
     let prediction = rounded(&analysis * predictor);
-    let (own_mean, mean_before) = (mean.rows(0, width), mean.rows(width, width));
+    let own_mean = mean.rows(0, width);
+    let from_layer = |nearer: usize| {
+        let map = prediction.columns(nearer * width, width).into_owned();
+        stored(&map, -&map * mean.rows((1 + nearer) * width, width))
+    };
     Some(Matrices {
         analysis: stored(&analysis, -&analysis * own_mean)?,
-        predictions: vec![stored(&prediction, -&prediction * mean_before)?],
+        predictions: (0..DEPTH).map(from_layer).collect::<Option<_>>()?,
         synthesis: stored(&analysis.try_inverse()?, own_mean.into())?,
     })
 }
 
-/// The mean and the covariance of a token's own channels, followed by those of the layer before.
+/// The mean and the covariance of a token's own channels, followed by those of the layers before.
 fn moments(samples: &[Sample<'_>], width: usize) -> (DVector<f64>, DMatrix<f64>) {
+    let all = (1 + DEPTH) * width;
     let of_sample = |Sample { joined, before }: &Sample<'_>| {
         let tokens = joined.len() / width - SINK_TOKENS as usize;
-        let mut both = DMatrix::zeros(2 * width, tokens);
-        for (start, rows) in [0, width].into_iter().zip([&joined[..]].into_iter().chain(*before)) {
+        let mut both = DMatrix::zeros(all, tokens);
+        for (start, rows) in (0..).step_by(width).zip([&joined[..]].iter().chain(before)) {
             let usual =
                 DMatrixView::from_slice(&rows[SINK_TOKENS as usize * width..], width, tokens);
             both.rows_mut(start, width).copy_from(&usual);
@@ -81,8 +98,11 @@ fn moments(samples: &[Sample<'_>], width: usize) -> (DVector<f64>, DMatrix<f64>)
         both.column_iter_mut().for_each(|mut token| token -= &mean);
         (mean, &both * both.transpose() / tokens as f32)
     };
-    let (mut mean, mut squares) = (DVector::zeros(2 * width), DMatrix::zeros(2 * width, 2 * width));
-    for (own, covariance) in samples.par_iter().map(of_sample).collect::<Vec<_>>() {
+    let (mut mean, mut squares) = (DVector::zeros(all), DMatrix::zeros(all, all));
+    // A few at a time, since each covariance is large.
+    let batches = samples.chunks(rayon::current_num_threads());
+    for (own, covariance) in batches.flat_map(|it| it.par_iter().map(of_sample).collect::<Vec<_>>())
+    {
         let own = own.cast::<f64>();
         squares += (covariance.cast::<f64>() + &own * own.transpose()) / samples.len() as f64;
         mean += own / samples.len() as f64;
@@ -95,7 +115,7 @@ fn rounded(matrix: DMatrix<f64>) -> DMatrix<f64> {
     matrix.map(|it| f16::from_f64(it).to_f64())
 }
 
-fn stored(matrix: &DMatrix<f64>, bias: DVector<f64>) -> Option<(Vec<f16>, Vec<f32>)> {
+fn stored(matrix: &DMatrix<f64>, bias: DVector<f64>) -> Option<AffineMap> {
     let by_row = Vec::from_iter(matrix.transpose().iter().copied().map(f16::from_f64));
     by_row
         .iter()

@@ -3,21 +3,21 @@
 mod logits;
 mod retrieval;
 
-pub(crate) use logits::{compare, likeliest};
+pub(crate) use logits::{Fidelity, compare, likeliest};
 pub(crate) use retrieval::Needles;
 
+use crate::runner::Passage;
 use crate::text::{FORCED_TOKENS, Prompter};
 use crate::{Error, Result, TextSource};
 
 /// A text to measure on.
-pub(crate) struct Passage {
+pub(crate) struct Sample {
     pub name: String,
-    /// The prompt, and the tokens that are forced after it.
-    pub tokens: Vec<u32>,
+    pub passage: Passage,
     pub needles: Option<Needles>,
 }
 
-impl Passage {
+impl Sample {
     /// The model has `limit` positions.
     pub fn read(
         source: &TextSource,
@@ -29,11 +29,15 @@ impl Passage {
         if wanted > limit {
             return Err(Error::NoRoomToDecode { ctx, limit });
         }
-        let tokens = prompter.first_tokens(source, wanted)?;
-        if tokens.len() < wanted {
-            return Err(Error::NothingFollows { text: source.name(), tokens: tokens.len(), ctx });
+        let mut prompt = prompter.as_served(source, wanted)?;
+        if prompt.len() < wanted {
+            return Err(Error::NothingFollows { text: source.name(), tokens: prompt.len(), ctx });
         }
-        let needles = Needles::hide(&tokens[..ctx], &prompter.tokenizer, limit - ctx)?;
-        Ok(Self { name: source.name(), tokens, needles })
+        let following = prompt.split_off(ctx);
+        let needles = match source {
+            TextSource::Tokens(_) => None,
+            _ => Needles::hide(&prompt, &*prompter.tokenizer, limit - ctx)?,
+        };
+        Ok(Self { name: source.name(), passage: Passage { prompt, following }, needles })
     }
 }

@@ -1,10 +1,10 @@
 //! Codes hidden in a prompt, and asked for after it.
 
-use kvferry_model::Tokenizer;
 use kvferry_results::handoff::Retrieval;
 
 use super::logits::{likeliest, log_softmax};
 use crate::Result;
+use crate::runner::Tokenizer;
 
 const CODES: [(&str, &str); 8] = [
     ("lighthouse", "48213"),
@@ -36,7 +36,7 @@ pub(crate) type Answer = (bool, f64);
 
 impl Needles {
     /// Writes as many as fit over evenly spaced parts of `prompt`. `room` tokens may follow it.
-    pub fn hide(prompt: &[u32], tokenizer: &Tokenizer, room: usize) -> Result<Option<Self>> {
+    pub fn hide(prompt: &[u32], tokenizer: &dyn Tokenizer, room: usize) -> Result<Option<Self>> {
         let encode = |text: &str| tokenizer.first_tokens(text, 256);
         let (mut needles, mut used) = (Vec::new(), 0);
         for (name, code) in CODES {

@@ -1,35 +1,32 @@
 //! One text through every codec. That takes three prefills, however many codecs there are.
 
-use kvferry_model::{Decoder, Model};
 use kvferry_results::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
 use kvferry_transfer::Codec;
 
+use super::Handoff;
 use super::decode::Receiver;
-use super::{Handoff, forward_options};
-use crate::fidelity::{self, Passage};
-use kvferry_host as host;
-
 use crate::Result;
+use crate::fidelity::{self, Sample};
+use crate::runner::{Decoder, Passage, Runner};
 use crate::text::FORCED_TOKENS;
 
 impl Handoff {
     pub(super) fn hand_off(
         &self,
-        text: &Passage,
-        model: &Model,
-        decoder: &mut Decoder<'_>,
-        receiver: &mut Receiver,
-        progress: &dyn Fn(f64),
+        text: &Sample,
+        runner: &dyn Runner,
+        decoder: &mut dyn Decoder,
+        receiver: &mut Receiver<'_>,
+        progress: &(dyn Fn(f64) + Sync),
     ) -> Result<Vec<HandoffResult>> {
-        let (config, options) = (model.config(), forward_options(self.precision)?);
-        let (prompt, forced) = text.tokens.split_at(self.ctx);
+        let (model, Passage { prompt, following: forced }) = (runner.describe(), &text.passage);
         let codecs = Vec::from_iter(self.codecs.iter().map(|it| &it.codec));
-        let layers = config.layers.len() as f64;
+        let layers = runner.cache_parts()?.len() as f64;
         let progress = |pass: u8| {
             move |layer: usize| progress((f64::from(pass) + layer as f64 / layers) / 3.0)
         };
 
-        model.prefill_cache(prompt, &options, |layer, cache| {
+        runner.prefill(prompt, &mut |(layer, cache)| {
             progress(0)(layer);
             decoder.restore(layer, &cache)
         })?;
@@ -43,18 +40,18 @@ impl Handoff {
         for codec in &codecs {
             let alone = receiver.pull_again(&mut stream, codec)?;
             receiver.restore_all(decoder)?;
-            let fidelity = fidelity::compare(&exact, &decoder.forward(forced)?, config.vocab_size)?;
+            let fidelity = fidelity::compare(&exact, &decoder.forward(forced)?, model.vocab_size)?;
             let transfer_alone_s = (alone.queue + alone.wire + alone.completion).as_secs_f64();
             let exposed_transfer_s = (last.landed_s - last.ready_s).max(0.0);
             let hidden_share = (1.0 - exposed_transfer_s / transfer_alone_s).max(0.0);
             let if_streamed = |figure| if results.is_empty() { figure } else { f64::NAN };
             results.push(HandoffResult {
                 format_version: HANDOFF_FORMAT_VERSION,
-                model: self.model.clone(),
-                machine: host::describe(),
+                model: model.name.clone(),
+                machine: model.machine(),
                 text: text.name.clone(),
                 ctx: self.ctx as u64,
-                precision: options.context.arithmetic_name().into(),
+                precision: model.precision.clone(),
                 codec: codec.to_string(),
                 raw_bytes: alone.bytes,
                 bytes: alone.wire_bytes,

@@ -1,6 +1,5 @@
 //! The model's own answer to a prompt, and how its queries attend.
 
-use kvferry_model::{Decoder, Model, Options};
 use kvferry_results::profile::Generated;
 use kvferry_stats::METRICS;
 
@@ -8,18 +7,18 @@ use super::aggregate::table;
 use super::layer::LayerResult;
 use crate::Error;
 use crate::fidelity::likeliest;
+use crate::runner::Runner;
 
 /// Decodes greedily, up to `most` tokens or through the first of `ends`.
 pub(super) fn answer(
-    model: &Model,
-    options: &Options,
+    runner: &dyn Runner,
     prompt: &[u32],
     (most, ends): (usize, &[u32]),
-    progress: impl Fn(f64),
+    progress: impl Fn(f64) + Sync,
 ) -> Result<Vec<u32>, Error> {
-    let (mut decoder, layers) = (Decoder::load(model, options)?, model.config().layers.len());
+    let (mut decoder, layers) = (runner.decoder()?, runner.cache_parts()?.len());
     let (&last, before) = prompt.split_last().expect("a prompt has tokens");
-    model.prefill_cache(before, options, |layer, cache| {
+    runner.prefill(before, &mut |(layer, cache)| {
         progress(layer as f64 / layers as f64);
         decoder.restore(layer, &cache)
     })?;

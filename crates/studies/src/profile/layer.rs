@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kvferry_kernels::{Context, KeyPanels};
-use kvferry_model::{AttentionInputs, Config};
+use kvferry_model::AttentionInputs;
 use kvferry_results::profile::Scope;
 use kvferry_stats::{
     Analyzer, Concentration, Demand, NEEDED, NotFinite, PAGES_KEPT, Row, RowMetrics, mean,
@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::sampling::Sampling;
+use crate::runner::Attention;
 
 /// Rows scored at once: enough to reuse each key well, few enough to stay in the cache.
 pub(super) const BLOCK_ROWS: usize = 24;
@@ -72,30 +73,8 @@ impl Needs {
     }
 }
 
-/// How a layer turns queries and keys into scores.
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    /// Query heads.
-    pub heads: usize,
-    /// KV heads.
-    pub kv_heads: usize,
-    /// Elements in one head.
-    pub head_dim: usize,
-    /// What `q·k` is multiplied by.
-    pub scale: f64,
-    /// If set, a score becomes `cap * tanh(score / cap)`.
-    pub soft_cap: Option<f32>,
-}
-
-impl Heads {
-    pub(super) fn of(config: &Config) -> Self {
-        let Config { heads, kv_heads, head_dim, .. } = *config;
-        Self { heads, kv_heads, head_dim, scale: config.scale(), soft_cap: None }
-    }
-}
-
 pub(super) struct Layer<'a> {
-    pub heads: Heads,
+    pub heads: &'a Attention,
     pub sampling: &'a Sampling,
     pub kernels: Context,
     pub inputs: AttentionInputs<'a>,
@@ -136,7 +115,7 @@ struct Scratch {
 
 impl<'a> KvHead<'a> {
     fn new(layer: &'a Layer<'a>, index: usize) -> Self {
-        let Heads { heads, kv_heads, head_dim, .. } = layer.heads;
+        let Attention { heads, kv_heads, head_dim, .. } = *layer.heads;
         let (all, stride) = (layer.inputs.keys, kv_heads * head_dim);
         let own = &all[index * head_dim..];
         let keys = KeyPanels::new(layer.kernels, own, stride, head_dim, all.len() / stride);
@@ -221,9 +200,7 @@ impl<'a> KvHead<'a> {
         let visible = block[block.len() - 1] + 1;
         scores.resize(block.len() * self.query_heads * visible, 0.0);
         self.keys.scores(&queries, visible, heads.scale as f32, scores);
-        if let Some(cap) = heads.soft_cap {
-            scores.iter_mut().for_each(|score| *score = cap * (*score / cap).tanh());
-        }
+        heads.cap(scores);
 
         block.iter().zip(scores.chunks(self.query_heads * visible)).map(move |(&pos, lines)| {
             let first_key = inputs.window.map_or(0, |window| (pos + 1).saturating_sub(window));
@@ -244,7 +221,13 @@ mod tests {
 
     #[test]
     fn each_row_pairs_its_own_query_with_its_own_keys() {
-        let heads = Heads { heads: 6, kv_heads: 2, head_dim: DIM, scale: 0.25, soft_cap: None };
+        let heads = &Attention {
+            heads: 6,
+            kv_heads: 2,
+            head_dim: DIM,
+            scale: 0.25,
+            ..Attention::default()
+        };
         let (sampling, kernels) = (Sampling::new(CTX, 20), Context::new(Precision::F32).unwrap());
         let noise = |count: usize| (0..count).map(|i| (i * i % 101) as f32 / 30.0 - 1.7).collect();
         let (keys, queries): (Vec<f32>, Vec<f32>) =

@@ -10,7 +10,6 @@ mod generation;
 mod layer;
 mod options;
 mod plan;
-mod recorder;
 mod run;
 mod sampling;
 mod scaling;
@@ -21,11 +20,8 @@ use std::path::PathBuf;
 use kvferry_results::profile::AttentionProfile;
 
 pub use checkpoint::Resume;
-pub use kvferry_model::AttentionInputs;
-pub use layer::Heads;
 pub use options::ProfileOptions;
 pub use plan::ProfileJob;
-pub use recorder::{Recorder, RunInfo};
 
 /// A finished profile.
 pub struct Profile {

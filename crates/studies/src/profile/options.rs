@@ -1,6 +1,5 @@
 //! What to profile, and how.
 
-use kvferry_kernels::Precision;
 use kvferry_stats::MAX_KEYS;
 
 use super::Resume;
@@ -15,8 +14,6 @@ const MOST_LENGTHS: usize = 32;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ProfileOptions {
-    /// A hub name or a folder.
-    pub model: String,
     /// Where the texts come from.
     pub texts: Vec<TextSource>,
     /// How to read them.
@@ -31,14 +28,8 @@ pub struct ProfileOptions {
     pub passages: usize,
     /// Tokens in a prompt.
     pub ctx: usize,
-    /// Tokens that pass through a layer at once.
-    pub chunk: usize,
     /// Query positions to sample.
     pub queries: usize,
-    /// The arithmetic of the forward pass.
-    pub precision: Precision,
-    /// Whether weights are rounded to NF4.
-    pub nf4: bool,
     /// Worker threads; `None` is one for each core.
     pub threads: Option<usize>,
     /// Where to keep a checkpoint, if anywhere.
@@ -48,15 +39,12 @@ pub struct ProfileOptions {
 impl ProfileOptions {
     /// The highest `ctx`.
     pub const MOST_CTX: usize = MAX_KEYS;
-    /// The default of `chunk`.
-    pub const CHUNK: usize = 2048;
     /// The default of `queries`.
     pub const QUERIES: usize = 64;
 
     /// The first `ctx` tokens of each text, with the defaults.
-    pub fn new(model: &str, texts: Vec<TextSource>, ctx: usize) -> Self {
+    pub fn new(texts: Vec<TextSource>, ctx: usize) -> Self {
         Self {
-            model: model.into(),
             texts,
             reading: TextOptions::default(),
             whole: false,
@@ -64,10 +52,7 @@ impl ProfileOptions {
             generate: 0,
             passages: 1,
             ctx,
-            chunk: Self::CHUNK,
             queries: Self::QUERIES,
-            precision: Precision::Auto,
-            nf4: false,
             threads: None,
             resume: None,
         }
@@ -76,8 +61,7 @@ impl ProfileOptions {
     /// Refuses options that no model and no text could satisfy.
     pub fn check(&self) -> Result<(), Error> {
         let stdins = self.texts.iter().filter(|&text| *text == TextSource::Stdin).count();
-        let counts =
-            [("--chunk", self.chunk), ("--queries", self.queries), ("--passages", self.passages)];
+        let counts = [("--queries", self.queries), ("--passages", self.passages)];
         let mistake = if !self
             .shorter
             .iter()

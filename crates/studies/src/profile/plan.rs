@@ -2,42 +2,38 @@
 
 use std::collections::HashSet;
 
-use kvferry_kernels::Context;
-use kvferry_model::{Config, Source};
-
 use super::ProfileOptions;
 use super::layer::{BLOCK_ROWS, MeasuredRow};
 use super::sampling::Sampling;
 use kvferry_host::{self as host, MemoryError};
 
+use crate::runner::{Attention, Runner, Work};
 use crate::text::{Contents, Cut, LEAST_CTX, Prompt, Prompter};
 use crate::{Error, Event, Listener};
 
 /// A profile that has passed every check and is ready to run.
 pub struct ProfileJob {
     pub(super) options: ProfileOptions,
-    pub(super) source: Source,
-    pub(super) config: Config,
-    pub(super) forward: kvferry_model::Options,
+    pub(super) runner: Box<dyn Runner>,
     pub(super) prompts: Vec<Prompt>,
     pub(super) threads: usize,
 }
 
 impl ProfileJob {
     /// Reads the texts and the model's small files, and checks that the run can succeed.
-    pub fn prepare(options: ProfileOptions, listener: Listener<'_>) -> Result<Self, Error> {
+    pub fn prepare(
+        runner: Box<dyn Runner>,
+        options: ProfileOptions,
+        listener: Listener<'_>,
+    ) -> Result<Self, Error> {
         options.check()?;
-        let ProfileOptions { ctx, passages, chunk, nf4, whole, generate, .. } = options;
-        let forward =
-            kvferry_model::Options { context: Context::new(options.precision)?, chunk, nf4 };
+        let ProfileOptions { ctx, passages, whole, generate, .. } = options;
         let read = |text: &crate::TextSource| {
             text.read(&options.reading, ctx.saturating_mul(passages), false)
         };
         let contents = options.texts.iter().map(read).collect::<Result<Vec<_>, _>>()?;
 
-        let source = Source::resolve(&options.model)?;
-        let config = source.config()?;
-        let limit = config.max_positions();
+        let limit = runner.describe().max_positions;
         let room = limit.min(ProfileOptions::MOST_CTX).saturating_sub(generate);
         let ctx = if whole { ctx.min(room).max(LEAST_CTX) } else { ctx };
         if ctx > limit {
@@ -49,13 +45,13 @@ impl ProfileJob {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let threads = options.threads.unwrap_or_else(cores);
         let options = ProfileOptions { ctx, ..options };
-        let mut job = Self { source, config, forward, prompts: Vec::new(), threads, options };
+        let mut job = Self { runner, prompts: Vec::new(), threads, options };
         // Tokenising many passages takes long, so those that cannot fit are refused first.
         if passages > 1 {
             let long_enough = |it: &&Contents| it.longest_bytes() >= ctx.saturating_mul(passages);
             job.check_memory(contents.iter().filter(long_enough).count() * passages)?;
         }
-        let prompter = Prompter::new(&job.source, &job.options.reading, listener)?;
+        let prompter = Prompter::new(&*job.runner, &job.options.reading, listener)?;
         for (text, contents) in job.options.texts.iter().zip(contents) {
             let cut = Cut { ctx, passages, whole };
             job.prompts.extend(prompter.prompts(&text.name(), contents, cut)?);
@@ -107,7 +103,8 @@ impl ProfileJob {
     }
 
     fn memory_needed(&self, prompts: usize) -> u64 {
-        let Config { heads, kv_heads, head_dim, .. } = self.config;
+        let attention = &self.runner.describe().attention;
+        let Attention { heads, kv_heads, head_dim, .. } = attention[0];
         let ProfileOptions { ctx, generate, .. } = self.options;
         let (tokens, sampling) = (ctx + generate, self.sampling(ctx, generate));
         let (ctx, float) = (tokens as f64, size_of::<f32>() as f64);
@@ -117,11 +114,10 @@ impl ProfileJob {
         let scratch =
             float * (ctx * (busy_heads * head_dim as f64 + scores) + queries * head_dim as f64);
         // The rows of every text stay, and a checkpoint copies them.
-        let layers = (prompts * self.config.kv_layers().len()) as f64;
+        let layers = (prompts * attention.len()) as f64;
         let rows = 2.0 * layers * queries * size_of::<MeasuredRow>() as f64;
-        let forward = self.config.prefill_memory(tokens, &self.forward);
-        let decoder =
-            if generate > 0 { self.config.decoder_memory(tokens, &self.forward) } else { 0 };
+        let forward = self.runner.memory(Work::Prefill(tokens));
+        let decoder = if generate > 0 { self.runner.memory(Work::Decode(tokens)) } else { 0 };
         forward.saturating_add(decoder).saturating_add((scratch + rows) as u64)
     }
 }

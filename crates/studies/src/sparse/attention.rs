@@ -3,14 +3,14 @@
 //! Both come from dense products, so that every policy is measured alike. Nothing here is meant
 //! to show how fast sparse attention could be.
 
-use half::bf16;
 use kvferry_kernels::{Context, Linear, Weights, on_this_thread};
-use kvferry_model::{Config, Projections};
+use kvferry_model::Projections;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 
 use super::policy::{Policy, Variant, keep_highest};
+use crate::runner::Attention;
 
 /// Rows scored at once: enough to reuse each key well, few enough to stay in the cache.
 const BLOCK_ROWS: usize = 24;
@@ -20,6 +20,8 @@ const SINK_KEYS: usize = 4;
 /// Sums over the queries of a layer.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
+    /// One for each query head of each.
+    pub rows: f64,
     /// Of the dense attention, on the keys that were kept.
     pub mass: f64,
     pub squared_error: f64,
@@ -34,6 +36,7 @@ impl std::ops::Add for Tally {
 
     fn add(self, other: Self) -> Self {
         Self {
+            rows: self.rows + other.rows,
             mass: self.mass + other.mass,
             squared_error: self.squared_error + other.squared_error,
             squared_output: self.squared_output + other.squared_output,
@@ -44,52 +47,49 @@ impl std::ops::Add for Tally {
 }
 
 /// The prompt's cache of one layer, with room for the tokens that follow.
-pub(super) struct LayerAttention<'a> {
-    config: &'a Config,
+pub(super) struct LayerAttention {
+    pub config: Attention,
     kernels: Context,
-    layer: usize,
-    window: Option<usize>,
     prompt: usize,
     tokens: usize,
-    /// For each KV head, `[tokens, head_dim]` of keys and `[head_dim, tokens]` of values.
+    /// For each KV head, `[tokens, head_dim]` of keys and `[value_dim, tokens]` of values.
     heads: Vec<[Vec<f32>; 2]>,
 }
 
-impl<'a> LayerAttention<'a> {
-    pub fn new(
-        config: &'a Config,
-        kernels: Context,
-        (layer, window): (usize, Option<usize>),
-        cache: [&[bf16]; 2],
-        following: usize,
-    ) -> Self {
+impl LayerAttention {
+    pub fn new(config: &Attention, kernels: Context, cache: [&[f32]; 2], following: usize) -> Self {
         let prompt = cache[0].len() / (config.kv_heads * config.head_dim);
         let tokens = prompt + following;
-        let heads = vec![[(); 2].map(|()| vec![0.0; tokens * config.head_dim]); config.kv_heads];
-        let mut this =
-            Self { config, kernels: kernels.with_f32(), layer, window, prompt, tokens, heads };
+        let heads = vec![
+            [config.head_dim, config.value_dim].map(|dim| vec![0.0; tokens * dim]);
+            config.kv_heads
+        ];
+        let mut this = Self { config: config.clone(), kernels, prompt, tokens, heads };
         this.write(0, cache);
         this
     }
 
-    fn write<T: Copy + Into<f32> + Sync>(&mut self, first: usize, [keys, values]: [&[T]; 2]) {
-        let (dim, count, tokens) = (self.config.head_dim, self.config.kv_heads, self.tokens);
+    fn write(&mut self, first: usize, [keys, values]: [&[f32]; 2]) {
+        let (Attention { kv_heads, head_dim, value_dim, .. }, tokens) =
+            (self.config.clone(), self.tokens);
         self.heads.par_iter_mut().enumerate().for_each(|(head, [own_keys, own_values])| {
-            let rows = keys.chunks(dim).zip(values.chunks(dim)).skip(head).step_by(count);
-            for (token, (key, value)) in (first..).zip(rows) {
-                for channel in 0..dim {
-                    own_keys[token * dim + channel] = key[channel].into();
-                    own_values[channel * tokens + token] = value[channel].into();
+            let rows = keys.chunks(head_dim).zip(values.chunks(value_dim));
+            for (token, (key, value)) in (first..).zip(rows.skip(head).step_by(kv_heads)) {
+                own_keys[token * head_dim..][..head_dim].copy_from_slice(key);
+                for (channel, &value) in value.iter().enumerate() {
+                    own_values[channel * tokens + token] = value;
                 }
             }
         });
     }
 
     /// Mixes the values for the tokens that follow the prompt.
-    pub fn attend(&mut self, variant: Variant, new: &Projections, mixed: &mut [f32]) -> Tally {
+    pub fn attend(&mut self, variant: Variant, new: &Projections) -> (Vec<f32>, Tally) {
         self.write(self.prompt, [&new.keys, &new.values]);
-        let Config { heads, kv_heads, head_dim, .. } = *self.config;
-        let (width, step) = (heads / kv_heads * head_dim, BLOCK_ROWS.div_ceil(heads / kv_heads));
+        let Attention { heads, kv_heads, head_dim, value_dim, .. } = self.config;
+        let [width, mixed_width] = [head_dim, value_dim].map(|dim| heads / kv_heads * dim);
+        let step = BLOCK_ROWS.div_ceil(heads / kv_heads);
+        let mut mixed = vec![0.0; new.queries.len() / head_dim * value_dim];
         let mut total = Tally::default();
         for (index, [keys, values]) in self.heads.iter().enumerate() {
             let pack =
@@ -107,15 +107,15 @@ impl<'a> LayerAttention<'a> {
             let blocks = new
                 .queries
                 .par_chunks(step * heads * head_dim)
-                .zip(mixed.par_chunks_mut(step * heads * head_dim));
+                .zip(mixed.par_chunks_mut(step * heads * value_dim));
             let tallies: Vec<_> = (blocks.enumerate())
                 .map_init(Scratch::default, |scratch, (block, (queries, mixed))| {
                     let own = queries.chunks(width).skip(index).step_by(kv_heads);
                     let (queries, first) =
                         (Vec::from_iter(own).concat(), self.prompt + block * step);
                     let (output, tally) = on_this_thread(|| head.attend(first, &queries, scratch));
-                    let own = mixed.chunks_mut(width).skip(index).step_by(kv_heads);
-                    own.zip(output.chunks(width))
+                    let own = mixed.chunks_mut(mixed_width).skip(index).step_by(kv_heads);
+                    own.zip(output.chunks(mixed_width))
                         .for_each(|(mixed, output)| mixed.copy_from_slice(output));
                     tally
                 })
@@ -123,7 +123,7 @@ impl<'a> LayerAttention<'a> {
             // In order, so that the threads' timing changes no sum.
             total = tallies.into_iter().fold(total, |sum, it| sum + it);
         }
-        total
+        (mixed, total)
     }
 }
 
@@ -142,7 +142,7 @@ fn page_bounds(keys: &[f32], dim: usize, page_tokens: usize) -> Vec<f32> {
 }
 
 struct KvHead<'a> {
-    layer: &'a LayerAttention<'a>,
+    layer: &'a LayerAttention,
     variant: Variant,
     index: usize,
     keys: Linear,
@@ -162,12 +162,13 @@ struct Scratch {
 impl KvHead<'_> {
     /// `queries` are `[tokens, query heads, head_dim]`, from position `first` on.
     fn attend(&self, first: usize, queries: &[f32], scratch: &mut Scratch) -> (Vec<f32>, Tally) {
-        let LayerAttention { config, kernels, tokens, window, .. } = *self.layer;
+        let LayerAttention { ref config, kernels, tokens, .. } = *self.layer;
         let (dim, group) = (config.head_dim, config.heads / config.kv_heads);
         let Scratch { scores, weights, ranks, kept, kept_by_any } = scratch;
-        let scaled: Vec<_> = queries.iter().map(|it| it * config.scale() as f32).collect();
+        let scaled: Vec<_> = queries.iter().map(|it| it * config.scale as f32).collect();
         scores.resize(queries.len() / dim * tokens, 0.0);
         self.keys.forward(&scaled, scores);
+        config.cap(scores);
         weights.clone_from(scores);
 
         let (mut tally, mut sums) = (Tally::default(), Vec::new());
@@ -175,7 +176,8 @@ impl KvHead<'_> {
         for ((position, queries), (sparse, dense)) in
             (first..).zip(queries.chunks(group * dim)).zip(rows)
         {
-            let seen = window.map_or(0, |size| (position + 1).saturating_sub(size))..position + 1;
+            let seen =
+                config.window.map_or(0, |size| (position + 1).saturating_sub(size))..position + 1;
             let softmax = |row: &mut [f32]| {
                 row[..seen.start].fill(0.0);
                 row[seen.end..].fill(0.0);
@@ -188,7 +190,9 @@ impl KvHead<'_> {
             }
             kept_by_any.clear();
             kept_by_any.resize(seen.len(), false);
-            for (row, &(dense_largest, dense_sum)) in sparse.chunks_mut(tokens).zip(&whole) {
+            for (head, (row, &(dense_largest, dense_sum))) in
+                (self.index * group..).zip(sparse.chunks_mut(tokens).zip(&whole))
+            {
                 if self.variant.policy == Policy::TopK {
                     keep_highest(&row[seen.clone()], self.variant.budget(position), kept, ranks);
                 }
@@ -199,10 +203,14 @@ impl KvHead<'_> {
                 });
                 let (largest, sum) = softmax(row);
                 tally.mass += sum / dense_sum * f64::from(largest - dense_largest).exp();
-                sums.push([sum, dense_sum]);
+                tally.rows += 1.0;
+                let sink = |largest: f32| {
+                    config.sinks.get(head).map_or(0.0, |it| f64::from(it - largest).exp())
+                };
+                sums.push([sum + sink(largest), dense_sum + sink(dense_largest)]);
             }
             let read = kept_by_any.iter().filter(|&&it| it).count();
-            tally.read += (2 * dim * read) as f64;
+            tally.read += ((dim + config.value_dim) * read) as f64;
             tally.read_to_choose += match self.variant.policy {
                 Policy::TopK | Policy::TopPages => (dim * (seen.len() - read)) as f64,
                 Policy::Quest => (2 * dim * seen.len().div_ceil(self.variant.page_tokens)) as f64,
@@ -211,9 +219,9 @@ impl KvHead<'_> {
         }
 
         let [sparse, dense] = [(0, &*scores), (1, &*weights)].map(|(which, weights)| {
-            let mut output = vec![0.0; queries.len()];
+            let mut output = vec![0.0; sums.len() * config.value_dim];
             self.values.forward(weights, &mut output);
-            let rows = output.chunks_mut(dim).zip(&sums);
+            let rows = output.chunks_mut(config.value_dim).zip(&sums);
             rows.for_each(|(row, sums)| row.iter_mut().for_each(|it| *it /= sums[which] as f32));
             output
         });
@@ -270,7 +278,7 @@ impl KvHead<'_> {
                 ranks.iter_mut().zip(masses).for_each(|(rank, mass)| *rank += mass / sum as f32);
             }
         } else {
-            let place = [self.layer.layer << 48, self.index << 32, position];
+            let place = [self.layer.config.index << 48, self.index << 32, position];
             SmallRng::seed_from_u64(place.iter().sum::<usize>() as u64).fill(&mut ranks[..]);
         }
         // Its bounds would also hold keys that this query cannot see yet.

@@ -6,14 +6,14 @@ mod policy;
 use std::time::Instant;
 
 use kvferry_kernels::{Context, Precision};
-use kvferry_model::{Config, Head, LayerCache, LayerKind, Model, Options, Sequence, Source};
+use kvferry_model::Projections;
 use kvferry_results::sparse::{LayerEffect, SPARSE_FORMAT_VERSION, SparseEntry, SparseResult};
 pub use policy::Policy;
 
 use self::attention::{LayerAttention, Tally};
 use self::policy::Variant;
-use crate::fidelity::{self, Passage};
-use crate::profile::ProfileOptions;
+use crate::fidelity::{self, Fidelity, Sample};
+use crate::runner::{Attention, CacheShape, Passage, Runner, Sink, Work};
 use kvferry_host as host;
 
 use crate::text::{FORCED_TOKENS, Prompter, fingerprint};
@@ -26,8 +26,6 @@ const MOST_FOLLOWING: usize = 512;
 /// What to study.
 #[derive(Debug, Clone)]
 pub struct Sparse {
-    /// A hub name or a folder.
-    pub model: String,
     /// It has the prompt, and what follows it.
     pub text: TextSource,
     /// How to read it.
@@ -46,90 +44,96 @@ pub struct Sparse {
     pub max_kl: f64,
     /// Whether to ask for hidden codes too, which takes a second prefill.
     pub codes: bool,
-    /// The arithmetic of the forward pass.
-    pub precision: Precision,
 }
 
-/// What one variant made of the tokens after a prompt.
-struct Outcome {
-    sequence: Sequence,
-    layers: Vec<(usize, Tally)>,
-}
+/// By attention layer, what one variant made of the tokens after a prompt.
+type Tallies = Vec<(usize, Tally)>;
 
 impl Sparse {
     /// Runs it on the current rayon pool.
-    pub fn run(&self, listener: Listener<'_>) -> Result<SparseResult> {
-        let context = Context::new(self.precision)?;
-        let (source, options) = (
-            Source::resolve(&self.model)?,
-            Options { context, chunk: ProfileOptions::CHUNK, nf4: false },
-        );
-        let (config, variants) = (source.config()?, self.variants());
-        if let Some(&layer) = self.dense_layers.iter().find(|it| !config.kv_layers().contains(it)) {
-            return Err(Error::NoSuchLayer(layer, config.kv_layers()));
+    pub fn run(&self, runner: &dyn Runner, listener: Listener<'_>) -> Result<SparseResult> {
+        let (model, variants) = (runner.describe(), self.variants());
+        if let Some(&layer) = self.dense_layers.iter().find(|&&it| model.layer(it).is_none()) {
+            return Err(Error::NoSuchLayer(layer, model.attention_layers()));
         }
-        let prompter = Prompter::new(&source, &self.reading, listener)?;
-        let text = Passage::read(&self.text, &prompter, self.ctx, config.max_positions())?;
-        let needed = self.memory(&config, &options, variants.len());
+        let prompter = Prompter::new(runner, &self.reading, listener)?;
+        let text = Sample::read(&self.text, &prompter, self.ctx, model.max_positions)?;
+        let needed = self.memory(runner, variants.len());
         host::check_memory(needed, "lower --ctx, ask for fewer policies and shares")?;
-        let model = Model::open(&source, &mut |download| listener(Event::Download(download)))?;
+        runner.load(listener)?;
+        if let Some(window) =
+            model.attention.iter().find_map(|it| it.window.filter(|&it| it < self.ctx))
+        {
+            listener(Event::Note(&format!(
+                "a share is of the whole prompt, so a layer with a sliding window of {window} \
+                 keeps a larger share of the keys that it sees"
+            )));
+        }
+        // What MLA's heads attend to is not what its cache holds.
+        let is_latent =
+            runner.cache_parts()?.iter().any(|it| matches!(it.shape, CacheShape::Latent { .. }));
+        let bytes_per_step =
+            |numbers: f64| (!is_latent).then_some(numbers * BF16_BYTES / FORCED_TOKENS as f64);
 
         let (began, needles) = (Instant::now(), text.needles.as_ref().filter(|_| self.codes));
         let passes = if needles.is_some() { 2.0 } else { 1.0 };
-        let pass = |number: f64, prompt, following: &[u32]| {
-            let progress = |share| listener(Event::Progress((number + share) / passes));
-            self.pass(&model, &options, &variants, (prompt, following), progress)
-        };
-        let (prompt, forced) = text.tokens.split_at(self.ctx);
-        let (dense, outcomes) = pass(0.0, prompt, forced)?;
-        let head = Head::load(&model, &options)?;
-        let (exact, mut results) = (model.logits(&head, dense.sequence), Vec::new());
-        for (variant, Outcome { sequence, layers }) in variants.iter().zip(outcomes) {
-            let fidelity =
-                fidelity::compare(&exact, &model.logits(&head, sequence), config.vocab_size)?;
-            let all = total(&layers);
-            let rows = (FORCED_TOKENS * config.heads) as f64;
+        let progress = |pass: f64| move |share| listener(Event::Progress((pass + share) / passes));
+        let (mut exact, mut fidelities) = (None, Vec::new());
+        let tallies = self.pass(runner, &text.passage, progress(0.0), &mut |logits| {
+            match &exact {
+                None => exact = Some(logits),
+                Some(exact) => {
+                    fidelities.push(fidelity::compare(exact, &logits, model.vocab_size)?)
+                }
+            }
+            Ok(())
+        })?;
+        let mut answers = Vec::new();
+        if let Some(needles) = needles {
+            let passage =
+                Passage { prompt: needles.prompt.clone(), following: needles.questions() };
+            self.pass(runner, &passage, progress(1.0), &mut |logits| {
+                answers.push(needles.answers(&logits));
+                Ok(())
+            })?;
+        }
+        let entry = |(branch, (variant, fidelity)): (usize, (&Variant, Fidelity))| {
+            let all = total(&tallies[branch]);
             let effect = |&(layer, it): &(usize, Tally)| {
                 let output_error = (it.squared_error / it.squared_output).sqrt();
-                (layer, LayerEffect { mass_kept: it.mass / rows, output_error })
+                (layer, LayerEffect { mass_kept: it.mass / it.rows, output_error })
             };
-            results.push(SparseEntry {
+            SparseEntry {
                 policy: variant.policy.to_string(),
                 keep: variant.keep,
                 page_tokens: variant.policy.has_pages().then_some(variant.page_tokens),
                 mean_kl: fidelity.mean_kl,
                 max_kl: Some(fidelity.max_kl),
                 top1_agreement: fidelity.top1_agreement,
-                mass_kept: Some(all.mass / rows / layers.len() as f64),
-                bytes_per_step: Some(bytes_per_step(all.read)),
-                choosing_bytes_per_step: Some(bytes_per_step(all.read_to_choose)),
-                retrieval: None,
-                by_layer: layers.iter().map(effect).collect(),
-            });
-        }
-        if let Some(needles) = needles {
-            let (dense, outcomes) = pass(1.0, &needles.prompt, &needles.questions())?;
-            let answers = |it: Outcome| needles.answers(&model.logits(&head, it.sequence));
-            let dense = answers(dense);
-            for (entry, outcome) in results.iter_mut().zip(outcomes) {
-                entry.retrieval = Some(needles.score(&dense, &answers(outcome)));
+                mass_kept: Some(all.mass / all.rows),
+                bytes_per_step: bytes_per_step(all.read),
+                choosing_bytes_per_step: bytes_per_step(all.read_to_choose),
+                retrieval: needles.map(|it| it.score(&answers[0], &answers[branch])),
+                by_layer: tallies[branch].iter().map(effect).collect(),
             }
-        }
+        };
         let result = SparseResult {
             format_version: SPARSE_FORMAT_VERSION,
-            model: self.model.clone(),
-            machine: host::describe(),
-            text: text.name,
-            token_ids_sha256_u32le: fingerprint(&text.tokens),
+            model: model.name.clone(),
+            machine: model.machine(),
+            text: text.name.clone(),
+            token_ids_sha256_u32le: fingerprint(
+                &[&text.passage.prompt[..], &text.passage.following].concat(),
+            ),
             ctx: self.ctx,
             forced_tokens: FORCED_TOKENS,
-            precision: context.arithmetic_name().into(),
+            precision: model.precision.clone(),
             elapsed_s: Some(began.elapsed().as_secs_f64()),
             dense_layers: self.dense_layers.clone(),
-            dense_bytes_per_step: Some(bytes_per_step(total(&dense.layers).read)),
+            dense_bytes_per_step: bytes_per_step(total(&tallies[0]).read),
             kl_budget: Some(self.max_kl),
             advice: Vec::new(),
-            results,
+            results: (1..).zip(variants.iter().zip(fidelities)).map(entry).collect(),
         };
         Ok(result.with_advice())
     }
@@ -150,65 +154,48 @@ impl Sparse {
         variants
     }
 
-    /// Prefills `prompt` once. As each layer's cache is final, what follows passes that layer,
-    /// densely and under each variant.
+    /// Prefills once. What follows runs densely, and then under each variant.
     fn pass(
         &self,
-        model: &Model,
-        options: &Options,
-        variants: &[Variant],
-        (prompt, following): (&[u32], &[u32]),
-        progress: impl Fn(f64),
-    ) -> Result<(Outcome, Vec<Outcome>)> {
-        let (config, start) = (model.config(), model.sequence(following, prompt.len())?);
-        let fresh = || Outcome { sequence: start.clone(), layers: Vec::new() };
-        let (mut dense, mut outcomes) = (fresh(), Vec::from_iter(variants.iter().map(|_| fresh())));
-        model.prefill_cache(prompt, options, |index, cache| {
-            progress(index as f64 / config.layers.len() as f64);
-            let mut layer = model.load_layer(index, options)?;
-            let all = variants.iter().zip(&mut outcomes).chain([(&Variant::DENSE, &mut dense)]);
-            let (LayerCache::Kv { keys, values }, LayerKind::Attention { window }) =
-                (&cache, config.layers[index])
-            else {
-                all.for_each(|(_, it)| drop(layer.resume(&cache, &mut it.sequence)));
-                return Ok(());
-            };
-            let mut attention = LayerAttention::new(
-                config,
-                options.context,
-                (index, window),
-                [keys, values],
-                following.len(),
-            );
-            for (&variant, Outcome { sequence, layers }) in all {
-                let variant =
-                    if self.dense_layers.contains(&index) { Variant::DENSE } else { variant };
-                layer.resume_with(sequence, |new, mixed| {
-                    layers.push((index, attention.attend(variant, new, mixed)))
+        runner: &dyn Runner,
+        passage: &Passage,
+        progress: impl Fn(f64) + Sync,
+        logits: Sink<'_, Vec<f32>>,
+    ) -> Result<Vec<Tallies>> {
+        let (variants, kernels) =
+            ([vec![Variant::DENSE], self.variants()].concat(), Context::new(Precision::F32)?);
+        let (mut tallies, mut prepared) =
+            (vec![Tallies::new(); variants.len()], None::<LayerAttention>);
+        let (mut done, all) = (0.0, (variants.len() * runner.describe().attention.len()) as f64);
+        progress(0.0);
+        let mut attend =
+            |branch: usize, layer: &Attention, cache: [&[f32]; 2], new: &Projections| {
+                prepared.take_if(|it| it.config.index != layer.index);
+                let attention = prepared.get_or_insert_with(|| {
+                    LayerAttention::new(layer, kernels, cache, passage.following.len())
                 });
-            }
-            Ok::<_, Error>(())
-        })?;
-        Ok((dense, outcomes))
+                let is_dense = self.dense_layers.contains(&layer.index);
+                let (mixed, tally) =
+                    attention.attend(if is_dense { Variant::DENSE } else { variants[branch] }, new);
+                tallies[branch].push((layer.index, tally));
+                done += 1.0;
+                progress(done / all);
+                mixed
+            };
+        runner.vary_attention(passage, variants.len(), &mut attend, logits)?;
+        Ok(tallies)
     }
 
-    /// The prefill, a second copy of a layer and its cache, the LM head, and the sequences.
-    fn memory(&self, config: &Config, options: &Options, variants: usize) -> u64 {
-        let tokens = self.ctx + MOST_FOLLOWING;
-        let cache =
-            tokens * (4 * config.kv_heads * config.head_dim + 64 * rayon::current_num_threads());
-        let head = config.vocab_size * (2 * config.hidden_size + 2 * MOST_FOLLOWING);
-        let floats = cache + head + variants * MOST_FOLLOWING * config.hidden_size;
-        config.prefill_memory(self.ctx, options)
-            + 2 * config.prefill_memory(0, options)
-            + 4 * floats as u64
+    /// The runner's, three copies of a layer's cache, and two runs' logits.
+    fn memory(&self, runner: &dyn Runner, variants: usize) -> u64 {
+        let (model, tokens) = (runner.describe(), self.ctx + MOST_FOLLOWING);
+        let Attention { kv_heads, head_dim, .. } = model.attention[0];
+        let cache = tokens * (6 * kv_heads * head_dim + 64 * rayon::current_num_threads());
+        let floats = cache + 2 * MOST_FOLLOWING * model.vocab_size;
+        runner.memory(Work::Branches(self.ctx, variants * MOST_FOLLOWING)) + 4 * floats as u64
     }
 }
 
 fn total(layers: &[(usize, Tally)]) -> Tally {
     layers.iter().fold(Tally::default(), |sum, it| sum + it.1)
-}
-
-fn bytes_per_step(numbers: f64) -> f64 {
-    numbers * BF16_BYTES / FORCED_TOKENS as f64
 }

@@ -11,7 +11,7 @@ use std::path::PathBuf;
 pub use error::TextError;
 use error::{MAX_JSONL_BYTES, Problem};
 use kvferry_host::{self as host, MIB, MemoryError};
-pub(crate) use prompt::{Cut, Prompt, Prompter, fingerprint};
+pub(crate) use prompt::{Cut, Prompt, Prompter, fingerprint, with_start};
 pub(crate) use records::Body;
 
 /// The shortest prompt in which every sampled query has a key besides its own, with a margin.
@@ -29,6 +29,10 @@ pub enum TextSource {
     Stdin,
     /// A file.
     File(PathBuf),
+    /// A plain text that the caller has read.
+    Given(String),
+    /// Token ids, which are taken as they are.
+    Tokens(Vec<u32>),
 }
 
 /// How to read a source.
@@ -57,6 +61,7 @@ pub(super) enum Contents {
     /// Read as plain text, though it has records with these fields.
     Structured(String, Vec<String>),
     Records(Vec<Body>),
+    Tokens(Vec<u32>),
 }
 
 impl Contents {
@@ -66,6 +71,7 @@ impl Contents {
         match self {
             Self::Text(text) | Self::Structured(text, _) => text.len(),
             Self::Records(bodies) => bodies.iter().map(bytes).max().unwrap_or(0),
+            Self::Tokens(ids) => ids.len(),
         }
     }
 }
@@ -77,10 +83,20 @@ impl TextSource {
         match self {
             Self::BuiltIn => "the built-in text".into(),
             Self::Stdin => "stdin".into(),
+            Self::Given(_) => "the text".into(),
+            Self::Tokens(_) => "the list of ids".into(),
             Self::File(path) => {
                 path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned()
             }
         }
+    }
+
+    /// Refuses a file that is not there, which is worth knowing before a model is loaded.
+    pub fn check(&self) -> Result<(), TextError> {
+        let Self::File(path) = self else { return Ok(()) };
+        let refuse =
+            |cause| TextError { name: path.display().to_string(), problem: Problem::Io(cause) };
+        path.metadata().map(drop).map_err(refuse)
     }
 
     /// Reads all the records, or as much of a plain text as `tokens` tokens could span. With
@@ -94,6 +110,11 @@ impl TextSource {
         let mut reading = Reading { options, tokens, lenient, extension: String::new() };
         let (name, contents) = match self {
             Self::BuiltIn => return Ok(Contents::Text(include_str!("built_in.txt").into())),
+            Self::Tokens(ids) => return Ok(Contents::Tokens(ids.clone())),
+            Self::Given(text) => {
+                let options = &TextOptions { format: Some(TextFormat::Plain), ..options.clone() };
+                (self.name(), Reading { options, ..reading }.read(text.as_bytes()))
+            }
             Self::Stdin => (self.name(), reading.read(io::stdin().lock())),
             Self::File(path) => {
                 reading.extension =

@@ -1,10 +1,11 @@
 //! From texts to prompts.
 
-use kvferry_model::{ChatTemplate, Conversation, Source, Tokenizer};
+use kvferry_model::{ChatTemplate, Conversation};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
 use super::{Body, Contents, LEAST_CTX};
+use crate::runner::{Runner, Tokenizer};
 use crate::{Error, Event, Listener, TextOptions, TextSource};
 
 /// What one forward pass reads.
@@ -36,7 +37,8 @@ pub(crate) struct Cut {
 
 /// Turns sources into a model's tokens.
 pub(crate) struct Prompter<'a> {
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Box<dyn Tokenizer>,
+    vocab_size: usize,
     options: &'a TextOptions,
     chat: Option<ChatTemplate>,
     listener: Listener<'a>,
@@ -44,18 +46,27 @@ pub(crate) struct Prompter<'a> {
 
 impl<'a> Prompter<'a> {
     pub fn new(
-        model: &Source,
+        runner: &dyn Runner,
         options: &'a TextOptions,
         listener: Listener<'a>,
     ) -> Result<Self, Error> {
-        let (tokenizer, chat) =
-            (model.tokenizer()?, options.chat.then(|| model.chat_template()).transpose()?);
+        let (tokenizer, files) = (runner.tokenizer()?, runner.source().filter(|_| options.chat));
+        let chat = files.map(|it| it.chat_template()).transpose()?;
         if let Some(date) = chat.as_ref().and_then(ChatTemplate::fixed_date) {
             let note =
                 format!("the chat template asks for today's date, and is told {date} on every run");
             listener(Event::Note(&note));
         }
-        Ok(Self { tokenizer, options, chat, listener })
+        Ok(Self { tokenizer, vocab_size: runner.describe().vocab_size, options, chat, listener })
+    }
+
+    /// Like [`Self::first_tokens`], and begun as a server would. A chat template writes its own BOS.
+    pub fn as_served(&self, source: &TextSource, count: usize) -> Result<Vec<u32>, Error> {
+        let ids = self.first_tokens(source, count)?;
+        if self.chat.is_some() || matches!(source, TextSource::Tokens(_)) {
+            return Ok(ids);
+        }
+        Ok(with_start(&self.tokenizer.start_tokens()?, &ids, count))
     }
 
     /// Up to `count` tokens from the start of a source. Its records follow each other.
@@ -64,8 +75,7 @@ impl<'a> Prompter<'a> {
         let (bodies, _) = self.bodies(&name, source.read(self.options, count, true)?);
         for (index, body) in bodies.into_iter().enumerate() {
             let gap = if index > 0 && self.chat.is_none() { "\n\n" } else { "" };
-            let text = format!("{gap}{}", self.render(&name, body)?);
-            ids.extend(self.tokenizer.first_tokens(&text, count - ids.len())?);
+            ids.extend(self.encode(&name, gap, body, count - ids.len())?);
             if ids.len() == count {
                 break;
             }
@@ -89,9 +99,7 @@ impl<'a> Prompter<'a> {
         for (number, body) in (1..).zip(bodies) {
             let name =
                 if are_records { format!("{source}, record {number}") } else { source.into() };
-            let ids = self
-                .tokenizer
-                .first_tokens(&self.render(&name, body)?, wanted + usize::from(cut.whole))?;
+            let ids = self.encode(&name, "", body, wanted + usize::from(cut.whole))?;
             longest = longest.max(ids.len());
             long += usize::from(ids.len() > wanted);
             if ids.len() < least {
@@ -135,6 +143,7 @@ impl<'a> Prompter<'a> {
     fn bodies(&self, source: &str, contents: Contents) -> (Vec<Body>, bool) {
         let records = match contents {
             Contents::Records(records) => records,
+            Contents::Tokens(ids) => return (vec![Body::Tokens(ids)], false),
             Contents::Text(text) => return (vec![Body::Plain(text)], false),
             Contents::Structured(text, mut fields) => {
                 fields.truncate(20);
@@ -148,7 +157,7 @@ impl<'a> Prompter<'a> {
         let messages = || {
             records.iter().flat_map(|body| match body {
                 Body::Conversation { conversation, .. } => &conversation.messages[..],
-                Body::Plain(_) => &[],
+                Body::Plain(_) | Body::Tokens(_) => &[],
             })
         };
         if self.chat.is_none()
@@ -165,13 +174,17 @@ impl<'a> Prompter<'a> {
         (records, true)
     }
 
-    fn render(&self, name: &str, body: Body) -> Result<String, Error> {
+    /// Up to `count` tokens of `gap` and the body.
+    fn encode(&self, name: &str, gap: &str, body: Body, count: usize) -> Result<Vec<u32>, Error> {
+        let tokens =
+            |text: String| self.known(self.tokenizer.first_tokens(&format!("{gap}{text}"), count)?);
         let (chat, conversation) = match (&self.chat, body) {
-            (None, Body::Plain(text)) => return Ok(text),
+            (_, Body::Tokens(ids)) => return self.known(ids.into_iter().take(count).collect()),
+            (None, Body::Plain(text)) => return tokens(text),
             (None, Body::Conversation { conversation, is_share_gpt: true }) => {
                 let turns =
                     conversation.messages.iter().filter_map(|it| it.get("content")?.as_str());
-                return Ok(turns.collect::<Vec<_>>().join("\n\n"));
+                return tokens(turns.collect::<Vec<_>>().join("\n\n"));
             }
             (None, Body::Conversation { .. }) => return Err(Error::NeedsChat(name.into())),
             (Some(chat), Body::Plain(content)) => {
@@ -186,7 +199,19 @@ impl<'a> Prompter<'a> {
         };
         let awaits_answer =
             conversation.messages.last().is_some_and(|it| it["role"] != "assistant");
-        chat.render(&conversation, awaits_answer)
-            .map_err(|cause| Error::Template { text: name.into(), cause })
+        let text = chat.render(&conversation, awaits_answer);
+        tokens(text.map_err(|cause| Error::Template { text: name.into(), cause })?)
     }
+
+    fn known(&self, ids: Vec<u32>) -> Result<Vec<u32>, Error> {
+        match ids.iter().find(|&&id| id as usize >= self.vocab_size) {
+            Some(&id) => Err(Error::UnknownToken { id, vocab_size: self.vocab_size }),
+            None => Ok(ids),
+        }
+    }
+}
+
+/// Up to `count` tokens of `start` and `ids`. A text that spells out its own start gets no second.
+pub(crate) fn with_start(start: &[u32], ids: &[u32], count: usize) -> Vec<u32> {
+    start.iter().chain(ids.strip_prefix(start).unwrap_or(ids)).copied().take(count).collect()
 }

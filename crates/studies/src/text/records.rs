@@ -140,6 +140,7 @@ fn field<'a>(record: &'a Value, name: &str) -> Option<&'a Value> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Body {
     Plain(String),
+    Tokens(Vec<u32>),
     Conversation { conversation: Conversation, is_share_gpt: bool },
 }
 
