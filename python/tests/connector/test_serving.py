@@ -102,7 +102,7 @@ def test_bench_drives_the_servers_and_the_timings_file_opens(site):
 
 
 def test_a_lossy_codec_stays_close_to_a_single_server(site):
-    essay = (SCRIPT.parents[1] / "crates/jobs/src/profile/text/built_in.txt").read_text()
+    essay = (SCRIPT.parents[1] / "crates/studies/src/text/built_in.txt").read_text()
     settings = {"kv_connector_extra_config": {"codec": "int8", "same_host": False}}
     with running(vllm(site.model, site.folder / "int8.log", OWN_FLAGS, settings)) as (decode,):
         for text in essay[:300], essay[1000:2500]:
