@@ -375,12 +375,16 @@ class RawQueue:
         self, timeout: float | None
     ) -> list[tuple[int, StreamState | None, BaseException | None]]: ...
 
-@final
 # A result as JSON, with any failure to write it.
 _Written: TypeAlias = tuple[str, OSError | None]
 
 def profile(
-    runner: Any, text: str | Sequence[int], ctx: int, queries: int, out: _Path | None, rows: _Path | None
+    runner: Any,
+    text: str | Sequence[int],
+    ctx: int,
+    queries: int,
+    out: _Path | None,
+    rows: _Path | None,
 ) -> _Written: ...
 def sparse(runner: Any, options: dict[str, Any], out: _Path | None) -> _Written: ...
 def handoff(runner: Any, options: dict[str, Any], out: _Path | None) -> _Written: ...

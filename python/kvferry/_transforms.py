@@ -200,7 +200,9 @@ class TorchTransforms:
 
     def _guess(self, state: State | None, block: Block, like: Any) -> Any:
         known = zip(self._predictions, self._before(state, block), strict=False)
-        return sum((self._apply(name, block, it) for name, it in known), self._torch.zeros_like(like))
+        return sum(
+            (self._apply(name, block, it) for name, it in known), self._torch.zeros_like(like)
+        )
 
     def _correct(self, guess: Any, symbols: Any, steps: Any) -> Any:
         return guess.addcmul_(symbols, steps.nan_to_num(posinf=0)).clamp_(-self._limit, self._limit)

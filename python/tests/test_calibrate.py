@@ -10,11 +10,14 @@ import pytest
 import torch
 from kvferry import Codebook, Engine, Layout, Pages
 from kvferry._serving.settings import Settings
+from safetensors import safe_open
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = "".join(f"{n * n:x} " for n in range(1300))
+SHORT = {"num_hidden_layers": 1, "head_dim": 32, "max_position_embeddings": 384}
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-pytestmark = pytest.mark.filterwarnings("ignore:the texts have")
+pytestmark = pytest.mark.filterwarnings("ignore:the texts have", "ignore:the model.s weights")
 
 
 def command(*words):
@@ -79,6 +82,115 @@ def test_a_model_without_a_native_pass_gets_a_codebook_that_engines_use(
         receipt = peer.pull(offer.ticket, everything, codec="calibrated").wait()
     assert receipt.bytes > 2.5 * receipt.wire_bytes
     assert 0 < (target - source).float().std() < 0.3 * source.float().std()
+
+
+@pytest.fixture
+def fit(saved, tmp_path):
+    """Calibrates on few and short passages. Returns the figures and the codebook's layers."""
+    tokenizer, out = AutoTokenizer.from_pretrained(saved("llama")), tmp_path / "codebook"
+
+    def run(model, text=TEXT[:2200]):
+        figures = kvferry.calibrate(model, text, out=out, tokenizer=tokenizer)
+        with safe_open(out, "pt") as file:
+            return figures, json.loads(file.metadata()["facts"])["layers"]
+
+    run.tokenizer, run.out = tokenizer, out
+    return run
+
+
+def test_only_layers_with_a_cache_of_their_own_are_fitted(seeded, fit):
+    fields = SHORT | {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": 2 * ["sliding_attention", "full_attention"],
+        "sliding_window": 128,
+        "activation_sparsity_pattern": 4 * [0.0],
+        "vocab_size_per_layer_input": 256,
+        "hidden_size_per_layer_input": 8,
+        "altup_num_inputs": 2,
+    }
+    model = seeded("gemma3n_text", **fields)
+    layers = fit(model)[1]
+    assert [it["index"] for it in layers] == [0, 1]
+    # Each kind of layer has a base of its own.
+    assert [it["frequencies"][8] for it in layers] == pytest.approx([1e-2, 1e-3])
+    result = kvferry.handoff(model, list(range(200)), ctx=100, codec="calibrated", codebook=fit.out)
+    assert result["raw_bytes"] == 2 * 100 * 2 * 2 * 32 * 2
+
+
+@pytest.mark.parametrize(
+    ("model_type", "fields", "expected"),
+    [
+        ("cohere", {}, [(16, 1, True)]),
+        ("glm", {}, [(8, 1, True)]),
+        ("phi", {}, [(8, 1, False)]),
+        ("nanochat", {}, [(16, -1, False)]),
+        ("gpt2", {}, [(0, 0, False)]),
+        (
+            "smollm3",
+            {"num_hidden_layers": 2, "no_rope_layers": [1, 0]},
+            [(16, 1, False), (0, 0, False)],
+        ),
+    ],
+)
+def test_each_layers_rope_is_learned_from_the_model(model_type, fields, expected, seeded, fit):
+    layers = fit(seeded(model_type, **SHORT | fields).bfloat16(), TEXT[:1200])[1]
+    found = [
+        (len(it["frequencies"]), sum(it["frequencies"][:1]), it["interleaved"]) for it in layers
+    ]
+    assert found == expected
+
+
+def test_every_passage_begins_with_the_bos(seeded, fit):
+    model, firsts = seeded("llama", **SHORT), []
+    framing = TemplateProcessing(single="^ $A", special_tokens=[("^", 255)])
+    fit.tokenizer.backend_tokenizer.post_processor = framing
+
+    def note(_, inputs):
+        firsts.extend(int(ids[0]) for ids in inputs[0] if len(ids) == 256)
+
+    model.get_input_embeddings().register_forward_pre_hook(note)
+    fit(model)
+    assert set(firsts) == {255}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_large_scores_change_nothing_in_16_bits(dtype, seeded, fit):
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    window = {"use_sliding_window": True, "sliding_window": 200, "max_window_layers": 1}
+    model = seeded("qwen2", **SHORT | window | {"num_hidden_layers": 2, "rope_parameters": rope})
+    with torch.no_grad():
+        for attention in (it.self_attn for it in model.model.layers):
+            for projection, bias in (attention.q_proj, 700), (attention.k_proj, 128):
+                projection.bias[15::32], projection.weight[15::16] = bias, 0
+    expected, figures = fit(model)[0], fit(model.to(dtype))[0]
+    assert figures["ratio"] == pytest.approx(expected["ratio"], rel=0.15)
+    assert figures["mean_kl"] < figures["int4_kl"]
+
+
+@pytest.mark.parametrize("factor", [2.0**-24, 2.0**24])
+def test_the_size_of_activations_changes_nothing(factor, seeded, fit):
+    model = seeded("llama", **SHORT)
+    expected, attention = fit(model)[0], model.model.layers[0].self_attn
+    with torch.no_grad():
+        for name, power in {"q_proj": -1, "k_proj": 1, "v_proj": 1, "o_proj": -1}.items():
+            getattr(attention, name).weight *= factor**power
+    assert fit(model)[0] == pytest.approx(expected, rel=0.05)
+
+
+def test_the_kl_is_measured_on_passages_that_chose_nothing(seeded, fit):
+    model = seeded("llama", **SHORT)
+    # Of four passages the last is measured, and no other reaches the end of the text.
+    runs = []
+    for ending in TEXT[1024:1152], TEXT[2000:2128]:
+        figures = fit(model, TEXT[:1024] + ending)[0]
+        with safe_open(fit.out, "pt") as file:
+            step = json.loads(file.metadata()["facts"])["step"]
+            runs.append((step, file.get_tensor("layers.0.0.analysis.weight").tolist(), figures))
+    assert runs[0][:2] == runs[1][:2]
+    assert runs[0][2]["mean_kl"] != runs[1][2]["mean_kl"]
+    figures = fit(model)[0]
+    assert 0 < figures["kl_deviation"] < figures["mean_kl"] < figures["worst_kl"]
 
 
 def test_what_cannot_be_calibrated_is_refused_and_writes_nothing(saved, seeded, tmp_path):

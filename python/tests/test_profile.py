@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+import weakref
 
 import kvferry
 import pytest
@@ -31,7 +32,7 @@ NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.mark.parametrize("model_type", CASES)
 def test_rows_agree_with_eager_attention(model_type, device, seeded, tmp_path):
     model = seeded(model_type, **CASES[model_type]).eval().to(device)
-    result = kvferry.profile(model, IDS, ctx=600, queries=8, rows=tmp_path / "rows.csv")
+    result = kvferry.profile(model, IDS, ctx=600, queries=8, chunk=280, rows=tmp_path / "rows.csv")
     model.set_attn_implementation("eager")
     with torch.no_grad():
         eager = model(torch.tensor([IDS], device=device), output_attentions=True).attentions
@@ -64,7 +65,7 @@ def test_it_writes_the_file_that_the_command_writes(saved, tmp_path):
         json.loads((tmp_path / f"{it}.json").read_text()) for it in ("native", "python")
     )
     assert ours == returned
-    assert set(native) - set(ours) <= {"load_s", "weights", "threads"}
+    assert set(native) == set(ours)
     assert ours["token_ids_sha256_u32le"] == native["token_ids_sha256_u32le"]
 
 
@@ -80,6 +81,39 @@ def test_no_n_by_n_matrix_is_built(model_type, seeded):
     model = seeded(model_type, **CASES[model_type])
     with Watch():
         kvferry.profile(model, IDS, ctx=600)
+
+
+class PeakMemory(TorchFunctionMode):
+    """The most bytes that tensors made under it held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.held, self.peak = {}, 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if (
+            type(result) is torch.Tensor
+            and id(storage := result.untyped_storage()) not in self.held
+        ):
+            self.held[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.held.pop, id(storage))
+            self.peak = max(self.peak, sum(self.held.values()))
+        return result
+
+
+def test_beyond_the_cache_memory_follows_the_chunk_and_not_the_prompt(seeded):
+    layers = ["linear_attention", "full_attention"]
+    shape = {"num_hidden_layers": 2, "layer_types": layers, "intermediate_size": 2048}
+    model = seeded("qwen3_5_text", **shape, num_key_value_heads=1, head_dim=16)
+
+    def peak(ctx, chunk):
+        with PeakMemory() as memory:
+            kvferry.profile(model, IDS * 4, ctx=ctx, chunk=chunk)
+        return memory.peak
+
+    short = peak(512, 256)
+    assert peak(2048, 256) < 1.1 * short < peak(2048, 2048) / 4
 
 
 def test_an_sdpa_model_is_left_as_it_was_after_an_exception_too(seeded):

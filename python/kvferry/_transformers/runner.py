@@ -64,7 +64,9 @@ class Runner:
 
     def _probed(self, **more: Any) -> list[Call]:
         calls: list[Call] = []
-        self._run(self._model.base_model, self._probe, 0, calls.append, None, use_cache=False, **more)
+        self._run(
+            self._model.base_model, self._probe, 0, calls.append, None, use_cache=False, **more
+        )
         return calls
 
     @functools.cached_property
