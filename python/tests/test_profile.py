@@ -25,6 +25,7 @@ CASES = {
     "deepseek_v3": MLA | {"first_k_dense_replace": 4},
     "gpt2": {},
 }
+pytestmark = pytest.mark.filterwarnings("ignore:.*positions to sample")
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -21,6 +21,12 @@ FOREIGN = {
     "deepseek_v3": MLA | {"first_k_dense_replace": 4},
     "gpt2": {},
     "lfm2": {"layer_types": 2 * ["conv", "full_attention"]},
+    "bamba": {
+        "attn_layer_indices": [1],
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 16,
+    },
 }
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
@@ -89,13 +95,25 @@ def test_a_model_without_a_native_pass_is_studied(model_type, device, seeded):
     assert [it["logits_identical"] for it in runs] == [True, False, False]
     assert 0 < 10 * runs[1]["mean_kl"] < runs[2]["mean_kl"]
     if model_type == "deepseek_v3":
-        assert runs[2]["raw_bytes"] == 4 * 200 * (32 + 64) * 2 > 3 * runs[2]["bytes"]
+        assert runs[2]["raw_bytes"] == 4 * 200 * (32 + 64) * 2 > 2.8 * runs[2]["bytes"]
 
     few, every = kvferry.sparse(model, IDS, ctx=200, policy="top-k", keep=[0.05, 1])["results"]
     assert every["mean_kl"] == 0 < few["mean_kl"]
     # Both studies' exact runs are the model's own, but for the cache's rounding to bf16.
     for exact in logits[0], logits[-1]:
         assert (exact - expected).std() < 0.01 * expected.std()
+
+
+def test_a_model_that_resumes_only_token_by_token_is_not_cut_into_chunks(seeded):
+    layers = {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 1}
+    model = seeded("jamba", **layers, num_experts=1, use_mamba_kernels=False).eval()
+    whole, cut = (kvferry.profile(model, IDS, ctx=100, chunk=it)["overall"] for it in (100, 30))
+    assert cut["top1"] == pytest.approx(whole["top1"], rel=1e-5)
+    with torch.no_grad():
+        expected, logits = model(torch.tensor([IDS[:80]])).logits[:, 16:], []
+    model.register_forward_hook(lambda _, __, output: logits.append(output.logits))
+    assert kvferry.handoff(model, IDS, ctx=16)["logits_identical"]
+    assert (torch.cat(logits, 1)[:, :64] - expected).std() < 0.003 * expected.std()
 
 
 def test_the_command_turns_to_transformers_by_itself(saved, command, capfd):

@@ -38,7 +38,7 @@ def write_codebook(path, layers=LAYERS, heads=HEADS, group=2, dim=DIM):
         {"index": n, "after": n - 1 if n else None, "frequencies": rates} for n in range(layers)
     ]
     for layer in chain[1::2]:
-        layer |= {"interleaved": layer["index"] % 4 == 1, "rotary_start": 2, "units": [1, 0.5]}
+        layer |= {"interleaved": layer["index"] % 4 == 1, "rotary_start": 2, "units": [0.9, 1.09]}
     shape = {"kv_heads": heads, "head_dim": dim, "group_heads": group, "layers": chain}
     facts = json.dumps(
         shape | {"model": "m", "weights": "", "step": STEP, "ratio": 1, "mean_kl": 0}

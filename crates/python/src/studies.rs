@@ -44,16 +44,19 @@ fn refusal(error: Error) -> PyErr {
     if matches!(error, Error::Runner(_)) {
         return to_python(error);
     }
-    // The messages are the command's, whose flags are keywords here.
-    let text = error.to_string();
+    invalid(with_keywords(&error.to_string()))
+}
+
+/// The messages are the command's, whose flags are keywords here.
+fn with_keywords(text: &str) -> String {
     let keyword =
         |word: &str| word.strip_prefix("--").map_or(word.into(), |it| it.replace('-', "_"));
-    invalid(Vec::from_iter(text.split(' ').map(keyword)).join(" "))
+    Vec::from_iter(text.split(' ').map(keyword)).join(" ")
 }
 
 fn warn(event: Event<'_>) {
     if let Event::Note(note) = event {
-        let note = std::ffi::CString::new(note).unwrap_or_default();
+        let note = std::ffi::CString::new(with_keywords(note)).unwrap_or_default();
         let _ = Python::attach(|py| PyErr::warn(py, &py.get_type::<PyUserWarning>(), &note, 2));
     }
 }

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -21,6 +22,10 @@ from .tensors import from_bytes, to_bytes, to_rows
 
 PROBE_TOKENS = 16
 OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "c_proj")
+
+
+def _watch_nothing(_: Call) -> None:
+    pass
 
 
 class Runner:
@@ -45,6 +50,9 @@ class Runner:
         named = inspect.signature(module.forward).parameters
         keyword = "cache" if "cache" in named else "past_key_values"
         tokens = torch.tensor([ids], device=self._device)
+        if first and "position_ids" in named:
+            # Not every model counts on from its cache.
+            more["position_ids"] = first + torch.arange(len(ids), device=self._device)[None]
         if not more.setdefault("use_cache", True):
             # Without either, transformers looks for several sequences packed into one.
             more["attention_mask"] = torch.ones_like(tokens)
@@ -59,7 +67,9 @@ class Runner:
         is_whole = scaling.get("rope_type") in ("dynamic", "longrope") and len(ids) > (
             unscaled or self._config.max_position_embeddings
         )
-        size = len(ids) if is_whole else self._chunk
+        size = (
+            self._chunk if len(ids) <= self._chunk or (not is_whole and self._resumes) else len(ids)
+        )
         return [(first, ids[first : first + size]) for first in range(0, len(ids), size)]
 
     def _probed(self, **more: Any) -> list[Call]:
@@ -79,10 +89,30 @@ class Runner:
         return self._probed(position_ids=positions[None])
 
     @functools.cached_property
+    def _resumes(self) -> bool:
+        """Whether several tokens at once go on from a cache. Jamba's scan starts afresh."""
+        if not any(isinstance(it, torch.nn.Conv1d) for it in self._model.modules()):
+            return True
+
+        def late_outputs(*ends: int) -> Any:
+            cache, outputs = None, []
+            for first, end in itertools.pairwise((0, *ends, PROBE_TOKENS)):
+                ids = self._probe[first:end]
+                output, cache = self._run(self._model.base_model, ids, first, _watch_nothing, cache)
+                outputs.append(output[0][0].float())
+            return torch.cat(outputs)[PROBE_TOKENS // 2 :]
+
+        whole, halves = late_outputs(), late_outputs(PROBE_TOKENS // 2)
+        singly = late_outputs(*range(PROBE_TOKENS // 2, PROBE_TOKENS))
+        # Decoding token by token always works, and so shows what rounding alone does.
+        error, rounding = ((it - whole).norm(dim=1).median() for it in (halves, singly))
+        return bool(error <= 10 * rounding + 1e-5 * whole.norm(dim=1).median())
+
+    @functools.cached_property
     def _parts(self) -> list[KvPart | StatePart]:
         cache, written = DynamicCache(config=self._model.config), {}
         with watched(cache, lambda layer, *halves: written.update({layer: halves})):
-            self._run(self._model.base_model, self._probe, 0, lambda _: None, cache)
+            self._run(self._model.base_model, self._probe, 0, _watch_nothing, cache)
         return parts_of(self._model, cache, written)
 
     @functools.cached_property
@@ -165,7 +195,7 @@ class Runner:
 
         with watched(cache, written):
             for first, chunk in chunks:
-                self._run(self._model.base_model, chunk, first, lambda _: None, cache)
+                self._run(self._model.base_model, chunk, first, _watch_nothing, cache)
         emit_through(None)
         for own in (cache.layers[layer] for layer in by_layer):
             own.keys = own.values = own.keys.new_empty(0)
@@ -176,6 +206,13 @@ class Runner:
 
     def forward(self, ids: list[int], emits: bool) -> bytes:
         """Returns the logits. If it `emits` each layer's tensors, an answer replaces attention."""
+        if len(ids) > 1 and not self._resumes:
+            if emits:
+                raise ValueError(
+                    f"{type(self._model).__name__} goes on from its cache only one token at a time, "
+                    "which suits profile and handoff but neither sparse nor calibrate"
+                )
+            return b"".join(self.forward([token], False) for token in ids)
         if self._restored:
             self._cache, self._tokens = copy.deepcopy(self._template), self._prompt_tokens
             for number, part in enumerate(self._parts):
@@ -188,7 +225,7 @@ class Runner:
                 return None
             return from_bytes(mixed).view(1, len(ids), call.query.shape[1], -1).to(call.value)
 
-        observer = attend if emits else lambda _: None
+        observer = attend if emits else _watch_nothing
         output, self._cache = self._run(self._model, ids, self._tokens, observer, self._cache)
         self._tokens += len(ids)
         return to_bytes(output.logits)
