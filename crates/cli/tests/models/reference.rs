@@ -102,3 +102,22 @@ fn shared_the_keys_of_the_gpu_profile_come_first_and_in_its_order() {
     }
     assert_eq!(ours["columns"], seed["columns"]);
 }
+
+#[test]
+#[ignore = "needs ../shared"]
+fn shared_a_released_codebook_gives_the_released_bytes_and_kl() {
+    let (folder, expected) = (Folder::new(), read_shared("released/handoff-calibrated.json"));
+    let mut command = folder.command("handoff --ctx 256 --codec calibrated --out out.json");
+    for (flag, file) in [
+        ("--model", "tiny-model"),
+        ("--text", "tiny-model/text.txt"),
+        ("--codebook", "codebook.safetensors"),
+    ] {
+        command.arg(flag).arg(shared("released").join(file));
+    }
+    succeed(&mut command);
+    for key in ["bytes", "mean_kl"] {
+        let (ours, theirs) = (number(&folder.json("out.json")[key]), number(&expected[key]));
+        assert!((ours / theirs - 1.0).abs() < 0.01, "{key}: {ours} against {theirs}");
+    }
+}
