@@ -13,8 +13,7 @@ from typing import Any
 ROUND_UP_FROM = 0.58
 LARGEST_SYMBOL = 30_000
 LARGEST_COEFFICIENT = 4096
-# A codebook may lack the second.
-PREDICTIONS = ("prediction", "second_prediction")
+MAPS = ("analysis", "prediction", "synthesis")
 
 Heads = tuple[int, int]
 # A pool, its dtype, each token's offset, and the strides of heads and of channels, in bytes.
@@ -24,8 +23,7 @@ Block = tuple[int, Heads, int, bytearray, Sequence[Cells]]
 # The rows that travel exactly: each its place among all groups' tokens, and its channels.
 Exact = list[tuple[int, list[float]]]
 # The coefficients that the receiver has, by layer and heads, until the next layer uses them.
-# Those of the layer that it came after follow.
-State = dict[tuple[int, Heads], list[Any]]
+State = dict[tuple[int, Heads], Any]
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,6 @@ class TorchTransforms:
         if self._file.metadata()["id"] != codebook_id:
             raise ValueError(f"{codebook} has changed since it was opened")
         self._facts = json.loads(self._file.metadata()["facts"])
-        depth = 1 + any(PREDICTIONS[1] in name for name in self._file.offset_keys())
-        self._predictions = PREDICTIONS[:depth]
         self._limit = LARGEST_COEFFICIENT * self._facts["step"]
         self._layers: dict[int, _Layer] = {}
         self._stream = torch.cuda.Stream(self._device, priority=-1) if pools[0].is_cuda else None
@@ -89,7 +85,6 @@ class TorchTransforms:
         start, count = facts.get("rotary_start", 0), len(facts["frequencies"])
         stride, gap = (2, 1) if facts.get("interleaved") else (1, count)
         low, high = (slice(at, at + stride * count, stride) for at in (start, start + gap))
-        names = "analysis", "synthesis", *self._predictions
         with self._working():
             self._layers[index] = _Layer(
                 groups.start,
@@ -98,7 +93,7 @@ class TorchTransforms:
                 self._tensor(facts["frequencies"], self._torch.float32),
                 (low, high),
                 facts.get("units", (1, 1)),
-                {name: (load(f"{name}.weight"), load(f"{name}.bias")[:, None]) for name in names},
+                {name: (load(f"{name}.weight"), load(f"{name}.bias")[:, None]) for name in MAPS},
             )
 
     def _quantise(
@@ -194,15 +189,12 @@ class TorchTransforms:
         dtype = self._torch.float32 if is_exact else self._torch.float64
         return self._torch.baddbmm(bias.to(dtype), rows.to(dtype), weight.to(dtype).mT).float()
 
-    def _before(self, state: State | None, block: Block) -> list[Any]:
-        after = self._layers[block[0]].after
-        return state.get((after, block[1]), []) if state and after is not None else []
-
     def _guess(self, state: State | None, block: Block, like: Any) -> Any:
-        known = zip(self._predictions, self._before(state, block), strict=False)
-        return sum(
-            (self._apply(name, block, it) for name, it in known), self._torch.zeros_like(like)
-        )
+        after = self._layers[block[0]].after
+        before = state.get((after, block[1])) if state and after is not None else None
+        if before is None:
+            return self._torch.zeros_like(like)
+        return self._apply("prediction", block, before)
 
     def _correct(self, guess: Any, symbols: Any, steps: Any) -> Any:
         return guess.addcmul_(symbols, steps.nan_to_num(posinf=0)).clamp_(-self._limit, self._limit)
@@ -211,5 +203,4 @@ class TorchTransforms:
         """A new state, so that a call which fails has changed nothing."""
         layer = self._layers[block[0]]
         kept = {key: it for key, it in (state or {}).items() if key != (layer.after, block[1])}
-        latest = [known, *self._before(state, block)][: len(self._predictions)]
-        return kept | ({(block[0], block[1]): latest} if layer.has_successor else {})
+        return kept | ({(block[0], block[1]): known} if layer.has_successor else {})

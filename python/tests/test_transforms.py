@@ -21,16 +21,14 @@ DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 def write_codebook(path, layers=LAYERS, heads=HEADS, group=2, dim=DIM):
-    """Its bases are seeded rotations, and each layer is predicted from the last two."""
+    """Its bases are seeded rotations, and each layer is predicted as a rotation of the last."""
     torch.manual_seed(0)
     width, tensors = 2 * group * dim, {}
     basis, turn = (torch.linalg.qr(torch.randn(width, width))[0] for _ in range(2))
     for layer, number in itertools.product(range(layers), range(heads // group)):
         own, shift = basis.roll(layer + number, 0), torch.randn(width)
         maps = {"analysis": (own, shift), "synthesis": (own.T, -own.T @ shift)}
-        maps["prediction"] = 0.9 * turn, shift / 2
-        maps["second_prediction"] = 0.08 * basis, shift / 4
-        for name, (weight, bias) in maps.items():
+        for name, (weight, bias) in (maps | {"prediction": (0.98 * turn, shift / 2)}).items():
             tensors[f"layers.{layer}.{number}.{name}.weight"] = weight.half().contiguous()
             tensors[f"layers.{layer}.{number}.{name}.bias"] = bias
     rates = [0.7**pair for pair in range(dim // 4)]

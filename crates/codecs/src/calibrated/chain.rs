@@ -1,4 +1,4 @@
-//! Codes some tokens layer after layer, each layer from what the receiver has of those before.
+//! Codes some tokens layer after layer, each layer from what the receiver has of the one before.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -8,14 +8,11 @@ use crate::Damaged;
 /// A layer, its tokens and its heads.
 type Place = (u32, Range<u32>, Range<u32>);
 
-/// One layer's, for each group.
-type Coefficients = Vec<Vec<f32>>;
-
 /// What one side remembers between layers. Both must code the same blocks in the same order.
 #[derive(Debug, Default)]
 pub struct Chain {
-    /// Of a layer, and then of the layer that it came after.
-    known: HashMap<Place, Vec<Coefficients>>,
+    /// Each group's coefficients.
+    known: HashMap<Place, Vec<Vec<f32>>>,
     rotation: (Range<u32>, Rotation),
 }
 
@@ -38,7 +35,7 @@ impl Chain {
         let rotation = self.rotation(layer, block);
         rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
         plain.scale(layer.facts.units.map(f32::recip));
-        let (mut guesses, before) = self.guesses(layer, block);
+        let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let joined = plain.group(group, groups.len(), half);
             let (symbols, exact) = transform.quantise(&joined, guess, block.step, &steps);
@@ -50,7 +47,7 @@ impl Chain {
                 (group * steps.len() + token, values)
             }));
         }
-        self.remember(layer, block, guesses, before);
+        self.known.insert(key(layer.facts.index, block), guesses);
         out
     }
 
@@ -59,7 +56,7 @@ impl Chain {
         let (steps, groups, half) =
             (block.steps(), layer.groups_of(&block.heads), layer.width() / 2);
         let mut rows = Rows::zeros(steps.len() * groups.len() * half);
-        let (mut guesses, before) = self.guesses(layer, block);
+        let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let symbols = &quantised.symbols[group * guess.len()..];
             transform.correct(guess, symbols, block.step, &steps);
@@ -73,35 +70,22 @@ impl Chain {
             rows.keys[at..][..half].copy_from_slice(&joined[..half]);
             rows.values[at..][..half].copy_from_slice(&joined[half..]);
         }
-        self.remember(layer, block, guesses, before);
+        self.known.insert(key(layer.facts.index, block), guesses);
         rows
     }
 
-    /// What the layer after this one is predicted from, until that has been coded.
-    pub fn coefficients(&self, layer: u32, block: &Block) -> &[Coefficients] {
-        self.known.get(&key(layer, block)).map_or(&[], Vec::as_slice)
+    /// Each group's coefficients in a layer that was coded, and that none has followed yet.
+    pub fn coefficients(&self, layer: u32, block: &Block) -> Option<&[Vec<f32>]> {
+        self.known.get(&key(layer, block)).map(Vec::as_slice)
     }
 
-    /// They come with what they were made from. Layers before are missing at the start of a
-    /// pipeline stage, which only costs bytes.
-    fn guesses(&mut self, layer: &Layer, block: &Block) -> (Coefficients, Vec<Coefficients>) {
+    /// The layer before is missing at the start of a pipeline stage, which only costs bytes.
+    fn guesses(&mut self, layer: &Layer, block: &Block) -> Vec<Vec<f32>> {
         let before = layer.facts.after.and_then(|index| self.known.remove(&key(index, block)));
-        let before = before.unwrap_or_default();
         let guess = |(group, transform): (usize, &super::transform::Transform)| {
-            transform.predict(before.iter().map(|it| &it[group][..]), block.tokens.len())
+            transform.predict(before.as_ref().map(|it| &it[group][..]), block.tokens.len())
         };
-        (layer.groups_of(&block.heads).iter().enumerate().map(guess).collect(), before)
-    }
-
-    fn remember(
-        &mut self,
-        layer: &Layer,
-        block: &Block,
-        own: Coefficients,
-        before: Vec<Coefficients>,
-    ) {
-        let known = [own].into_iter().chain(before).take(layer.depth());
-        self.known.insert(key(layer.facts.index, block), known.collect());
+        layer.groups_of(&block.heads).iter().enumerate().map(guess).collect()
     }
 
     fn rotation(&mut self, layer: &Layer, block: &Block) -> &Rotation {

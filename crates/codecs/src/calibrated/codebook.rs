@@ -87,11 +87,6 @@ impl Layer {
         self.groups[0].width()
     }
 
-    /// From how many layers before it is predicted, at most.
-    pub fn depth(&self) -> usize {
-        self.groups[0].depth()
-    }
-
     /// The transforms of these heads, which are whole groups.
     pub(crate) fn groups_of(&self, heads: &Range<u32>) -> &[Transform] {
         let size = self.width() / 2 / self.head_dim;

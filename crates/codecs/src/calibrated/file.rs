@@ -20,8 +20,7 @@ use super::{Codebook, Facts, Layer, LayerFacts, Matrices, codebook::Contents, en
 
 /// The version that this build writes, and the newest that it reads.
 pub const FORMAT_VERSION: u32 = 2;
-/// A file may lack the last.
-const MAPS: [&str; 4] = ["analysis", "synthesis", "prediction", "second_prediction"];
+const MAPS: [&str; 3] = ["analysis", "prediction", "synthesis"];
 const MAX_FILE_BYTES: u64 = 16 << 30;
 /// The limit of the safetensors format.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -35,7 +34,7 @@ pub struct CodebookError {
     problem: String,
 }
 
-fn tensor_names(layer: u32, group: usize) -> [[String; 2]; 4] {
+fn tensor_names(layer: u32, group: usize) -> [[String; 2]; 3] {
     MAPS.map(|map| ["weight", "bias"].map(|part| format!("layers.{layer}.{group}.{map}.{part}")))
 }
 
@@ -50,10 +49,9 @@ fn id_of<'a>(facts: &str, tensors: impl Iterator<Item = (&'a str, &'a [u8])>) ->
 pub fn to_file(facts: &Facts, layers: &[Vec<Matrices>]) -> Vec<u8> {
     let mut tensors = Vec::new();
     for (layer, groups) in facts.layers.iter().zip(layers) {
-        for (group, Matrices { analysis, predictions, synthesis }) in groups.iter().enumerate() {
-            let named = tensor_names(layer.index, group)
-                .into_iter()
-                .zip([analysis, synthesis].into_iter().chain(predictions));
+        for (group, Matrices { analysis, prediction, synthesis }) in groups.iter().enumerate() {
+            let named =
+                tensor_names(layer.index, group).into_iter().zip([analysis, prediction, synthesis]);
             for ([weight_name, bias_name], (weight, bias)) in named {
                 let views = [
                     TensorView::new(Dtype::F16, vec![bias.len(); 2], bytemuck::cast_slice(weight)),
@@ -121,11 +119,9 @@ impl Codebook {
         }
         let facts: Facts = serde_json::from_str(facts).map_err(|error| damaged(&error))?;
         let width = width_of(&facts).ok_or_else(|| damaged(&"its shape is impossible"))?;
-        let [.., [second, _]] = tensor_names(facts.layers[0].index, 0);
-        let depth = 1 + usize::from(tensors.tensor(&second).is_ok());
         let layer = |layer: &LayerFacts| {
             let groups = 0..facts.kv_heads / facts.group_heads;
-            let groups = groups.map(|group| matrices(&tensors, layer.index, group, width, depth));
+            let groups = groups.map(|group| matrices(&tensors, layer.index, group, width));
             let groups = groups.collect::<Option<Vec<_>>>()?;
             Some((layer.index, Layer::new(context, layer.clone(), facts.head_dim, &groups)))
         };
@@ -155,26 +151,17 @@ fn width_of(facts: &Facts) -> Option<usize> {
     valid.then_some(width)
 }
 
-fn matrices(
-    tensors: &SafeTensors<'_>,
-    layer: u32,
-    group: usize,
-    width: usize,
-    depth: usize,
-) -> Option<Matrices> {
+fn matrices(tensors: &SafeTensors<'_>, layer: u32, group: usize, width: usize) -> Option<Matrices> {
     let data = |name: &str, dtype, shape: &[usize]| {
         let view = tensors.tensor(name).ok()?;
         (view.dtype() == dtype && view.shape() == shape).then(|| view.data())
     };
-    let [analysis, synthesis, predictions @ ..] =
-        tensor_names(layer, group).map(|[weight, bias]| {
-            let weight: Vec<half::f16> =
-                bytemuck::pod_collect_to_vec(data(&weight, Dtype::F16, &[width; 2])?);
-            let bias: Vec<f32> = bytemuck::pod_collect_to_vec(data(&bias, Dtype::F32, &[width])?);
-            let finite =
-                weight.iter().all(|it| it.is_finite()) && bias.iter().all(|it| it.is_finite());
-            finite.then_some((weight, bias))
-        });
-    let predictions = predictions.into_iter().take(depth).collect::<Option<_>>()?;
-    Some(Matrices { analysis: analysis?, predictions, synthesis: synthesis? })
+    let [analysis, prediction, synthesis] = tensor_names(layer, group).map(|[weight, bias]| {
+        let weight: Vec<half::f16> =
+            bytemuck::pod_collect_to_vec(data(&weight, Dtype::F16, &[width; 2])?);
+        let bias: Vec<f32> = bytemuck::pod_collect_to_vec(data(&bias, Dtype::F32, &[width])?);
+        let finite = weight.iter().all(|it| it.is_finite()) && bias.iter().all(|it| it.is_finite());
+        finite.then_some((weight, bias))
+    });
+    Some(Matrices { analysis: analysis?, prediction: prediction?, synthesis: synthesis? })
 }

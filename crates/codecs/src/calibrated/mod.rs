@@ -1,7 +1,7 @@
 //! The calibrated codec: a transform code that is fitted to one model.
 //!
 //! It takes RoPE off the keys, turns each token's keys and values into a basis in which an error
-//! costs the same in every direction, predicts them from the layers before, rounds what is left, and
+//! costs the same in every direction, predicts them from the layer before, rounds what is left, and
 //! entropy-codes that. `docs/formats/codebook.md` has the arithmetic and the formats.
 
 mod block;
@@ -26,4 +26,4 @@ pub use groups::group_heads;
 pub use rotation::{Rope, Rotation};
 pub use rows::Rows;
 pub use synthetic::Synthetic;
-pub use transform::{AffineMap, Matrices};
+pub use transform::Matrices;

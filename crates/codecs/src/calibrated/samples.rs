@@ -18,12 +18,9 @@ pub fn file([layers, kv_heads, group_heads, head_dim]: [usize; 4], step: f32) ->
     let noise = |at: usize| (at.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32 / 255.0 - 0.5;
     let matrices = Matrices {
         analysis: map(&|output, input| f32::from(input == (output + 1) % width)),
-        predictions: Vec::from([0.8, 0.1].map(|share| {
-            map(&|output, input| {
-                share * f32::from(output == input)
-                    + noise((output * width + input).pow(2)) / width as f32
-            })
-        })),
+        prediction: map(&|output, input| {
+            0.9 * f32::from(output == input) + noise((output * width + input).pow(2)) / width as f32
+        }),
         synthesis: map(&|output, input| f32::from(output == (input + 1) % width)),
     };
     let frequencies = Vec::from_iter((0..head_dim / 2).map(|pair| 0.8f32.powi(pair as i32)));

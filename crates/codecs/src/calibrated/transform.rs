@@ -1,4 +1,4 @@
-//! From one group's keys and values to integers, and back.
+//! From one group's keys and values to integers, and back. Each side makes two matrix products.
 
 use half::f16;
 use kvferry_kernels::{Context, Linear, Weights};
@@ -11,43 +11,34 @@ const LARGEST_SYMBOL: f32 = 30_000.0;
 /// which below this is never off by more than a step.
 const LARGEST_COEFFICIENT: f32 = 4096.0;
 
-/// A `[width, width]` matrix of outputs by inputs, and a bias.
-pub type AffineMap = (Vec<f16>, Vec<f32>);
-
-/// One group's maps.
+/// One group's three affine maps, each a `[width, width]` matrix of outputs by inputs and a bias.
 #[derive(Debug, Clone)]
 pub struct Matrices {
     /// From keys and values to coefficients.
-    pub analysis: AffineMap,
-    /// One or two. Each takes the coefficients that the receiver has of an earlier layer, the
-    /// nearest first, and their sum is a guess at these.
-    pub predictions: Vec<AffineMap>,
+    pub analysis: (Vec<f16>, Vec<f32>),
+    /// From the coefficients that the receiver has of the layer before, to a guess at these.
+    pub prediction: (Vec<f16>, Vec<f32>),
     /// The inverse of the analysis.
-    pub synthesis: AffineMap,
+    pub synthesis: (Vec<f16>, Vec<f32>),
 }
 
 pub(crate) struct Transform {
     analysis: Linear,
-    predictions: Vec<Linear>,
+    prediction: Linear,
     synthesis: Linear,
 }
 
 impl Transform {
-    pub fn new(context: Context, Matrices { analysis, predictions, synthesis }: &Matrices) -> Self {
-        let pack = |(matrix, bias): &AffineMap| {
+    pub fn new(context: Context, Matrices { analysis, prediction, synthesis }: &Matrices) -> Self {
+        let pack = |(matrix, bias): &(Vec<f16>, Vec<f32>)| {
             Linear::new(context, &[Weights::F16(matrix)], bias.len()).with_bias(bias.clone())
         };
-        let predictions = predictions.iter().map(pack).collect();
-        Self { analysis: pack(analysis), predictions, synthesis: pack(synthesis) }
+        Self { analysis: pack(analysis), prediction: pack(prediction), synthesis: pack(synthesis) }
     }
 
-    /// The analysis, the synthesis and the predictions.
-    pub fn maps(&self) -> impl Iterator<Item = &Linear> {
-        [&self.analysis, &self.synthesis].into_iter().chain(&self.predictions)
-    }
-
-    pub fn depth(&self) -> usize {
-        self.predictions.len()
+    /// The analysis, the prediction and the synthesis.
+    pub fn maps(&self) -> [&Linear; 3] {
+        [&self.analysis, &self.prediction, &self.synthesis]
     }
 
     pub fn width(&self) -> usize {
@@ -55,9 +46,9 @@ impl Transform {
     }
 
     /// Without a layer before, the guess is the coefficients' mean, which is 0.
-    pub fn predict<'a>(&self, before: impl Iterator<Item = &'a [f32]>, tokens: usize) -> Vec<f32> {
+    pub fn predict(&self, before: Option<&[f32]>, tokens: usize) -> Vec<f32> {
         let mut guess = vec![0.0; tokens * self.width()];
-        self.predictions.iter().zip(before).for_each(|(map, it)| map.accumulate(it, &mut guess));
+        before.into_iter().for_each(|before| self.prediction.forward(before, &mut guess));
         guess
     }
 

@@ -40,8 +40,8 @@ pub fn entropy_tables() -> Vec<u8> {
 #[derive(Debug, Clone)]
 pub struct LayerImage {
     heads: Range<u32>,
-    /// Offsets of the weights and the biases of the analysis, the synthesis and the predictions.
-    maps: [[usize; 2]; 4],
+    /// Offsets of the weights and the biases of the analysis, the prediction and the synthesis.
+    maps: [[usize; 2]; 3],
     frequencies: usize,
 }
 
@@ -54,11 +54,9 @@ impl LayerImage {
             bytes.extend(part);
             bytes.len() - part.len()
         };
-        let maps = [0, 1, 2, 3].map(|map| {
+        let maps = [0, 1, 2].map(|map| {
             let (mut weights, mut biases) = (Vec::new(), Vec::<f32>::new());
-            for (matrix, bias) in
-                layer.groups_of(&heads).iter().filter_map(|it| Some(it.maps().nth(map)?.unpack()))
-            {
+            for (matrix, bias) in layer.groups_of(&heads).iter().map(|it| it.maps()[map].unpack()) {
                 weights.extend(matrix.into_iter().map(f16::from_f32));
                 biases.extend(bias.expect("each map has a bias"));
             }
@@ -94,9 +92,8 @@ pub struct Memory {
     pub host: usize,
     /// [`BlockJob::known_bytes`], for what the next layer is predicted from.
     pub known: usize,
-    /// What the jobs of the layers before have left there, the nearest first; no more than the
-    /// layer's depth.
-    pub known_before: [Option<usize>; 2],
+    /// What the job of the layer before has left there.
+    pub known_before: Option<usize>,
 }
 
 /// One run of a kernel, with teams of 128 threads.
@@ -125,10 +122,10 @@ pub struct Job {
     results_on_host: usize,
     tables: usize,
     frequencies: usize,
-    biases: [usize; 4],
+    biases: [usize; 3],
     rows: usize,
     own: usize,
-    guesses: [usize; 2],
+    guess: usize,
     known: usize,
     inputs: usize,
     weights: usize,
@@ -143,7 +140,7 @@ pub struct Job {
     interleaved: u32,
     rotary_start: u32,
     segment_count: u32,
-    guess_count: u32,
+    has_guess: u32,
     step: f32,
     units: [f32; 2],
 }
@@ -208,7 +205,7 @@ impl<'a> BlockJob<'a> {
             words: room(6 * values + 8 * stream_count),
             rows: room(2 * values),
             own: room(4 * values),
-            guesses: [0, 1].map(|it| room(if it < layer.depth() { 4 * values } else { 0 })),
+            guess: room(4 * values),
             tokens: tokens as u32,
             padded_tokens: padded_tokens as u32,
             first_token: block.tokens.start,
@@ -245,10 +242,11 @@ impl<'a> BlockJob<'a> {
     /// Returns how many bytes of `host` it has filled, and the launches.
     pub fn start_encoding(&self, memory: Memory, host: &mut [u8]) -> (usize, Vec<Launch>) {
         self.describe_block(host);
-        let (job, [analysis, _, predictions @ ..]) = self.at(memory);
+        let (job, [analysis, prediction, _]) = self.at(memory);
         let mut launches =
             vec![by_row(c"read_rows", job), product(job, job.rows, analysis, job.own)];
-        launches.extend(guesses(job, memory, predictions));
+        launches
+            .extend(memory.known_before.map(|known| product(job, known, prediction, job.guess)));
         launches.extend([
             by_row(c"quantise", job),
             self.by_stream(c"encode_streams", job),
@@ -310,9 +308,10 @@ impl<'a> BlockJob<'a> {
         put(host, self.job.streams, &streams);
         put(host, self.job.words, &words);
 
-        let (job, [_, synthesis, predictions @ ..]) = self.at(memory);
+        let (job, [_, prediction, synthesis]) = self.at(memory);
         let mut launches = vec![self.by_stream(c"decode_streams", job)];
-        launches.extend(guesses(job, memory, predictions));
+        launches
+            .extend(memory.known_before.map(|known| product(job, known, prediction, job.guess)));
         launches.extend([
             by_row(c"correct", job),
             product(job, job.known, synthesis, job.own),
@@ -339,7 +338,7 @@ impl<'a> BlockJob<'a> {
     }
 
     /// The kernels' argument, and the address of each map's weights.
-    fn at(&self, memory: Memory) -> (Job, [usize; 4]) {
+    fn at(&self, memory: Memory) -> (Job, [usize; 3]) {
         let (mut job, width) = (self.job, self.layer.width());
         job.results_on_host = memory.host + job.results;
         let Job {
@@ -352,19 +351,17 @@ impl<'a> BlockJob<'a> {
             words,
             rows,
             own,
-            guesses: [near, far],
+            guess,
             ..
         } = &mut job;
-        for offset in
-            [addresses, steps, segments, results, streams, exact, words, rows, own, near, far]
+        for offset in [addresses, steps, segments, results, streams, exact, words, rows, own, guess]
         {
             *offset += memory.scratch;
         }
         let skipped = self.layer.groups_of(&(self.image.heads.start..self.block.heads.start)).len();
         job.biases = self.image.maps.map(|[_, biases]| memory.image + biases + 4 * skipped * width);
         (job.tables, job.frequencies) = (memory.tables, memory.image + self.image.frequencies);
-        (job.known, job.guess_count) =
-            (memory.known, memory.known_before.iter().flatten().count() as u32);
+        (job.known, job.has_guess) = (memory.known, memory.known_before.is_some().into());
         (
             job,
             self.image
@@ -386,12 +383,6 @@ fn product(job: Job, inputs: usize, weights: usize, outputs: usize) -> Launch {
     let [down, across] = [job.tokens, job.width].map(|it| (it as usize).div_ceil(TEAM_SIDE));
     let teams = job.groups as usize * down * across;
     Launch { kernel: c"multiply", teams, job: Job { inputs, weights, outputs, ..job } }
-}
-
-fn guesses(job: Job, memory: Memory, weights: [usize; 2]) -> impl Iterator<Item = Launch> {
-    (0..2).filter_map(move |at| {
-        Some(product(job, memory.known_before[at]?, weights[at], job.guesses[at]))
-    })
 }
 
 fn download(job: Job) -> Launch {

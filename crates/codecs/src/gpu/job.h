@@ -17,14 +17,14 @@ typedef struct {
     // These follow each other, and have a copy on the host. `exact` has for each row that travels
     // exactly 1 more than its place among the words, and otherwise 0.
     u64 results, streams, exact, words, results_on_host;
-    u64 tables, frequencies, analysis_bias, synthesis_bias, prediction_biases[2];
-    // Channels in f16, and later symbols; three products in f32; and the coefficients that the receiver
+    u64 tables, frequencies, analysis_bias, prediction_bias, synthesis_bias;
+    // Channels in f16, and later symbols; two products in f32; and the coefficients that the receiver
     // has, in f16 and counted in steps.
-    u64 rows, own, guesses[2], known;
+    u64 rows, own, guess, known;
     // What `multiply` takes.
     u64 inputs, weights, outputs;
     unsigned tokens, padded_tokens, first_token, groups, width, head_dim, pairs, interleaved, rotary_start;
-    unsigned segment_count, guess_count;
+    unsigned segment_count, has_guess;
     // `units` are those of the keys and of the values.
     float step, units[2];
 } Job;

@@ -126,10 +126,7 @@ FUNCTION float mapped(const Job *job, Row row, unsigned at, u64 product, float u
 }
 
 FUNCTION float guess_at(const Job *job, Row row, unsigned at) {
-    float guess = 0.0f;
-    UNROLL for (unsigned i = 0; i < 2; i++)
-        if (i < job->guess_count) guess += mapped(job, row, at, job->guesses[i], job->step, job->prediction_biases[i]);
-    return guess;
+    return job->has_guess ? mapped(job, row, at, job->guess, job->step, job->prediction_bias) : 0.0f;
 }
 
 FUNCTION void keep_known(const Job *job, Row row, unsigned at, float guess, int symbol) {
@@ -175,9 +172,10 @@ KERNEL void write_rows(Job job) {
     unsigned exact = THE(unsigned, job.exact + 4 * TEAM);
     EACH_THREAD(t) for (unsigned channel = t; channel < job.width; channel += TEAM_THREADS) {
         Turn turn = turn_of(&job, row, channel);
-        float turned = mapped(&job, row, channel, job.own, job.step, job.synthesis_bias) * turn.cos +
-                       mapped(&job, row, turn.partner, job.own, job.step, job.synthesis_bias) * turn.sin;
-        float value = exact ? THE(float, job.words + 2 * (exact - 1) + 4 * channel) : turned * unit_of(&job, channel);
+        float value = exact ? THE(float, job.words + 2 * (exact - 1) + 4 * channel)
+                            : (mapped(&job, row, channel, job.own, job.step, job.synthesis_bias) * turn.cos +
+                               mapped(&job, row, turn.partner, job.own, job.step, job.synthesis_bias) * turn.sin) *
+                                  unit_of(&job, channel);
         unsigned element;
         u64 address = channel_address(&job, row, channel, &element);
         if (element == F32) THE(float, address) = value;

@@ -1,4 +1,4 @@
-//! Fits one layer after another, each to what a receiver would have of those before.
+//! Fits one layer after another, each to what a receiver would have of the one before.
 
 use kvferry_codecs::calibrated::{Chain, Facts, Layer, LayerFacts, Matrices, Rows, to_file};
 use rayon::prelude::*;
@@ -50,10 +50,10 @@ impl Fitting {
         let (size, groups) = (self.group_heads, self.shape.kv_heads / self.group_heads);
         let fit_group = |group| {
             let samples = plain.iter().zip(&self.chains).map(|(rows, chain)| {
-                let before = after.into_iter().flat_map(|it| chain.coefficients(it, &block));
+                let before = after.and_then(|it| chain.coefficients(it, &block));
                 transforms::Sample {
                     joined: rows.group(group, groups, size * self.shape.head_dim),
-                    before: before.map(|groups| &groups[group][..]).collect(),
+                    before: before.map(|groups| &groups[group][..]),
                 }
             });
             let weights = sensitivity.of_group(group * size..(group + 1) * size);

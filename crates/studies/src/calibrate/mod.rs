@@ -143,7 +143,7 @@ fn memory(
     group_heads: usize,
 ) -> u64 {
     let (width, tokens) = (2 * shape.kv_heads * shape.head_dim, passages.tokens);
-    let codebook = 6 * layers * width * 2 * group_heads * shape.head_dim;
+    let codebook = 5 * layers * width * 2 * group_heads * shape.head_dim;
     let rows = tokens * width * (6 * passages.fitted.len() + 6 * STEPS.len());
     let floats = codebook + rows + 512 * runner.describe().vocab_size;
     runner.memory(Work::Branches(tokens, tokens * (passages.fitted.len() + layers)))

@@ -1,7 +1,7 @@
 //! Fits one group's transforms, by least squares and an eigendecomposition.
 
 use half::f16;
-use kvferry_codecs::calibrated::{AffineMap, Matrices, SINK_TOKENS};
+use kvferry_codecs::calibrated::{Matrices, SINK_TOKENS};
 use nalgebra::{DMatrix, DMatrixView, DVector};
 use rayon::prelude::*;
 
@@ -18,15 +18,13 @@ const COARSEST_STEP: f64 = 4.0;
 const MOST_OVER_MEDIAN: f64 = 64.0;
 /// No channel weighs more, so that the analysis fits into f16.
 const MOST_WEIGHT: f64 = (1 << 28) as f64;
-/// A layer is predicted from so many before it.
-const DEPTH: usize = 2;
 
 /// One passage, with a row for each token.
 pub(super) struct Sample<'a> {
     /// The group's keys before RoPE, and its values.
     pub joined: Vec<f32>,
-    /// The coefficients that a receiver has of the layers before, the nearest first.
-    pub before: Vec<&'a [f32]>,
+    /// The coefficients that a receiver has of the layer before.
+    pub before: Option<&'a [f32]>,
 }
 
 /// `weights` has each head's sensitivity, in the order of the channels. `None` if a number is not
@@ -34,11 +32,10 @@ pub(super) struct Sample<'a> {
 pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<Matrices> {
     let (dim, width) = (weights[0].nrows(), weights.len() * weights[0].nrows());
     let (mean, covariance) = moments(samples, width);
-    let known = DEPTH * width;
     let (own, cross) =
-        (covariance.view((0, 0), (width, width)), covariance.view((width, 0), (known, width)));
-    let before = covariance.view((width, width), (known, known));
-    let ridged = before + DMatrix::identity(known, known) * RIDGE;
+        (covariance.view((0, 0), (width, width)), covariance.view((width, 0), (width, width)));
+    let before = covariance.view((width, width), (width, width));
+    let ridged = before + DMatrix::identity(width, width) * RIDGE;
     let predictor = ridged.cholesky()?.solve(&cross).transpose();
     let explained = &predictor * cross;
     let left =
@@ -70,25 +67,21 @@ pub(super) fn fit(samples: &[Sample<'_>], weights: &[&DMatrix<f32>]) -> Option<M
     // Each is rounded as it will be stored before anything is derived from it.
     let analysis = rounded(axes.eigenvectors.select_columns(&order).transpose() * root);
     let prediction = rounded(&analysis * predictor);
-    let own_mean = mean.rows(0, width);
-    let from_layer = |nearer: usize| {
-        let map = prediction.columns(nearer * width, width).into_owned();
-        stored(&map, -&map * mean.rows((1 + nearer) * width, width))
-    };
+    let (own_mean, mean_before) = (mean.rows(0, width), mean.rows(width, width));
     Some(Matrices {
         analysis: stored(&analysis, -&analysis * own_mean)?,
-        predictions: (0..DEPTH).map(from_layer).collect::<Option<_>>()?,
+        prediction: stored(&prediction, -&prediction * mean_before)?,
         synthesis: stored(&analysis.try_inverse()?, own_mean.into())?,
     })
 }
 
-/// The mean and the covariance of a token's own channels, followed by those of the layers before.
+/// The mean and the covariance of a token's own channels, followed by those of the layer before.
 fn moments(samples: &[Sample<'_>], width: usize) -> (DVector<f64>, DMatrix<f64>) {
-    let all = (1 + DEPTH) * width;
+    let all = 2 * width;
     let of_sample = |Sample { joined, before }: &Sample<'_>| {
         let tokens = joined.len() / width - SINK_TOKENS as usize;
         let mut both = DMatrix::zeros(all, tokens);
-        for (start, rows) in (0..).step_by(width).zip([&joined[..]].iter().chain(before)) {
+        for (start, rows) in (0..).step_by(width).zip([&joined[..]].into_iter().chain(*before)) {
             let usual =
                 DMatrixView::from_slice(&rows[SINK_TOKENS as usize * width..], width, tokens);
             both.rows_mut(start, width).copy_from(&usual);
@@ -115,7 +108,7 @@ fn rounded(matrix: DMatrix<f64>) -> DMatrix<f64> {
     matrix.map(|it| f16::from_f64(it).to_f64())
 }
 
-fn stored(matrix: &DMatrix<f64>, bias: DVector<f64>) -> Option<AffineMap> {
+fn stored(matrix: &DMatrix<f64>, bias: DVector<f64>) -> Option<(Vec<f16>, Vec<f32>)> {
     let by_row = Vec::from_iter(matrix.transpose().iter().copied().map(f16::from_f64));
     by_row
         .iter()

@@ -40,11 +40,7 @@ fn codebook(group_heads: usize, head_dim: usize, rng: &mut SmallRng) -> Codebook
                 matrix(&mut |output, input| f32::from(input == (output + shift) % width)),
                 bias.clone(),
             ),
-            // A codebook of 0.1.0 has one.
-            predictions: Vec::from_iter(
-                (0..group_heads.min(2))
-                    .map(|_| (matrix(&mut |_, _| rng.random_range(-spread..spread)), bias.clone())),
-            ),
+            prediction: (matrix(&mut |_, _| rng.random_range(-spread..spread)), bias.clone()),
             synthesis: (
                 matrix(&mut |output, input| f32::from(output == (input + shift) % width)),
                 (0..width).map(|output| -bias[(output + width - shift) % width]).collect(),

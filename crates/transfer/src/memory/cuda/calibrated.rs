@@ -40,8 +40,7 @@ struct Loan {
 pub(crate) struct GpuChain {
     codebook: Arc<GpuCodebook>,
     /// The coefficients that the receiver has, by layer and heads, until the next layer uses them.
-    /// Those of the layer that it came after follow.
-    known: HashMap<(u32, Range<u32>), Vec<Loan>>,
+    known: HashMap<(u32, Range<u32>), Loan>,
 }
 
 /// One layer of a block, in its pages.
@@ -140,7 +139,7 @@ impl GpuChain {
             scratch: scratch.address,
             host: host.address,
             known: known.address,
-            known_before: [0, 1].map(|at| Some(self.known.get(before.as_ref()?)?.get(at)?.address)),
+            known_before: before.as_ref().and_then(|it| self.known.get(it)).map(|it| it.address),
         };
         // SAFETY: the buffer is initialised and on loan, and each slice is used only while no kernel runs.
         let bytes_of =
@@ -162,9 +161,8 @@ impl GpuChain {
         });
         device.spares.lock().buffers.push(host);
         let answer = result?;
-        let before = before.and_then(|it| self.known.remove(&it)).unwrap_or_default();
-        let known = [known].into_iter().chain(before).take(layer.depth());
-        self.known.insert((layer.facts.index, block.heads.clone()), known.collect());
+        before.into_iter().for_each(|it| drop(self.known.remove(&it)));
+        self.known.insert((layer.facts.index, block.heads.clone()), known);
         Ok(answer)
     }
 }
