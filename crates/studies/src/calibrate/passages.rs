@@ -12,7 +12,7 @@ const FOLLOWING_TOKENS: usize = 128;
 const QUOTE_TOKENS: usize = 32;
 const MOST_PASSAGES: usize = 24;
 /// Fewer than this work, but fit worse.
-const ADVISED_PASSAGES: usize = 16;
+const ADVISED_PASSAGES: usize = 12;
 /// Of so many passages, one chooses the step and one measures the result.
 const HOLD_OUT_EVERY: usize = 4;
 /// Passages are spread over at most this much of the texts, since tokenising takes time.
