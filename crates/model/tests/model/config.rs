@@ -159,12 +159,13 @@ fn impossible_values_are_refused_by_name() {
 #[test]
 fn a_config_reads_the_same_however_it_was_saved() {
     let (clean, text) = (read(&qwen3_5_4b()).unwrap(), format!("{:#}", qwen3_5_4b()));
-    for text in [format!("\u{feff}{}", text.replace('\n', "\r\n")), text] {
-        assert_eq!(read_bytes(text.as_bytes()).unwrap(), clean);
-        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            let bytes: Vec<_> = text.encode_utf16().flat_map(unit).collect();
-            assert_eq!(read_bytes(&bytes).unwrap(), clean);
-        }
+    let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    assert_eq!(read_bytes(marked.as_bytes()).unwrap(), clean);
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        let [marked, bare] =
+            [&marked, &text].map(|it| Vec::from_iter(it.encode_utf16().flat_map(unit)));
+        assert_eq!(read_bytes(&marked).unwrap(), clean);
+        assert_refused(read_bytes(&bare), &["config.json", "byte-order mark"]);
     }
 }
 

@@ -14,10 +14,8 @@ fn encodings_and_line_ends_change_nothing() {
         let text = sample.replace("made-up", "mäde 🦀");
         let marked = format!("\u{feff}{}", text.replace('\n', "\r\n"));
         let mut forms = vec![marked.clone().into_bytes()];
-        for text in [&text, &marked] {
-            forms.push(text.encode_utf16().flat_map(u16::to_le_bytes).collect());
-            forms.push(text.encode_utf16().flat_map(u16::to_be_bytes).collect());
-        }
+        forms.push(marked.encode_utf16().flat_map(u16::to_le_bytes).collect());
+        forms.push(marked.encode_utf16().flat_map(u16::to_be_bytes).collect());
         forms.into_iter().for_each(|form| assert_eq!(open(form), open(text.clone())));
     }
 }
