@@ -50,7 +50,7 @@ def test_a_block_runs(page, mode, language, code, folders, background):
     if mode not in (None, "background"):
         pytest.skip(mode)
     code = re.sub(r"\b(0\.0\.0\.0|sender):", "127.0.0.1:", code)
-    code = code.replace("cargo run --release --", "kvferry")
+    code = code.replace("cargo run --release -p kvferry --", "kvferry")
     command = [sys.executable, "-c", code] if language == "python" else ["bash", "-euc", code]
     place = {"cwd": folders[page], "env": ENVIRONMENT}
     if mode == "background":
