@@ -65,7 +65,7 @@ pub fn start_logging() {
         ));
         Targets::new().with_default(LevelFilter::WARN)
     });
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr);
+    let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_writer(io::stderr);
     // A host program, or an earlier call, may have set up logging already; that one stays.
     let _ = tracing_subscriber::registry().with(filter).with(lines).try_init();
 }
@@ -75,7 +75,8 @@ fn log_filter(wanted: &str) -> Option<Targets> {
     let is_clear = |part: &str| {
         part.contains('=') || part.starts_with("kvferry") || part.parse::<LevelFilter>().is_ok()
     };
-    let wanted = if wanted.is_empty() { "warn" } else { wanted };
+    // The hub's client logs errors that the command explains itself, or that the cache makes good.
+    let wanted = if wanted.is_empty() { "warn,hf_hub=off" } else { wanted };
     wanted.parse().ok().filter(|_| wanted.split(',').all(is_clear))
 }
 

@@ -1,4 +1,7 @@
 //! The system's allocator, with a record of the most that it held at once.
+//!
+//! The counting crates, `cap` and `peak_alloc`, do not say that an allocation has failed, which a
+//! clean exit needs. `peak_alloc` also touches every zeroed page.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};

@@ -1,4 +1,7 @@
 //! Memory as the Linux kernel reports it. Other systems answer `None`.
+//!
+//! `sysinfo` cannot stand in. Its free memory of a control group counts cached files as used, which
+//! would refuse work once weights were read, and its resident size leaves out shared pools.
 
 use std::fs;
 use std::path::Path;

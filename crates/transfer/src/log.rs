@@ -1,4 +1,6 @@
 //! An engine's log. A subscriber may block, on a full pipe for one, so a thread of its own calls it.
+//!
+//! `tracing-appender` does this for a subscriber's writer, but the subscriber is the host program's.
 
 use std::{
     collections::VecDeque,

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -12,6 +13,8 @@ use super::*;
 use crate::checkpoint::Checkpoint;
 
 const NAME: &str = "team/model";
+const FIRST: &str = "1111111111111111111111111111111111111111";
+const SECOND: &str = "2222222222222222222222222222222222222222";
 const CONTENT: &str = "0123456789abcdefghij";
 const TINY_CONFIG: &str = r#"{"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 2,
     "intermediate_size": 2, "num_attention_heads": 1, "vocab_size": 2}"#;
@@ -26,19 +29,17 @@ struct Behaviour {
     cut_after: Option<usize>,
     /// Keeps it open instead, and sends no more.
     stalls: bool,
-    ignores_ranges: bool,
+    /// The storage server refuses, though the hub has described the file.
+    storage_refuses: bool,
     /// Answers this many of every three requests with 429.
     throttles: usize,
-    /// Where `old/name` has moved, if not within this hub.
-    moved_to: String,
-    /// The method, path and range of each request.
+    /// The method and path of each request.
     log: Vec<String>,
 }
 
 impl Behaviour {
     fn answer(&mut self, method: &str, path: &str, headers: &BTreeMap<String, String>) -> String {
-        let range = headers.get("range").cloned().unwrap_or_default();
-        self.log.push(format!("{method} {path} {range}").trim_end().to_owned());
+        self.log.push(format!("{method} {path}"));
         let reply = |head: &str, body: &str, sent: usize| {
             let length = body.len();
             let body = if method == "GET" { &body[..sent.min(length)] } else { "" };
@@ -51,36 +52,40 @@ impl Behaviour {
         if let Some(refusal) = self.refusal {
             return reply(refusal, "", 0);
         }
-        if (self.log.len() - 1) % 3 < self.throttles {
+        let asked = self.log.iter().filter(|it| !it.ends_with("/storage")).count();
+        if path != "/storage" && (asked - 1) % 3 < self.throttles {
             return reply("429 Too Many Requests\r\nretry-after: 0", "", 0);
         }
         if path == "/storage" {
-            let cut = self.cut_after.unwrap_or(usize::MAX);
-            return match range.trim_matches(|c: char| !c.is_ascii_digit()).parse::<usize>() {
-                Ok(first) if !self.ignores_ranges => reply("206 Partial", &CONTENT[first..], cut),
-                _ => reply("200 OK", CONTENT, cut),
+            return match self.storage_refuses {
+                true => reply("403 Forbidden", "expired", usize::MAX),
+                false => reply("200 OK", CONTENT, self.cut_after.unwrap_or(usize::MAX)),
             };
         }
         if self.token.is_some() && bearer != self.token {
             return reply("401 Unauthorized\r\nx-error-code: GatedRepo", "", 0);
         }
         if let Some(rest) = path.strip_prefix("/old/name") {
-            return reply(&format!("307 Moved\r\nlocation: {}/{NAME}{rest}", self.moved_to), "", 0);
+            return reply(&format!("307 Moved\r\nlocation: /{NAME}{rest}"), "", 0);
         }
         match path.rsplit('/').next() {
+            Some("config.json") if headers.contains_key("if-none-match") => {
+                reply("304 Not Modified", "", 0)
+            }
             Some("config.json") => {
-                let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: W/\"of{commit}\"");
-                reply(&head, &format!("{{\"commit\": \"{commit}\"}}"), usize::MAX)
+                let head = format!("200 OK\r\nx-repo-commit: {commit}\r\netag: W/\"c0f\"");
+                reply(&head, TINY_CONFIG, usize::MAX)
             }
             Some(WEIGHTS) => {
                 let head = format!(
-                    "302 Found\r\nlocation: /storage\r\nx-repo-commit: {commit}\r\nx-linked-etag: \
+                    "302 Found\r\nlocation: http://{}/storage\r\nx-repo-commit: {commit}\r\nx-linked-etag: \
                      \"beef\"\r\nx-linked-size: {}\r\naccept-ranges: bytes",
+                    headers["host"],
                     CONTENT.len()
                 );
                 reply(&head, "", 0)
             }
-            _ => reply("404 Not Found\r\nx-error-code: EntryNotFound", "", 0),
+            _ => reply(&format!("404 Not Found\r\nx-repo-commit: {commit}"), "", 0),
         }
     }
 }
@@ -95,7 +100,7 @@ impl Hub {
     fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());
-        let behaviour = Arc::new(Mutex::new(Behaviour { commit: "c1", ..Behaviour::default() }));
+        let behaviour = Arc::new(Mutex::new(Behaviour { commit: FIRST, ..Behaviour::default() }));
         let shared = behaviour.clone();
         std::thread::spawn(move || {
             listener.incoming().take(100).for_each(|stream| serve(&stream.unwrap(), &shared));
@@ -108,9 +113,13 @@ impl Hub {
     }
 
     fn resolve(&self, name: &str, variables: &[(&str, &str)]) -> Result<Source> {
-        let own =
-            [("HF_ENDPOINT", &*self.endpoint), ("HF_HOME", self.home.path().to_str().unwrap())];
-        Source::resolve_with(name, || settings(&[variables, &own].concat()))
+        let token = variables.iter().find(|it| it.0 == "HF_TOKEN").map_or("none", |it| it.1);
+        let client = hf_hub::HFClient::builder()
+            .endpoint(&self.endpoint)
+            .cache_dir(self.home.path().join("hub"))
+            .token(token)
+            .retry_base_delay(Duration::from_millis(1));
+        Source::resolve_with(name, || Ok(Settings { client, ..settings(variables)? }))
     }
 
     fn weights(&self, variables: &[(&str, &str)]) -> Result<String> {
@@ -140,7 +149,7 @@ fn serve(mut stream: &TcpStream, behaviour: &Mutex<Behaviour>) {
 
 fn settings(variables: &[(&str, &str)]) -> Result<Settings> {
     Settings::from_variables(&|name| {
-        variables.iter().find(|(known, _)| *known == name).map(|(_, value)| value.into())
+        variables.iter().find(|(known, _)| *known == name).map(|&(_, value)| value.into())
     })
 }
 
@@ -154,19 +163,17 @@ fn assert_says<T: std::fmt::Debug>(outcome: Result<T>, words: &[&str]) {
 fn files_land_in_the_usual_layout_and_weights_only_on_demand() {
     let hub = Hub::start();
     let source = hub.resolve(NAME, &[]).unwrap();
-    assert_eq!(
-        (source.revision(), &source.config_json().unwrap()["commit"]),
-        (Some("c1"), &"c1".into())
-    );
+    assert_eq!(source.revision(), Some(FIRST));
+    assert_eq!(source.config_json().unwrap()["model_type"], "llama");
     assert!(hub.take_log().iter().all(|request| request.ends_with("config.json")));
 
     let mut last = None;
     let files = source.weights(&mut |now| last = Some((now.done, now.total))).unwrap();
     let folder = hub.home.path().join("hub/models--team--model");
-    assert_eq!(files, [folder.join("snapshots/c1/model.safetensors")]);
+    assert_eq!(files, [folder.join("snapshots").join(FIRST).join(WEIGHTS)]);
     assert_eq!(fs::read_link(&files[0]).unwrap(), Path::new("../../blobs/beef"));
     assert_eq!(fs::read_to_string(&files[0]).unwrap(), CONTENT);
-    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), "c1");
+    assert_eq!(fs::read_to_string(folder.join("refs/main")).unwrap(), FIRST);
     assert_eq!(last, Some((20, Some(20))));
 }
 
@@ -183,13 +190,13 @@ fn a_second_run_asks_only_for_the_commit() {
 }
 
 #[test]
-fn a_new_commit_reuses_unchanged_weights() {
+fn a_new_commit_is_seen_though_the_config_is_the_same_and_reuses_unchanged_weights() {
     let hub = Hub::start();
     hub.weights(&[]).unwrap();
     hub.take_log();
-    hub.behaviour().commit = "c2";
+    hub.behaviour().commit = SECOND;
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
-    assert_eq!(hub.resolve(NAME, &[]).unwrap().config_json().unwrap()["commit"], "c2");
+    assert_eq!(hub.resolve(NAME, &[]).unwrap().revision(), Some(SECOND));
     assert!(!hub.take_log().iter().any(|request| request.contains("/storage")));
 }
 
@@ -207,7 +214,7 @@ fn a_damaged_download_is_replaced_once_the_named_file_is_deleted() {
 
 #[test]
 fn a_renamed_repository_is_followed() {
-    assert_eq!(Hub::start().resolve("old/name", &[]).unwrap().revision(), Some("c1"));
+    assert_eq!(Hub::start().resolve("old/name", &[]).unwrap().revision(), Some(FIRST));
 }
 
 #[test]
@@ -238,7 +245,6 @@ fn missing_models_and_strange_servers_are_explained() {
         ("404 Not Found", [NAME, "spelling"]),
         ("401 Unauthorized", ["misspelt, private or gated", "HF_TOKEN"]),
         ("200 OK", ["not answer as a model hub", "HF_ENDPOINT"]),
-        ("200 OK\r\nx-repo-commit: ../c\r\netag: e", ["not answer as a model hub", NAME]),
         ("nonsense", ["cannot be reached", "local folder"]),
     ] {
         hub.behaviour().refusal = Some(refusal);
@@ -247,32 +253,35 @@ fn missing_models_and_strange_servers_are_explained() {
 }
 
 #[test]
-fn a_gated_model_needs_the_token_from_the_variable_or_the_file() {
+fn a_gated_model_needs_the_token() {
     let hub = Hub::start();
     hub.behaviour().token = Some("right");
     assert_says(hub.weights(&[]), &["gated", "accept its terms", "set HF_TOKEN"]);
-    fs::write(hub.home.path().join("token"), "right\r\n").unwrap();
-    assert_says(hub.weights(&[("HF_TOKEN", "wrong")]), &["gated", "has access"]);
-    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    assert_eq!(hub.weights(&[("HF_TOKEN", "right")]).unwrap(), CONTENT);
 }
 
 #[test]
-fn a_broken_download_continues_where_it_stopped() {
-    let hub = Hub::start();
-    hub.behaviour().cut_after = Some(8);
-    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
-    assert!(hub.take_log().contains(&"GET /storage bytes=16-".to_owned()));
+fn a_download_that_is_cut_stalls_or_is_refused_leaves_no_file_that_looks_whole() {
+    for (cut_after, stalls) in [(Some(8), false), (Some(8), true), (None, false)] {
+        let (hub, storage_refuses) = (Hub::start(), cut_after.is_none());
+        let sound = || Behaviour { commit: FIRST, ..Behaviour::default() };
+        *hub.behaviour() = Behaviour { cut_after, stalls, storage_refuses, ..sound() };
+        assert_says(hub.weights(&[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]), &["download", WEIGHTS]);
+        assert_says(hub.weights(&[("HF_HUB_OFFLINE", "1")]), &["the cache has no"]);
+        *hub.behaviour() = sound();
+        assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+    }
 }
 
 #[test]
-fn a_download_that_cannot_finish_leaves_no_file_that_looks_whole() {
-    let hub = Hub::start();
-    hub.behaviour().ignores_ranges = true;
-    hub.behaviour().cut_after = Some(8);
-    assert_says(hub.weights(&[]), &["download", WEIGHTS]);
-    assert_says(hub.weights(&[("HF_HUB_OFFLINE", "1")]), &["the cache has no"]);
-    hub.behaviour().cut_after = None;
-    assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
+fn a_silent_hub_is_given_up() {
+    let mut hub = Hub::start();
+    hub.weights(&[]).unwrap();
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    hub.endpoint = format!("http://{}", silent.local_addr().unwrap());
+    let patience = [("HF_HUB_ETAG_TIMEOUT", "1")];
+    assert_eq!(hub.weights(&patience).unwrap(), CONTENT);
+    assert_says(hub.resolve("team/other", &patience), &["cannot be reached", "HF_HUB_ETAG_TIMEOUT"]);
 }
 
 #[test]
@@ -283,21 +292,13 @@ fn an_unwritable_cache_is_named() {
 }
 
 #[test]
-fn the_cache_follows_the_most_specific_variable() {
-    let all = [("HF_HUB_CACHE", "/c"), ("HF_HOME", "/h"), ("XDG_CACHE_HOME", "/x")];
-    let caches = [0, 1, 2]
-        .map(|first| settings(&[&all[first..], &[("HF_TOKEN", "unused")]].concat()).unwrap().cache);
-    assert_eq!(caches, ["/c", "/h/hub", "/x/huggingface/hub"].map(PathBuf::from));
-}
-
-#[test]
 fn a_404_that_is_not_the_hubs_own_is_not_remembered() {
     let hub = Hub::start();
     let source = hub.resolve(NAME, &[]).unwrap();
     for refusal in ["404 Not Found", "404 Not Found\r\nx-error-code: RevisionNotFound"] {
         hub.behaviour().refusal = Some(refusal);
         assert_says(source.weights(&mut |_| {}), &["has no"]);
-        assert_eq!(hub.resolve(NAME, &[]).unwrap().revision(), Some("c1"));
+        assert_eq!(hub.resolve(NAME, &[]).unwrap().revision(), Some(FIRST));
     }
     hub.behaviour().refusal = None;
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
@@ -310,63 +311,19 @@ fn a_busy_hub_is_asked_again_but_not_for_ever() {
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
     hub.behaviour().throttles = 3;
     assert_says(hub.resolve("team/other", &[]), &["429", "try again"]);
-    hub.behaviour().refusal = Some("429 Too Many Requests\r\nretry-after: 86400");
-    assert_says(hub.resolve("team/other", &[]), &["429", "try again"]);
-}
-
-#[test]
-fn an_absolute_redirect_is_followed_and_keeps_the_token_only_within_the_hub() {
-    let (hub, other) = (Hub::start(), Hub::start());
-    let open = || hub.resolve("old/name", &[("HF_TOKEN", "right")]);
-    hub.behaviour().moved_to = other.endpoint.trim_end_matches('/').into();
-    other.behaviour().token = Some("right");
-    assert_says(open(), &["gated"]);
-    other.behaviour().token = None;
-    assert_eq!(open().unwrap().config_json().unwrap()["commit"], "c1");
-
-    hub.behaviour().moved_to = hub.endpoint.trim_end_matches('/').into();
-    hub.behaviour().token = Some("right");
-    assert_eq!(
-        fs::read_to_string(&open().unwrap().weights(&mut |_| {}).unwrap()[0]).unwrap(),
-        CONTENT
-    );
-}
-
-#[test]
-fn a_stalled_download_is_resumed_or_given_up() {
-    for ignores_ranges in [false, true] {
-        let hub = Hub::start();
-        *hub.behaviour() = Behaviour {
-            commit: "c1",
-            cut_after: Some(12),
-            stalls: true,
-            ignores_ranges,
-            ..Behaviour::default()
-        };
-        let outcome = hub.weights(&[("HF_HUB_DOWNLOAD_TIMEOUT", "1")]);
-        match ignores_ranges {
-            true => assert_says(outcome, &["download", WEIGHTS, "timeout"]),
-            false => assert_eq!(outcome.unwrap(), CONTENT),
-        }
-    }
 }
 
 #[test]
 fn a_malformed_variable_is_refused_by_name() {
-    let home = tempfile::tempdir().unwrap();
-    let with = |variable| settings(&[variable, ("HF_HOME", home.path().to_str().unwrap())]);
+    let with = |variable| settings(&[variable]);
     for variable in [
         ("HF_HUB_OFFLINE", "ture"),
         ("TRANSFORMERS_OFFLINE", "2"),
-        ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "please"),
         ("HF_HUB_ETAG_TIMEOUT", "10s"),
         ("HF_HUB_DOWNLOAD_TIMEOUT", "-1"),
         ("HF_HUB_DOWNLOAD_TIMEOUT", "nan"),
-        ("HF_ENDPOINT", "mirror.test"),
-        ("HF_TOKEN", "two words"),
-        ("HTTPS_PROXY", "http://no such:port"),
     ] {
-        assert_says(with(variable), &[variable.0, "unset it"]);
+        assert_says(with(variable).map(drop), &[variable.0, "unset it"]);
     }
     assert_eq!(with(("HF_HUB_ETAG_TIMEOUT", " 2.5 ")).unwrap().metadata_timeout.as_millis(), 2500);
     assert!(!with(("HF_HUB_OFFLINE", "")).unwrap().offline);
