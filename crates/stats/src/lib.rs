@@ -18,7 +18,7 @@ pub use demand::{Concentration, Demand, NEEDED, PAGE_TOKENS, PAGES_KEPT};
 pub use metrics::{METRICS, RowMetrics, Spread};
 pub use row::{NotFinite, Row};
 pub use select::MAX_KEYS;
-pub use summary::{Summary, mean, mean_ci95};
+pub use summary::{mean, mean_ci95};
 
 /// The shares of the mass behind `n90` and `n99`.
 const MASS_GOALS: [f64; 2] = [0.90, 0.99];

@@ -31,7 +31,7 @@ fn several_texts_give_an_interval_over_their_means() {
     let (both, _) = folder.profile("--text text.txt other.txt --rows rows.csv");
 
     let [a, b] = alone.each_ref().map(|profile| number(&profile["overall"]["top1"]["mean"]));
-    let (centre, margin) = ((a + b) / 2.0, 12.7062 * (a - b).abs() / 2.0);
+    let (centre, margin) = ((a + b) / 2.0, 12.706_204_736 * (a - b).abs() / 2.0);
     let interval = &both["overall_mean_ci95"]["top1"];
     for (actual, expected) in [
         (&both["by_text"][1]["mean"]["top1"], b),

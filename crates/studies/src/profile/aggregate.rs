@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use kvferry_results::percentiles::percentile;
 use kvferry_results::profile::{
     AttentionProfile, HeadClass, HeadProfile, Interval, MassCurves, MetricSummary, MetricTable,
     PageProfile, Scope, TextProfile,
 };
-use kvferry_stats::{METRICS, NEEDED, PAGE_TOKENS, PAGES_KEPT, RowMetrics, Summary, mean};
+use kvferry_stats::{METRICS, NEEDED, PAGE_TOKENS, PAGES_KEPT, RowMetrics, mean};
 
 use super::layer::{LayerResult, MeasuredRow};
 use crate::text::Prompt;
@@ -53,7 +54,11 @@ fn group<T, K: Ord>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> BT
 }
 
 fn summary(values: impl Iterator<Item = f64>) -> MetricSummary {
-    let Summary { mean, median, p10, p90 } = Summary::of(values);
+    let mut values = Vec::from_iter(values);
+    // Summed in rising order, so that the mean does not depend on the order of the rows.
+    values.sort_unstable_by(f64::total_cmp);
+    let mean = mean(values.iter().copied());
+    let [median, p10, p90] = [0.5, 0.1, 0.9].map(|share| percentile(&mut values, share));
     MetricSummary { mean, median, p10, p90 }
 }
 
