@@ -2,16 +2,13 @@
 //!
 //! This crate is internal to kvferry and promises no stable interface.
 
-mod any_value;
 mod json;
-pub mod json_list;
 mod signals;
 mod table;
 mod text;
 mod write;
 
-pub use any_value::{AnyObject, AnyValue};
-pub use json::{Json, is_missing_value};
+pub use json::{Json, JsonError};
 pub use signals::finish_writes_before_exit;
 pub use table::{csv_reader, csv_rows, csv_separator};
 pub use text::{EncodingError, decode_prefix, decode_text, read_text};

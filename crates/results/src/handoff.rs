@@ -3,8 +3,6 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::number::or_nan;
-
 /// The `format_version` that this build writes, and the newest that it reads.
 pub const HANDOFF_FORMAT_VERSION: u32 = 1;
 
@@ -30,30 +28,22 @@ pub struct HandoffResult {
     /// Its size after the codec, scales included.
     pub bytes: u64,
     /// Seconds from handing over the prompt until the first decoding step gave its logits.
-    #[serde(deserialize_with = "or_nan")]
     pub ttft_s: f64,
     /// Seconds from handing over the prompt until the last layer's cache was final.
-    #[serde(deserialize_with = "or_nan")]
     pub prefill_s: f64,
     /// Seconds from then until all of the cache had landed.
-    #[serde(deserialize_with = "or_nan")]
     pub exposed_transfer_s: f64,
     /// Seconds that the same transfer takes if it starts after the prefill.
-    #[serde(deserialize_with = "or_nan")]
     pub transfer_alone_s: f64,
     /// The share of that time which streaming hid.
-    #[serde(deserialize_with = "or_nan")]
     pub hidden_share: f64,
     /// The text's tokens after the prompt that were teacher-forced.
     pub forced_tokens: u64,
     /// Mean over them of KL(raw cache ‖ coded cache), in nats.
-    #[serde(deserialize_with = "or_nan")]
     pub mean_kl: f64,
     /// The largest of those.
-    #[serde(deserialize_with = "or_nan")]
     pub max_kl: f64,
     /// The share of them whose likeliest token is the same.
-    #[serde(deserialize_with = "or_nan")]
     pub top1_agreement: f64,
     /// Whether the logits equal those of a run in one process, bit for bit.
     pub logits_identical: bool,
@@ -73,10 +63,8 @@ pub struct Retrieval {
     /// Likewise from the raw cache.
     pub found_raw: u64,
     /// The mean log-probability of a code, from the coded cache.
-    #[serde(deserialize_with = "or_nan")]
     pub mean_logprob: f64,
     /// Likewise from the raw cache.
-    #[serde(deserialize_with = "or_nan")]
     pub mean_logprob_raw: f64,
 }
 
@@ -86,10 +74,8 @@ pub struct LayerTimes {
     /// The model's own layer index.
     pub layer: u64,
     /// When its cache was final in the prefill process.
-    #[serde(deserialize_with = "or_nan")]
     pub ready_s: f64,
     /// When the decode process had it.
-    #[serde(deserialize_with = "or_nan")]
     pub landed_s: f64,
 }
 

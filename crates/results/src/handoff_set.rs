@@ -4,7 +4,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::{HANDOFF_FORMAT_VERSION, HandoffResult};
-use crate::number::or_nan;
 
 /// What `kvferry handoff` writes for more than one codec or text.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -12,7 +11,6 @@ pub struct HandoffSet {
     /// Version of the handoff format.
     pub format_version: u32,
     /// The budget for a codec's `mean_kl`, in nats.
-    #[serde(deserialize_with = "or_nan")]
     pub max_kl: f64,
     /// The codec with the fewest bytes within it; null if there is none. Readers compute it again.
     #[serde(skip_deserializing)]

@@ -13,5 +13,3 @@ pub mod sparse;
 pub mod transfer;
 
 pub use read::{Content, Document, ReadError};
-
-pub(crate) use read::number;

@@ -7,7 +7,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::handoff::Retrieval;
-use crate::number::{optional, or_nan};
 use crate::transfer::Spread;
 
 /// The `format_version` that this build writes, and the newest that it reads.
@@ -36,15 +35,12 @@ pub struct SparseResult {
     /// The arithmetic of the forward pass.
     pub precision: String,
     /// Seconds that the study took, with reading the weights.
-    #[serde(default, deserialize_with = "optional")]
     pub elapsed_s: Option<f64>,
     /// The layers that attended to everything.
     pub dense_layers: Vec<usize>,
     /// The bytes of bf16 keys and values that a dense decoding step reads.
-    #[serde(default, deserialize_with = "optional")]
     pub dense_bytes_per_step: Option<f64>,
     /// The budget for `mean_kl`, in nats.
-    #[serde(default, deserialize_with = "optional")]
     pub kl_budget: Option<f64>,
     /// One for each policy and page size. Readers compute it again.
     #[serde(skip_deserializing)]
@@ -59,28 +55,21 @@ pub struct SparseEntry {
     /// `top-k`, `top-pages`, `quest`, `window` or `random`.
     pub policy: String,
     /// The share of the keys, or of the pages, that a query keeps.
-    #[serde(deserialize_with = "or_nan")]
     pub keep: f64,
     /// Tokens in a page; null for a policy that chooses single keys.
     pub page_tokens: Option<usize>,
     /// The mean KL from the dense model's next-token distribution, in nats.
-    #[serde(deserialize_with = "or_nan")]
     pub mean_kl: f64,
     /// The largest KL of one token.
-    #[serde(default, deserialize_with = "optional")]
     pub max_kl: Option<f64>,
     /// The share of tokens whose likeliest successor is the dense model's.
-    #[serde(deserialize_with = "or_nan")]
     pub top1_agreement: f64,
     /// The mean share of a query's attention that lay on the keys that it kept.
-    #[serde(default, deserialize_with = "optional")]
     pub mass_kept: Option<f64>,
     /// The bytes of bf16 keys and values that a step attends to. A key that any query head of a KV
     /// head keeps counts once.
-    #[serde(default, deserialize_with = "optional")]
     pub bytes_per_step: Option<f64>,
     /// What a step reads besides to make its choice: the other keys, or Quest's bounds.
-    #[serde(default, deserialize_with = "optional")]
     pub choosing_bytes_per_step: Option<f64>,
     /// The hidden codes. Here `raw` means dense attention.
     pub retrieval: Option<Retrieval>,
@@ -93,11 +82,9 @@ pub struct SparseEntry {
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct LayerEffect {
     /// As for the whole model.
-    #[serde(deserialize_with = "or_nan")]
     pub mass_kept: f64,
     /// The norm of the change in the heads' outputs over the norm of those outputs, against dense
     /// attention on the same queries, keys and values.
-    #[serde(deserialize_with = "or_nan")]
     pub output_error: f64,
 }
 

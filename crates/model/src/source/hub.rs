@@ -42,7 +42,8 @@ impl Settings {
     }
 
     pub(super) fn from_variables(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
-        let value = |name| lookup(name).map(|it| it.trim().to_lowercase()).filter(|it| !it.is_empty());
+        let value =
+            |name| lookup(name).map(|it| it.trim().to_lowercase()).filter(|it| !it.is_empty());
         let malformed = |name, expected| {
             Error::Hub(format!("the variable {name} must be {expected}; correct it or unset it"))
         };
@@ -87,7 +88,8 @@ impl Repository {
     pub(super) fn open(name: &str, settings: Settings) -> Result<Self> {
         let Settings { client, offline, metadata_timeout, download_timeout } = settings;
         let http = reqwest::Client::builder().read_timeout(download_timeout);
-        let client = http.build().map_err(HFError::from).and_then(|it| client.client(it).build_sync());
+        let client =
+            http.build().map_err(HFError::from).and_then(|it| client.client(it).build_sync());
         let (owner, model) = hf_hub::split_id(name);
         let files = client.map_err(|error| Error::Hub(explain(&error)))?.model(owner, model);
         let cached = files.download_file().filename(CONFIG).local_files_only(true).send();
@@ -190,9 +192,13 @@ impl Repository {
         match events.recv_timeout(self.metadata_timeout) {
             Err(RecvTimeoutError::Timeout) => {
                 let cause = "it gave no answer within HF_HUB_ETAG_TIMEOUT";
-                return Err(HFError::Other(format!("the hub cannot be reached ({cause}); {UNREACHABLE}")));
+                return Err(HFError::Other(format!(
+                    "the hub cannot be reached ({cause}); {UNREACHABLE}"
+                )));
             }
-            first => first.into_iter().chain(events).for_each(|(done, total)| progress(done, total)),
+            first => {
+                first.into_iter().chain(events).for_each(|(done, total)| progress(done, total))
+            }
         }
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
@@ -206,7 +212,9 @@ struct Events(Sender<(u64, u64)>);
 impl ProgressHandler for Events {
     fn on_progress(&self, event: &ProgressEvent) {
         let counts = match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => Some((0, *total_bytes)),
+            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
+                Some((0, *total_bytes))
+            }
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
                 files.first().map(|file| (file.bytes_completed, file.total_bytes))
             }
@@ -227,7 +235,9 @@ fn explain(error: &HFError) -> String {
         HFError::AuthRequired { context } | HFError::Forbidden { context } => {
             match context.error_code.as_deref() {
                 Some("GatedRepo") => {
-                    format!("the hub says that it is gated: accept its terms on its page, and {TOKEN}")
+                    format!(
+                        "the hub says that it is gated: accept its terms on its page, and {TOKEN}"
+                    )
                 }
                 _ => format!(
                     "the hub refused it ({}), so it is misspelt, private or gated: check the name, \
@@ -245,10 +255,16 @@ fn explain(error: &HFError) -> String {
             format!("the hub cannot be reached ({cause}); {UNREACHABLE}")
         }
         HFError::MalformedResponse { .. } | HFError::Url(_) => {
-            format!("the server does not answer as a model hub ({error}); check HF_ENDPOINT and any proxy")
+            format!(
+                "the server does not answer as a model hub ({error}); check HF_ENDPOINT and any proxy"
+            )
         }
-        HFError::Io(cause) => format!("the model cache cannot be written ({cause}); HF_HOME moves it"),
-        HFError::CacheLockTimeout { .. } => "another process is downloading it; wait for that".into(),
+        HFError::Io(cause) => {
+            format!("the model cache cannot be written ({cause}); HF_HOME moves it")
+        }
+        HFError::CacheLockTimeout { .. } => {
+            "another process is downloading it; wait for that".into()
+        }
         other => other.to_string(),
     }
 }

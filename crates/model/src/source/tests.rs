@@ -281,7 +281,10 @@ fn a_silent_hub_is_given_up() {
     hub.endpoint = format!("http://{}", silent.local_addr().unwrap());
     let patience = [("HF_HUB_ETAG_TIMEOUT", "1")];
     assert_eq!(hub.weights(&patience).unwrap(), CONTENT);
-    assert_says(hub.resolve("team/other", &patience), &["cannot be reached", "HF_HUB_ETAG_TIMEOUT"]);
+    assert_says(
+        hub.resolve("team/other", &patience),
+        &["cannot be reached", "HF_HUB_ETAG_TIMEOUT"],
+    );
 }
 
 #[test]

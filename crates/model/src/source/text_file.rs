@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use kvferry_files::{AnyObject, Json, read_text};
+use kvferry_files::{Json, read_text};
 use serde_json::{Map, Value};
 
 use crate::{Error, Result};
@@ -16,7 +16,7 @@ pub(super) fn read(path: &Path) -> Result<String> {
 }
 
 pub(super) fn read_object(path: &Path) -> Result<Map<String, Value>> {
-    Json(&read(path)?).whole().map(|AnyObject(object)| object).map_err(|cause| {
+    Json(&read(path)?).whole().map_err(|cause| {
         Error::Malformed(format!("{} is not a JSON object: {cause}", path.display()))
     })
 }

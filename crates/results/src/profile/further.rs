@@ -28,7 +28,6 @@ pub struct LengthProfile {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Exponent {
     /// The mean of `by_text`.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub mean: f64,
     /// Its 95% confidence interval; null for one text.
     pub ci95: Option<Interval>,

@@ -15,25 +15,18 @@ pub struct HeadProfile {
     /// Where it looks.
     pub class: HeadClass,
     /// Share of the keys that holds 90% of the mass.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub f90: f64,
     /// Share of the keys that holds 99% of the mass.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub f99: f64,
     /// Mass of the largest key.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub top1: f64,
     /// Entropy of a row.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub entropy_bits: f64,
     /// Mass of the first 4 keys.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub first4_sink_mass: f64,
     /// Mass of the last 64 keys.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub last64_local_mass: f64,
     /// Mass of the keys between those two groups.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub distant_mass: f64,
 }
 

@@ -45,19 +45,17 @@ pub struct AttentionProfile {
     /// The model's own indices of the layers that have a KV cache.
     pub kv_layers_hf_index: Vec<usize>,
     /// The factor on `q·k` before the softmax.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub scale: f64,
     /// Where in the layer the queries were taken.
     #[serde(rename = "Q_is")]
     pub q_is: String,
     /// Seconds from token ids to the last row's metrics, less `load_s`.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub prefill_s: f64,
     /// The allocator's peak.
-    #[serde(rename = "peak_alloc_MiB", deserialize_with = "crate::number::or_nan")]
+    #[serde(rename = "peak_alloc_MiB")]
     pub peak_alloc_mib: f64,
     /// The peak resident size on a CPU; what the allocator reserved on a GPU.
-    #[serde(rename = "peak_reserved_MiB", deserialize_with = "crate::number::or_nan")]
+    #[serde(rename = "peak_reserved_MiB")]
     pub peak_reserved_mib: f64,
     /// Each metric over all rows.
     pub overall: MetricTable,

@@ -11,16 +11,12 @@ pub type MetricTable = IndexMap<String, MetricSummary>;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct MetricSummary {
     /// The arithmetic mean.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub mean: f64,
     /// The 50th percentile.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub median: f64,
     /// The 10th percentile.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub p10: f64,
     /// The 90th percentile.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub p90: f64,
 }
 
@@ -28,9 +24,7 @@ pub struct MetricSummary {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interval {
     /// The lower end.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub low: f64,
     /// The upper end.
-    #[serde(deserialize_with = "crate::number::or_nan")]
     pub high: f64,
 }

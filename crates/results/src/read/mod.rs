@@ -1,6 +1,5 @@
 //! Opens result files as people have them, and names the place and the cause when it cannot.
 
-pub(crate) mod number;
 mod profile;
 mod transfer;
 mod warnings;
@@ -125,7 +124,6 @@ fn text_within(path: &Path, memory: u64) -> Result<String, String> {
 /// The keys of a file's first object that tell its kind.
 #[derive(Deserialize)]
 struct KindKeys {
-    #[serde(default, deserialize_with = "number::optional_count")]
     format_version: Option<u64>,
     overall: Option<IgnoredAny>,
     top1_agreement: Option<IgnoredAny>,
@@ -160,10 +158,10 @@ fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, Stri
     };
     if keys.overall.is_some() {
         known_version(PROFILE_FORMAT_VERSION)?;
-        profile::checked(json.whole_with_loose_counts()?, warnings).map(Content::Profile)
+        profile::checked(json.whole()?, warnings).map(Content::Profile)
     } else if keys.top1_agreement.is_some() {
         known_version(HANDOFF_FORMAT_VERSION)?;
-        let result: Box<HandoffResult> = json.whole_with_loose_counts()?;
+        let result: Box<HandoffResult> = json.whole()?;
         match result.fault() {
             Some(fault) => Err(format!("{fault}; run the handoff again, or correct the file")),
             None => Ok(Content::Handoff(result)),
@@ -173,7 +171,7 @@ fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, Stri
         transfer::from_file(json.whole()?, warnings).map(Content::Transfer)
     } else if keys.runs.is_some() {
         known_version(HANDOFF_FORMAT_VERSION)?;
-        let HandoffSet { runs, max_kl, .. } = json.whole_with_loose_counts()?;
+        let HandoffSet { runs, max_kl, .. } = json.whole()?;
         match runs
             .iter()
             .find_map(HandoffResult::fault)
@@ -187,7 +185,7 @@ fn parse_content(text: &str, warnings: &mut Vec<String>) -> Result<Content, Stri
         transfer::from_rows(json.each()?, warnings).map(Content::Transfer)
     } else if keys.results.is_some() {
         known_version(SPARSE_FORMAT_VERSION)?;
-        let result: SparseResult = json.whole_with_loose_counts()?;
+        let result: SparseResult = json.whole()?;
         match result.fault() {
             Some(fault) => Err(format!("{fault}; run the study again, or correct the file")),
             None => Ok(Content::Sparse(result.with_advice().into())),

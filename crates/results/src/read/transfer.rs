@@ -2,11 +2,9 @@
 
 use std::collections::HashMap;
 
-use kvferry_files::{AnyObject, AnyValue, is_missing_value};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::number::{optional, optional_count, or_nan};
 use super::warn_once;
 use crate::transfer::{CacheShape, SizeSummary, TransferResult, TransferRow};
 
@@ -22,11 +20,11 @@ pub(super) struct StoredFile {
     cache_shape: Option<CacheShape>,
     // Older files may use this name for a value of any kind.
     #[serde(default)]
-    load: AnyValue,
+    load: Value,
     #[serde(default)]
-    notes: AnyValue,
+    notes: Value,
     rows: Vec<CheckedRow>,
-    summary: Option<Vec<AnyObject>>,
+    summary: Option<Vec<Map<String, Value>>>,
 }
 
 /// A row whose figures are possible. Checking while parsing gives a refusal its line.
@@ -37,50 +35,38 @@ pub(super) struct CheckedRow(TransferRow);
 #[derive(Deserialize)]
 #[serde(expecting = "a transfer row, as an object")]
 struct StoredRow {
-    #[serde(deserialize_with = "optional_count")]
+    // These two keys must be there, though their values may be missing.
+    #[serde(deserialize_with = "Option::deserialize")]
     input_tokens_est: Option<u64>,
-    #[serde(deserialize_with = "optional_count")]
+    #[serde(deserialize_with = "Option::deserialize")]
     total_bytes: Option<u64>,
-    #[serde(deserialize_with = "or_nan")]
     pure_transfer_s: f64,
-    #[serde(deserialize_with = "or_nan")]
     rx_total_s: f64,
-    #[serde(default, deserialize_with = "optional")]
     rx_overhead_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     rx_t_start_unix: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     send_t_start_unix: Option<f64>,
     #[serde(default)]
-    req_ids: AnyValue,
+    req_ids: Value,
     transport: Option<String>,
     layout: Option<String>,
-    #[serde(default, deserialize_with = "optional")]
     queue_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     wire_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     completion_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     clock_offset_s: Option<f64>,
     codec: Option<String>,
-    #[serde(default, deserialize_with = "optional_count")]
     wire_bytes: Option<u64>,
-    #[serde(default, deserialize_with = "optional")]
     prefill_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     ttft_s: Option<f64>,
-    #[serde(default, deserialize_with = "optional")]
     transfer_share: Option<f64>,
     // Older files may use these names for values of any kind.
     #[serde(default)]
-    peer: AnyValue,
+    peer: Value,
     #[serde(default)]
-    hidden_s: AnyValue,
+    hidden_s: Value,
     #[serde(default)]
-    exposed_s: AnyValue,
+    exposed_s: Value,
     #[serde(default)]
-    error: AnyValue,
+    error: Value,
 }
 
 impl TryFrom<StoredRow> for CheckedRow {
@@ -112,31 +98,36 @@ impl TryFrom<StoredRow> for CheckedRow {
             rx_t_start_unix: row.rx_t_start_unix,
             send_t_start_unix: row.send_t_start_unix,
             req_ids: texts(row.req_ids),
-            transport: label(row.transport),
-            layout: label(row.layout),
+            transport: row.transport,
+            layout: row.layout,
             queue_s: row.queue_s,
             wire_s: row.wire_s,
             completion_s: row.completion_s,
             clock_offset_s: row.clock_offset_s,
-            codec: label(row.codec),
+            codec: row.codec,
             wire_bytes: row.wire_bytes,
             prefill_s: row.prefill_s,
             ttft_s: row.ttft_s,
             transfer_share: row.transfer_share,
-            peer: label(row.peer.0.as_str().map(Into::into)),
-            hidden_s: row.hidden_s.0.as_f64(),
-            exposed_s: row.exposed_s.0.as_f64(),
-            error: label(row.error.0.as_str().map(Into::into)),
+            peer: label(row.peer),
+            hidden_s: number(&row.hidden_s),
+            exposed_s: number(&row.exposed_s),
+            error: label(row.error),
         }))
     }
 }
 
-fn label(text: Option<String>) -> Option<String> {
-    text.filter(|text| !is_missing_value(text))
+/// Python's NaN, which marks an empty cell, arrives as a word.
+fn label(value: Value) -> Option<String> {
+    value.as_str().filter(|text| !["", "NaN"].contains(text)).map(Into::into)
+}
+
+fn number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.trim().parse().ok()).filter(|it| it.is_finite())
 }
 
 /// A list of texts, from a list or from a single value.
-fn texts(AnyValue(value): AnyValue) -> Vec<String> {
+fn texts(value: Value) -> Vec<String> {
     let text = |item| if let Value::String(text) = item { text } else { item.to_string() };
     match value {
         Value::Null => Vec::new(),
@@ -163,7 +154,7 @@ pub(super) fn from_file(
         machine: file.machine,
         model: file.model,
         cache_shape: file.cache_shape,
-        load: serde_json::from_value(file.load.0).ok(),
+        load: serde_json::from_value(file.load).ok(),
         notes: texts(file.notes),
         ..result
     })
@@ -198,7 +189,7 @@ pub(super) fn from_rows(
     Ok(TransferResult::new(rows))
 }
 
-fn summary_mismatches(stored: &[AnyObject], computed: &[SizeSummary]) -> Vec<String> {
+fn summary_mismatches(stored: &[Map<String, Value>], computed: &[SizeSummary]) -> Vec<String> {
     let labelled = computed
         .iter()
         .any(|entry| entry.transport.is_some() || entry.layout.is_some() || entry.codec.is_some());
@@ -212,7 +203,7 @@ fn summary_mismatches(stored: &[AnyObject], computed: &[SizeSummary]) -> Vec<Str
         .filter_map(|entry| json!(entry).as_object().map(|map| (identity(map), map.clone())))
         .collect();
     let mut mismatches = Vec::new();
-    for (index, AnyObject(entry)) in stored.iter().enumerate() {
+    for (index, entry) in stored.iter().enumerate() {
         let Some(expected) = unmatched.remove(&identity(entry)) else {
             mismatches.push(format!("`summary[{index}]` describes a size that has no rows"));
             continue;

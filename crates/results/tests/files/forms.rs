@@ -40,6 +40,8 @@ fn reordered_and_extra_keys_and_other_spellings_of_numbers_change_nothing() {
     }
     let respelled = TRANSFER.replace(": 512,", ": 512.0,").replace(": 16,", r#": "16","#);
     assert_eq!(open(respelled), open(TRANSFER));
+    let hidden = |text| TRANSFER.replace("\"req_ids", &format!("\"hidden_s\": {text}, \"req_ids"));
+    assert_eq!(open(hidden("\"0.001\"")), open(hidden("0.001")));
     assert_eq!(open(PROFILE.replace(": 512,", ": 512.0,")), open(PROFILE));
 }
 

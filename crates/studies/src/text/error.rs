@@ -29,7 +29,7 @@ pub(super) enum Problem {
     #[error("JSONL is limited to {} MiB; keep the records you need", MAX_JSONL_BYTES / MIB)]
     TooLarge,
     #[error("{0}; correct the JSON, or pass --text-format plain to profile the file as it stands")]
-    Json(#[from] serde_json::Error),
+    Json(#[from] kvferry_files::JsonError),
     #[error("row {0} does not have as many cells as the header; put texts in double quotes")]
     RaggedRow(usize),
     #[error("record {record} {fault} among its fields {fields:.40?}; {}", EXPECTED)]

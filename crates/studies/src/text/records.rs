@@ -1,10 +1,8 @@
 //! Data sets: JSON records, one to a line, spread over lines or in an array; or rows of CSV.
 
-use kvferry_files::csv_rows;
-use kvferry_files::json_list::{Fields, elements};
+use kvferry_files::{Json, JsonError, csv_rows};
 use kvferry_model::Conversation;
-use serde_json::value::RawValue;
-use serde_json::{Deserializer, Map, Value};
+use serde_json::{Map, Value};
 
 use super::error::Problem;
 
@@ -12,15 +10,11 @@ use super::error::Problem;
 const TEXT_FIELDS: [&str; 7] =
     ["messages", "text", "prompt", "content", "conversations", "conversation", "context"];
 
-fn values(text: &str) -> impl Iterator<Item = serde_json::Result<Value>> {
-    Deserializer::from_str(text).into_iter()
-}
-
 /// `None` if the text does not start with an object.
-fn first_record(text: &str) -> Option<serde_json::Result<Value>> {
+fn first_record(text: &str) -> Option<Result<Value, JsonError>> {
     let text = text.trim_start();
     let text = text.strip_prefix('[').unwrap_or(text);
-    values(text).next().filter(|_| text.trim_start().starts_with('{'))
+    text.trim_start().starts_with('{').then(|| Json(text).first())
 }
 
 /// Whether `text` begins with a record that [`records`] would take, or, unless it is `whole`, with
@@ -28,7 +22,7 @@ fn first_record(text: &str) -> Option<serde_json::Result<Value>> {
 pub(super) fn starts_with_record(text: &str, whole: bool) -> bool {
     first_record(text).is_some_and(|first| match first {
         Ok(record) => body(&record, None).is_ok(),
-        Err(cause) => cause.is_eof() && !whole,
+        Err(cause) => cause.is_truncated && !whole,
     })
 }
 
@@ -39,19 +33,10 @@ pub(super) fn field_names(text: &str) -> Option<Vec<String>> {
 
 pub(super) fn records(text: &str, name: Option<&str>) -> Result<Vec<Body>, Problem> {
     let mut bodies = Vec::new();
-    for value in Deserializer::from_str(text).into_iter::<&RawValue>() {
-        // Some data sets wrap their records, as in {"data": [...]}.
-        let is_wrapped = |fields: &Fields, list: &str| {
-            let own = |name: &str, key: &String| {
-                [name, name.split('.').next().unwrap_or(name)]
-                    .iter()
-                    .any(|it| key.trim().eq_ignore_ascii_case(it))
-            };
-            name.is_some_and(|name| !fields.keys().any(|key| own(name, key)))
-                && fields[list].get()[1..].trim_start().starts_with('{')
-        };
-        for record in elements(value?, is_wrapped) {
-            let record: Value = serde_json::from_str(record.get())?;
+    for value in Json(text).values()? {
+        let list = name.and_then(|name| wrapped(value, name)).unwrap_or(value);
+        for record in list.elements().unwrap_or(vec![value]) {
+            let record: Value = record.whole()?;
             bodies.push(body(&record, name).map_err(|fault| {
                 let fields = record.as_object().into_iter().flat_map(Map::keys).cloned().collect();
                 Problem::Record { record: bodies.len() + 1, fault, fields }
@@ -59,6 +44,18 @@ pub(super) fn records(text: &str, name: Option<&str>) -> Result<Vec<Body>, Probl
         }
     }
     Ok(bodies)
+}
+
+/// Some data sets wrap their records, as in `{"data": [...]}`. One that has the field `name` is a
+/// record itself.
+fn wrapped<'a>(value: Json<'a>, name: &str) -> Option<Json<'a>> {
+    let (fields, own) = (value.fields()?, [name, name.split('.').next().unwrap_or(name)]);
+    if fields.iter().any(|(key, _)| own.iter().any(|it| key.trim().eq_ignore_ascii_case(it))) {
+        return None;
+    }
+    let holds_records =
+        |list: &Json| list.0.strip_prefix('[').is_some_and(|it| it.trim_start().starts_with('{'));
+    fields.into_iter().map(|(_, list)| list).find(holds_records)
 }
 
 pub(super) fn column_names(text: &str) -> Vec<String> {
@@ -98,8 +95,7 @@ fn body(record: &Value, name: Option<&str>) -> Result<Body, &'static str> {
     let mut variables = record["chat_template_kwargs"].as_object().cloned().unwrap_or_default();
     for name in ["tools", "documents"] {
         // Tables keep such lists as JSON in a string.
-        let parsed =
-            |it: &Value| it.as_str().map_or(Some(it.clone()), |it| serde_json::from_str(it).ok());
+        let parsed = |it: &Value| it.as_str().map_or(Some(it.clone()), |it| Json(it).whole().ok());
         variables.extend(field(record, name).and_then(parsed).map(|it| (name.into(), it)));
     }
     let is_share_gpt = field(&turns[0], "from").is_some();
@@ -154,6 +150,7 @@ mod tests {
         for text in [
             "{\"text\":\"a\"}\n{\"prompt\":\"b\",\"id\":2}\n",
             "\n{\"Text\":\"a\"}\n\n \n{\n \"TEXT\": \"b\"\n}",
+            "{\"text\":\"a\",\"score\":NaN}\n{\"text\":\"b\"}",
             "[{\"text\":\"a\"},\n{\"content\":\"b\",\"messages\":null}]",
         ] {
             assert!(starts_with_record(text, true), "{text}");
