@@ -137,6 +137,8 @@
       }
       case "dots":
         return [{ ...common, type: "scatter", symbolSize: 6, itemStyle: { opacity: data.length > 12 ? 0.45 : 0.9 } }];
+      case "ring":
+        return [{ ...common, type: "scatter", symbolSize: 13, itemStyle: { color: css("--card"), borderColor: color, borderWidth: 3, opacity: 1 }, z: 7 }];
       case "flags":
         return [{ ...common, type: "scatter", symbol: "diamond", symbolSize: 9, itemStyle: { opacity: 0.9 }, z: 6 }];
       case "bars":
@@ -172,14 +174,15 @@
     const linesAt = (at) =>
       traces.flatMap((trace) => {
         const heights = trace.points.filter((point) => point[0] === at).flatMap((point) => point.slice(1));
+        const label = trace.mark === "ring" ? `${trace.name}, as planned` : trace.name;
         if (!heights.length) {
-          if (trace.mark !== "line") return [];
+          if (!["line", "ring"].includes(trace.mark)) return [];
           // Two files seldom have their points at the same places.
           const [near, height] = trace.points.reduce((best, point) => (Math.abs(point[0] - at) < Math.abs(best[0] - at) ? point : best));
-          return [[[swatch(trace.mark, traceColour(trace)), `${trace.name}, at ${show(x, near)}`], show(y, height)]];
+          return [[[swatch(trace.mark, traceColour(trace)), `${label}, at ${show(x, near)}`], show(y, height)]];
         }
         const ends = new Set([Math.min(...heights), Math.max(...heights)].map((end) => showBeside(y, end, limits)));
-        const name = ends.size > 1 ? `${trace.name}, range` : trace.name;
+        const name = ends.size > 1 ? `${label}, range` : label;
         return [[[swatch(trace.mark, traceColour(trace)), name], [...ends].join(" to ")]];
       });
     return {

@@ -186,9 +186,9 @@ pub fn plan_text(plan: &PlanResult) -> String {
     render::text::section(&section) + &advice
 }
 
-/// A plan as a page, with its plot.
-pub fn plan_page(plan: &PlanResult) -> String {
-    render::html::page(&[plan::section(plan)])
+/// A plan as a page. The plot is of `plotted`, which is the same plan with traffic.
+pub fn plan_page(plan: &PlanResult, plotted: &PlanResult) -> String {
+    render::html::page(&[plan::for_page(plan, plotted)])
 }
 
 /// Indented JSON that is safe to print on a terminal.

@@ -299,6 +299,35 @@ test("a budget is drawn, and a KL just beyond it is told from it", () =>
     assert.match(await page.locator(".table").first().textContent(), /0\.01002/);
   }));
 
+/** Plans for a model of 8 billion parameters, and returns what is printed. */
+function plan(flags) {
+  const config = { model_type: "qwen3", num_hidden_layers: 36, hidden_size: 4096, intermediate_size: 12288, num_attention_heads: 32, num_key_value_heads: 8, head_dim: 128, vocab_size: 151936 };
+  writeFileSync(join(folder, "config.json"), JSON.stringify(config));
+  return `${run("plan", "--model", "config.json", ...flags.split(" "))}`;
+}
+
+test("a plan gives one answer with and without its page", () => {
+  const printed = plan("--tokens 8192 --link 25");
+  assert.equal(plan("--tokens 8192 --link 25 --html page.html"), printed);
+  return withLastPage({}, async (page) => {
+    assert.ok(printed.replace(/\s+/g, " ").includes(await page.locator(".findings dd").first().innerText()));
+    assert.match(await page.locator("main").innerText(), /has 25 Gbit\/s[^]*A ring marks 1 request a second/);
+  });
+});
+
+test("a plan's page opens on its advice, the reasons and the planned rate", () => {
+  plan("--tokens 4096:0.5,8192:0.5 --link 10 --rate 1.3 --budget 100ms --decode-busy 0.95 --requests 500 --html page.html");
+  return withLastPage({}, async (page) => {
+    const findings = await page.locator(".findings").innerText();
+    assert.match(findings, /^Recommendation\s+[^:]*with streaming[^]*6,144 tokens, the mean length/i);
+    assert.doesNotMatch(findings, /`/);
+    assert.equal(await page.locator(".table[open] summary").innerText(), "Under this traffic");
+    const shown = figure(page, "p99 against load");
+    assert.equal(await shown.locator(".switch [aria-pressed=true]").innerText(), "Streamed");
+    assert.match(await tipAt(shown, 0.15), /as planned, at 1\.3 /);
+  });
+});
+
 test("the schemas accept the samples and refuse a wrong type", () => {
   const spoil = {
     handoff: (file) => (file.bytes = "few"),

@@ -28,6 +28,8 @@ pub struct PlanResult {
     pub state_bytes: u64,
     /// The whole cache.
     pub bytes: u64,
+    /// The link's nominal speed in Gbit/s: as given, or that which carries the measured payload.
+    pub link_gbit: f64,
     /// The payload that the link carries, in gigabytes (1e9) a second.
     pub link_gb_per_s: f64,
     /// The time that a request takes besides that of its bytes.

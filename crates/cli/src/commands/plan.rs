@@ -103,11 +103,10 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
     let traffic = args.traffic.traffic(args.tokens.clone(), [senders, receivers])?;
     let arrivals = traffic.arrivals(10_000 * senders.min(receivers).min(10) as usize);
     drop(traffic);
-    let plan = Plan {
+    let mut job = Plan {
         model: args.model.clone(),
         cache_dtype,
         simulate: args.traffic.rate.or(args.budget).is_some()
-            || args.html.is_some()
             || args.tokens.as_ref().is_none_or(|it| it.shares().len() > 1)
             || senders.max(receivers) > 1,
         arrivals,
@@ -122,9 +121,13 @@ pub(crate) fn run(args: &Args) -> Result<(), Failure> {
         cores,
         codebook: args.codebook.as_ref().map(Codebook::open).transpose()?,
         transforms_on_gpu: args.gpu_transforms,
-    }
-    .run()?;
-    let page = |out: &mut dyn Write| out.write_all(kvferry_report::plan_page(&plan).as_bytes());
+    };
+    let plan = job.run()?;
+    // The page always plots some traffic, but asking for a page must not change the answer.
+    let plotted = args.html.is_some() && !std::mem::replace(&mut job.simulate, true);
+    let plotted = plotted.then(|| job.run()).transpose()?;
+    let html = || kvferry_report::plan_page(&plan, plotted.as_ref().unwrap_or(&plan));
+    let page = |out: &mut dyn Write| out.write_all(html().as_bytes());
     let saved = args.html.iter().try_for_each(|path| output::save(path, page));
     let text =
         if args.json { kvferry_report::json_text(&plan) } else { kvferry_report::plan_text(&plan) };

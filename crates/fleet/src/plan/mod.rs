@@ -59,6 +59,7 @@ impl Plan {
             bytes_per_token: cache.bytes_per_token(),
             state_bytes: cache.bytes(0),
             bytes: cache.bytes(tokens),
+            link_gbit: link::nominal_gbit(self.link.bytes_per_s),
             link_gb_per_s: self.link.bytes_per_s / 1e9,
             link_fixed_s: self.link.delay_s(false),
             link_is_shared: self.link.is_shared,

@@ -5,7 +5,9 @@ mod traffic;
 use kvferry_results::plan::{CachePart, PlanResult};
 
 use self::traffic::name;
-use crate::view::units::{MISSING, bytes, count, fixed, seconds, share, significant, speed};
+use crate::view::units::{
+    MISSING, bytes, count, fixed, request_rate, seconds, share, short, significant, speed,
+};
 use crate::view::{Finding, Section, Table};
 
 pub(crate) fn section(plan: &PlanResult) -> Section {
@@ -14,9 +16,11 @@ pub(crate) fn section(plan: &PlanResult) -> Section {
         state => format!(", and {} of recurrent state", bytes(state as f64)),
     };
     let steady = plan.bytes_per_token.saturating_mul(plan.tokens) == plan.bytes - plan.state_bytes;
+    let is_mix = plan.traffic.as_ref().is_some_and(|it| it.shortest_tokens != it.longest_tokens);
     let size = format!(
-        "The cache of {} tokens is {}: {} bytes a token{}{state}.",
+        "The cache of {} tokens{} is {}: {} bytes a token{}{state}.",
         fixed(plan.tokens as f64, 0),
+        if is_mix { ", the mean length," } else { "" },
         bytes(plan.bytes as f64),
         fixed((plan.bytes - plan.state_bytes) as f64 / plan.tokens as f64, 0),
         if steady { "" } else { " at this length" },
@@ -27,8 +31,9 @@ pub(crate) fn section(plan: &PlanResult) -> Section {
         facts: vec![
             format!("the cache is in {}", plan.cache_dtype),
             format!(
-                "{} carries {}",
+                "{} has {} Gbit/s, and carries {} of payload",
                 if plan.link_is_shared { "the link that all workers share" } else { "the link" },
+                short(plan.link_gbit),
                 speed(plan.link_gb_per_s)
             ),
             format!("a codec gets {} cores on each rank", plan.codec_cores),
@@ -44,6 +49,19 @@ pub(crate) fn section(plan: &PlanResult) -> Section {
         None => section.findings.push(recomputing(plan)),
     }
     section.tables.insert(1, codecs(plan));
+    section
+}
+
+/// A terminal shows its last lines, and a page its first. So the advice and its reasons move up.
+pub(crate) fn for_page(plan: &PlanResult, plotted: &PlanResult) -> Section {
+    let mut section = section(plan);
+    section.tables.reverse();
+    section.findings.rotate_right(1);
+    // The page puts the topic beside it.
+    if let Some(advice) = section.findings[0].text.strip_prefix("Recommendation: ") {
+        section.findings[0].text = advice.to_owned();
+    }
+    section.charts.extend(plotted.traffic.as_ref().map(|it| traffic::chart(plotted, it)));
     section
 }
 
@@ -101,7 +119,7 @@ fn recomputing(plan: &PlanResult) -> Finding {
 fn codecs(plan: &PlanResult) -> Table {
     let gbit =
         |link: Option<f64>, otherwise: &str| link.map_or(otherwise.into(), |it| significant(it, 3));
-    let rate = format!("link needed for\n{} requests/s", significant(plan.requests_per_s, 3));
+    let rate = format!("link needed for\n{}", request_rate(plan.requests_per_s));
     let header =
         ["codec", "size", "time", "recomputing is\nquicker below", "beats raw\nbelow", &rate];
     let rows = plan.codecs.iter().map(|codec| {

@@ -3,10 +3,10 @@
 use kvferry_results::plan::{
     NO_TRANSFER, PlanResult, Recommendation, TrafficOption, TrafficPlan, Workers,
 };
-use kvferry_results::transfer::Spread;
 
 use crate::view::units::{
-    MISSING, count, counted, fixed, percent, range, seconds, share, significant,
+    MISSING, count, counted, fixed, percent, range, request_rate, seconds, share, short,
+    significant,
 };
 use crate::view::{Axis, Chart, Finding, Mark, Plot, Section, Table, Trace, Unit};
 
@@ -20,7 +20,6 @@ pub(super) fn add_to(section: &mut Section, plan: &PlanResult, traffic: &Traffic
     }
     section.findings.extend([prefill(plan, traffic), recommendation(plan, traffic)]);
     section.tables.push(table(plan, traffic));
-    section.charts.push(chart(plan, traffic));
 }
 
 pub(super) fn name(codec: &str, is_estimate: bool) -> String {
@@ -40,8 +39,8 @@ fn arrivals(plan: &PlanResult, traffic: &TrafficPlan) -> Finding {
         Some(pace) => format!("in the log's bursts, at {} times its pace", significant(pace, 3)),
     };
     let mut text = format!(
-        "{} requests a second of {} tokens go from {} to {}. They arrive {times}.",
-        significant(plan.requests_per_s, 3),
+        "At {}, prompts of {} tokens go from {} to {}. They arrive {times}.",
+        request_rate(plan.requests_per_s),
         range(traffic.shortest_tokens as f64, traffic.longest_tokens as f64, |it| fixed(it, 0)),
         workers(traffic.prefill, "prefill worker"),
         workers(traffic.decode, "decode worker"),
@@ -121,8 +120,9 @@ fn recommendation(plan: &PlanResult, traffic: &TrafficPlan) -> Finding {
     };
     if let Some(link) = link_gbit {
         let text = format!(
-            "Recommendation: a link of {} Gbit/s, and {name}. On this link no codec {goal}.",
-            gigabits(*link)
+            "Recommendation: a link of {} Gbit/s, and {name}. On the given link of {} Gbit/s no codec {goal}.",
+            gigabits(*link),
+            short(plan.link_gbit),
         );
         return Finding::concern("recommendation", text);
     }
@@ -191,7 +191,7 @@ fn table(plan: &PlanResult, traffic: &TrafficPlan) -> Table {
         .rows(traffic.options.iter().map(row).chain([without]))
 }
 
-fn chart(plan: &PlanResult, traffic: &TrafficPlan) -> Chart {
+pub(super) fn chart(plan: &PlanResult, traffic: &TrafficPlan) -> Chart {
     let plot = |streamed: bool| {
         let options = || traffic.options.iter().filter(move |it| it.streamed == streamed);
         let mut traces: Vec<_> = (options().enumerate())
@@ -201,19 +201,27 @@ fn chart(plan: &PlanResult, traffic: &TrafficPlan) -> Chart {
                 let name = name(&it.codec, it.estimated);
                 [
                     Trace::new(&name, Mark::Line, colour, curve),
-                    Trace::new(&name, Mark::Dots, colour, planned),
+                    Trace::new(&name, Mark::Ring, colour, planned),
                 ]
             })
             .collect();
-        let rates = Spread::of(options().flat_map(|it| &it.curve).map(|it| it.requests_per_s));
-        let line = traffic.budget_s.into_iter().flat_map(|it| [[rates.min, it], [rates.max, it]]);
-        traces.push(Trace::new("budget", Mark::Dashed, options().count(), line));
+        traces.extend(
+            traffic.budget_s.map(|it| Trace::level(format!("budget, {}", seconds(it)), it)),
+        );
         traces.retain(|trace| !trace.is_empty());
-        let (x, y) =
-            (Axis::log("Requests a second", Unit::Number), Axis::log("p99", Unit::Seconds));
+        let (x, y) = (
+            Axis::log("requests a second", Unit::Number),
+            Axis::log("added at p99", Unit::Seconds),
+        );
         Plot::Traces { x, y, traces }
     };
-    let plots = vec![("After prefill".into(), plot(false)), ("Streamed".into(), plot(true))];
-    let caption = "Each line runs from 5% to 95% load. A dot marks the planned rate.";
+    let mut plots = vec![("After prefill".into(), plot(false)), ("Streamed".into(), plot(true))];
+    if traffic.recommendation.as_ref().is_some_and(|it| it.streamed) {
+        plots.reverse();
+    }
+    let caption = format!(
+        "Each line runs from 5% to 95% load. A ring marks {}, unless that is an overload.",
+        request_rate(plan.requests_per_s)
+    );
     Chart { wide: true, ..Chart::switched("p99 against load", caption, plots) }
 }

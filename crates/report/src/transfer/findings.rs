@@ -5,7 +5,9 @@ use kvferry_results::transfer::{Load, Spread};
 
 use super::phases::words;
 use crate::view::Finding;
-use crate::view::units::{bytes, count, counted, fixed, range, seconds, share, significant, speed};
+use crate::view::units::{
+    bytes, count, counted, fixed, range, request_rate, seconds, share, significant, speed,
+};
 use kvferry_results::diagnosis::SlowKind;
 use kvferry_results::diagnosis::{Diagnosis, Phase, Request, SizeFigures};
 
@@ -23,8 +25,8 @@ pub(super) fn of(series: &Diagnosis, load: Option<Load>) -> Vec<Finding> {
         let rules = [plateau, streaming, fit, phases, tail, clock_offset, cold_start, stalls];
         return rules.iter().filter_map(|rule| rule(series)).collect();
     };
-    let (asked, senders) = (significant(load.rate, 3), counted(load.senders as usize, "sender"));
-    let text = format!("{asked} requests a second arrived from {senders}");
+    let (asked, senders) = (request_rate(load.rate), counted(load.senders as usize, "sender"));
+    let text = format!("{asked} arrived from {senders}");
     if load.overloaded {
         let served = significant(load.served_rate, 3);
         let upshot = "The path is overloaded, so these times only grow with the length of the run.";

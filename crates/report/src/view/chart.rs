@@ -138,6 +138,8 @@ pub(crate) enum Mark {
     Level,
     /// Single measurements.
     Dots,
+    /// A point that the plot is about. It is ringed, and every tooltip gives it.
+    Ring,
     /// Measurements that need attention, in the page's warning colour.
     Flags,
     /// One layer of stacked bars.

@@ -62,13 +62,23 @@ pub(crate) fn seconds(value: f64) -> String {
 pub(crate) fn bytes(value: f64) -> String {
     const UNITS: [&str; 5] = [" B", " KiB", " MiB", " GiB", " TiB"];
     let step = ((value.log2() / 10.0) as usize).min(UNITS.len() - 1);
-    let figure = significant(value / 1024f64.powi(step as i32), 3);
-    let figure = if figure.contains('.') {
-        figure.trim_end_matches('0').trim_end_matches('.')
+    with_unit(short(value / 1024f64.powi(step as i32)), UNITS[step])
+}
+
+/// Three significant digits, without zeros after the last one that counts.
+pub(crate) fn short(value: f64) -> String {
+    let figure = significant(value, 3);
+    if figure.contains('.') {
+        figure.trim_end_matches('0').trim_end_matches('.').into()
     } else {
-        &figure
-    };
-    with_unit(figure.into(), UNITS[step])
+        figure
+    }
+}
+
+/// Such as "1 request a second".
+pub(crate) fn request_rate(per_s: f64) -> String {
+    let figure = short(per_s);
+    format!("{figure} request{} a second", if figure == "1" { "" } else { "s" })
 }
 
 pub(crate) fn speed(gigabytes_per_second: f64) -> String {
