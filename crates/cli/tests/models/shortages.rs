@@ -39,7 +39,8 @@ fn a_report_in_any_form_fits_where_its_tables_do() {
     let report: serde_json::Value =
         serde_json::from_slice(&succeed(&mut within_mib(240, &command)).stdout).unwrap();
     assert_eq!(report["files"][1]["summary"].as_array().unwrap().len(), 60_000);
-    assert_eq!(report["comparisons"][0]["changes"].as_array().unwrap().len(), 60_000);
+    // Like sizes are compared together.
+    assert_eq!(report["comparisons"][0]["changes"].as_array().unwrap().len(), 48);
 }
 
 #[test]
@@ -54,18 +55,21 @@ fn work_that_cannot_fit_is_refused_before_it_starts() {
         folder.command("report log.json --json"),
         folder.command("report huge.jsonl"),
         folder.command("plan --model model --transfer log.json --tokens 16"),
-        folder.command("plan --model model --trace huge.jsonl --link 10"),
         folder.profile_command("--text long.txt --passages 2500"),
         folder.profile_command("--text many.jsonl"),
     ] {
         assert_refused(&mut within_mib(200, &command), 1, "MiB is available");
     }
+    // A log is read a line at a time, so its size alone is no reason.
+    let plan = folder.command("plan --model model --trace huge.jsonl --link 10");
+    assert_refused(&mut within_mib(200, &plan), 1, "it is not text");
 }
 
 #[test]
 fn an_allocation_that_no_estimate_foresaw_ends_in_a_message() {
     let folder = Folder::new();
-    folder.write("odd.json", format!("{{\"overall\": [{}0]}}", "0,".repeat(8_000_000)));
+    let notes = r#""a","#.repeat(4_000_000);
+    folder.write("odd.json", format!(r#"{{"notes": [{notes}""], "rows": []}}"#));
     assert_refused(&mut within_mib(200, &folder.command("report odd.json")), 1, "out of memory");
 }
 
