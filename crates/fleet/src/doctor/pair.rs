@@ -158,7 +158,7 @@ fn describe_transfers(
         format!("moved over {transport}, with the {codec} codec{}", unused.unwrap_or_default());
     let [least, middle, most] = [rows[0], row, rows[rows.len() - 1]].map(|it| 1e3 * delay(it));
     // A cache that leaves during prefill is on the wire for as long as prefill takes.
-    let rate = (row.hidden_s.unwrap_or(0.0) <= 0.0).then(|| {
+    let rate = handovers[0].1.prefilled.is_some().then(|| {
         format!(", at {:.2} GB/s on the wire", row.total_bytes as f64 / row.pure_transfer_s / 1e9)
     });
     let speed = format!(
