@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVPoll, KVTransferMetric
 
+from .._serving.blocks import Blocks
 from .._serving.mailbox import Note, send
 from .._serving.messages import NewStream
 from .._serving.outcomes import Fault
@@ -109,7 +110,7 @@ class Sender(Handover, BaseKVSender, _internals.SenderAttributes):
                 self._streams.add(self._id, self._blocks_to(end, []))
             self._say("started")
 
-    def _blocks_to(self, end: int, states: list[list[int]]) -> Any:
+    def _blocks_to(self, end: int, states: list[list[int]]) -> Blocks:
         start, self._added = self._added, end
         ids = self.kv_mgr.rank.pages_of(self._request, start, end) if start < end else []
         return self.kv_mgr.cache.blocks(start, end, ids, states)

@@ -234,10 +234,8 @@ class Scheduler:
             row = self._decode.finish(request_id, self._metadata)
             wanted = row and "error" not in row and _params_of(request).get("kvferry_timing")
             return False, {"kvferry_timing": row} if wanted else None
-        computed_twice = self._turns.finish(request_id, request.status in SUCCEEDED)
-        self._observations += [("recomputed_tokens,not_pulled", computed_twice)] * bool(
-            computed_twice
-        )
+        if computed_twice := self._turns.finish(request_id, request.status in SUCCEEDED):
+            self._observations.append(("recomputed_tokens,not_pulled", computed_twice))
         self._note_preemption(request_id)
         del self._prefilling[request_id]
         beyond = request.num_computed_tokens - len(request.prompt_token_ids)
