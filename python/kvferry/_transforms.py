@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 ROUND_UP_FROM = 0.58
-LARGEST_SYMBOL = 30_000
+LARGEST_RESIDUAL = 2000
 LARGEST_COEFFICIENT = 4096
+WAVES, WINDOW, COMPARED, FULL_GAIN = 16, 1024, 256, 15
 MAPS = ("analysis", "prediction", "synthesis")
 
 Heads = tuple[int, int]
@@ -22,6 +23,8 @@ Cells = tuple[int, str, bytearray, int, int]
 Block = tuple[int, Heads, int, bytearray, Sequence[Cells]]
 # The rows that travel exactly: each its place among all groups' tokens, and its channels.
 Exact = list[tuple[int, list[float]]]
+# The symbols `[groups, tokens, width]` and the references `[groups, tokens]`, each in 16 bits.
+Coded = tuple[bytearray, bytearray]
 # The coefficients that the receiver has, by layer and heads, until the next layer uses them.
 State = dict[tuple[int, Heads], Any]
 
@@ -97,9 +100,9 @@ class TorchTransforms:
             )
 
     def _quantise(
-        self, state: State | None, block: Block, out: bytearray, _: Exact
+        self, state: State | None, block: Block, out: Coded, _: Exact
     ) -> tuple[State, Exact]:
-        """Leaves the symbols in `out`."""
+        """Fills `out`, whose arrays are empty."""
         torch = self._torch
         with self._working():
             steps = self._upload(block[3], torch.float32)[:, None]
@@ -108,27 +111,31 @@ class TorchTransforms:
             plain = self._join(self._turn(block, keys, -1) / units[0], values / units[1])
             own = self._apply("analysis", block, plain)
             guess = self._guess(state, block, own)
-            size = (own - guess) * steps.reciprocal()
-            small = (size.abs() < LARGEST_SYMBOL) & (own.abs() < self._limit)
-            written, fits = steps.isfinite(), small.all(-1, keepdim=True)
-            size -= size.sign() * (ROUND_UP_FROM - 0.5)
-            symbols = torch.where(written & fits, size.round(), 0)
-            out.extend(bytes(2 * symbols.numel()))
-            torch.frombuffer(out, dtype=torch.int16).copy_(symbols.view(-1).short())
+            residuals = own - guess
+            small = residuals.abs() < LARGEST_RESIDUAL * self._facts["step"]
+            fits = (small & (own.abs() < self._limit)).all(-1, keepdim=True) & (steps > 0)
+            written = steps.isfinite()
+            residuals = torch.where(written & fits, residuals, 0)
+            references, symbols = self._choose_references(residuals), torch.empty_like(own)
+            known = self._correct(guess, self._rebuild(references, steps, symbols, residuals))
+            for array, numbers in zip(out, (symbols, references), strict=True):
+                array.extend(bytes(2 * numbers.numel()))
+                torch.frombuffer(array, dtype=torch.int16).copy_(numbers.view(-1).short())
             rows = (written & ~fits).view(-1).nonzero().view(-1)
             exact = self._join(keys, values).flatten(0, 1)[rows].tolist() if len(rows) else []
-            known = self._correct(guess, symbols, steps)
             return self._after(state, block, known), list(zip(rows.tolist(), exact, strict=True))
 
     def _reconstruct(
-        self, state: State | None, block: Block, coded: bytearray, exact: Exact
+        self, state: State | None, block: Block, coded: Coded, exact: Exact
     ) -> tuple[State, None]:
         torch, dim = self._torch, self._facts["head_dim"]
         with self._working():
             steps = self._upload(block[3], torch.float32)[:, None]
             width = 2 * self._facts["group_heads"] * dim
-            symbols = self._upload(coded, torch.int16).view(-1, len(steps), width).float()
-            known = self._correct(self._guess(state, block, symbols), symbols, steps)
+            symbols = self._upload(coded[0], torch.int16).view(-1, len(steps), width).float()
+            references = self._upload(coded[1], torch.int16).view(-1, len(steps)).long()
+            residuals = self._rebuild(references, steps, symbols, None)
+            known = self._correct(self._guess(state, block, symbols), residuals)
             joined = self._apply("synthesis", block, known).unflatten(2, (2, -1, dim))
             # Each is `[tokens, groups, heads in a group, channels]`.
             keys, values = joined.permute(2, 1, 0, 3, 4)
@@ -196,8 +203,33 @@ class TorchTransforms:
             return self._torch.zeros_like(like)
         return self._apply("prediction", block, before)
 
-    def _correct(self, guess: Any, symbols: Any, steps: Any) -> Any:
-        return guess.addcmul_(symbols, steps.nan_to_num(posinf=0)).clamp_(-self._limit, self._limit)
+    def _choose_references(self, residuals: Any) -> Any:
+        torch, chosen = self._torch, []
+        for rows in residuals[..., :COMPARED].split(WINDOW, 1):
+            signs, waves = rows.sign(), torch.arange(rows.shape[1], device=self._device) % WAVES
+            places = (signs @ signs.mT).masked_fill_(waves >= waves[:, None], -torch.inf).argmax(-1)
+            nearest = rows.take_along_dim(places[..., None], 1)
+            factors = ((rows * nearest).sum(-1) / nearest.square().sum(-1)).nan_to_num(0)
+            gains = (factors.clamp(0, 1) * FULL_GAIN).round().long()
+            chosen.append(torch.where((gains > 0) & (waves > 0), gains * WINDOW + places, 0))
+        return torch.cat(chosen, 1)
+
+    def _rebuild(self, references: Any, steps: Any, symbols: Any, residuals: Any | None) -> Any:
+        """The residuals that the receiver has. Given the true ones, it fills `symbols` first."""
+        tokens = self._torch.arange(len(steps), device=self._device)
+        targets = (tokens // WINDOW * WINDOW + references % WINDOW)[..., None]
+        factors = (references // WINDOW / FULL_GAIN).float()[..., None]
+        rebuilt, steps = self._torch.zeros_like(symbols), steps.nan_to_num(posinf=0)
+        for wave in (slice(first, None, WAVES) for first in range(WAVES)):
+            expected = factors[:, wave] * rebuilt.take_along_dim(targets[:, wave], 1)
+            if residuals is not None:
+                size = ((residuals[:, wave] - expected) * steps[wave].reciprocal()).nan_to_num(0)
+                symbols[:, wave] = (size - size.sign() * (ROUND_UP_FROM - 0.5)).round()
+            rebuilt[:, wave] = expected + symbols[:, wave] * steps[wave]
+        return rebuilt
+
+    def _correct(self, guess: Any, residuals: Any) -> Any:
+        return guess.add_(residuals).clamp_(-self._limit, self._limit)
 
     def _after(self, state: State | None, block: Block, known: Any) -> State:
         """A new state, so that a call which fails has changed nothing."""

@@ -103,6 +103,8 @@ def seeded_cache():
     cache = torch.randn(
         LAYERS, 2, PAGES, 16, HEADS, DIM, generator=torch.Generator().manual_seed(1)
     )
+    # Tokens then resemble each other, so a wrong search costs bytes.
+    cache[:, 1] += torch.linspace(-3, 3, DIM)
     cache[3, 0, 9, 5, 0, 1], cache[4, 1, 9, 6, 3, 2], cache[5, 1, 9, 7, 2, 3] = (
         torch.nan,
         -torch.inf,

@@ -11,8 +11,9 @@ use crate::{
     storage::Element,
 };
 
-/// Enough that a block of the calibrated codec reads its matrices once for many tokens.
-const BLOCK_TOKENS: u16 = 256;
+/// In a block of the calibrated codec. In a longer one more tokens find a similar token, and the
+/// products fill a GPU; but no block leaves before prefill has reached its last token.
+const BLOCK_TOKENS: u32 = 1024;
 /// With fewer tokens in a piece, its scales would take much of what a codec saves.
 const LEAST_PIECE_TOKENS: u32 = 16;
 
@@ -91,11 +92,7 @@ impl Codec {
             Self::Int8 => Coding::Integers(BitTable::uniform(8)),
             Self::Int4 => Coding::Integers(BitTable::uniform(4)),
             Self::Guided(guide) => Coding::Integers(guide.allot(tokens)),
-            Self::Calibrated => Coding::Calibrated {
-                prompt_tokens: tokens.end,
-                written: u32::MAX,
-                block_tokens: BLOCK_TOKENS,
-            },
+            Self::Calibrated => Coding::Calibrated { prompt_tokens: tokens.end, written: u32::MAX },
         })
     }
 }
@@ -235,7 +232,7 @@ pub enum Coding {
     Lossless,
     Fp8,
     Integers(BitTable),
-    Calibrated { prompt_tokens: u32, written: u32, block_tokens: u16 },
+    Calibrated { prompt_tokens: u32, written: u32 },
 }
 
 impl Coding {
@@ -244,23 +241,17 @@ impl Coding {
         *self == Self::Lossless
     }
 
-    /// Whether both engines must hold the same codebook.
+    /// Whether both engines must hold the same codebook. It then takes a layer's keys and values
+    /// together.
     pub fn needs_codebook(&self) -> bool {
-        self.block_tokens().is_some()
-    }
-
-    /// How many tokens it takes at a time, if it takes a layer's keys and values together.
-    pub fn block_tokens(&self) -> Option<u16> {
-        match self {
-            Self::Calibrated { block_tokens, .. } => Some(*block_tokens),
-            _ => None,
-        }
+        matches!(self, Self::Calibrated { .. })
     }
 
     /// How many tokens are coded together, where pages have `page_tokens`. Pieces break at its
     /// multiples.
     pub fn piece_tokens(&self, page_tokens: u32) -> u32 {
-        self.block_tokens().map_or(LEAST_PIECE_TOKENS, u32::from).next_multiple_of(page_tokens)
+        let least = if self.needs_codebook() { BLOCK_TOKENS } else { LEAST_PIECE_TOKENS };
+        least.next_multiple_of(page_tokens)
     }
 
     /// False if such cells travel as they are.

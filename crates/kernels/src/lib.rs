@@ -21,6 +21,7 @@ mod peak;
 mod scores;
 #[allow(unsafe_code)]
 mod simd;
+mod similarity;
 #[allow(unsafe_code)]
 mod tile;
 mod transpose;

@@ -2,6 +2,7 @@
 
 use std::{io, ops::Range, panic::RefUnwindSafe, sync::Arc};
 
+use bytemuck::{cast_slice, pod_collect_to_vec};
 use kvferry_transfer::transforms::{Block, Cells, ExternalChain, Quantised, Transforms};
 use parking_lot::{Mutex, RwLock};
 use pyo3::{
@@ -74,18 +75,18 @@ impl PythonChain {
         py: Python<'py>,
         method: &str,
         (layer, block, cells): (u32, &Block, [Cells; 2]),
-        symbols: &Bound<'py, PyByteArray>,
+        [symbols, references]: &[Bound<'py, PyByteArray>; 2],
         exact: &[(usize, Vec<f32>)],
     ) -> PyResult<Bound<'py, PyAny>> {
         let retired = std::mem::take(&mut *self.transforms.retired.lock());
         drop(retired);
         let cells = cells.map(|Cells { pool, content, offsets, head_stride, channel_stride }| {
-            let offsets = PyByteArray::new(py, bytemuck::cast_slice(&offsets));
+            let offsets = PyByteArray::new(py, cast_slice(&offsets));
             (pool, content.element().0, offsets, head_stride, channel_stride)
         });
-        let steps = PyByteArray::new(py, bytemuck::cast_slice(&block.steps()));
+        let steps = PyByteArray::new(py, cast_slice(&block.steps()));
         let block = (layer, (block.heads.start, block.heads.end), block.tokens.start, steps, cells);
-        let arguments = (self.state.as_ref(), block, symbols, exact);
+        let arguments = (self.state.as_ref(), block, (symbols, references), exact);
         let answer = self.transforms.object.bind(py).call_method1(method, arguments)?;
         let (state, result) = answer.extract()?;
         self.state = state;
@@ -96,10 +97,15 @@ impl PythonChain {
 impl ExternalChain for PythonChain {
     fn quantise(&mut self, layer: u32, block: &Block, cells: [Cells; 2]) -> io::Result<Quantised> {
         self.transforms.clone().attach(|py| {
-            let symbols = PyByteArray::new(py, &[]);
+            let coded = [(); 2].map(|()| PyByteArray::new(py, &[]));
             let exact =
-                self.call(py, "_quantise", (layer, block, cells), &symbols, &[])?.extract()?;
-            Ok(Quantised { symbols: bytemuck::pod_collect_to_vec(&symbols.to_vec()), exact })
+                self.call(py, "_quantise", (layer, block, cells), &coded, &[])?.extract()?;
+            let [symbols, references] = coded.map(|it| it.to_vec());
+            Ok(Quantised {
+                symbols: pod_collect_to_vec(&symbols),
+                references: pod_collect_to_vec(&references),
+                exact,
+            })
         })
     }
 
@@ -108,11 +114,12 @@ impl ExternalChain for PythonChain {
         layer: u32,
         block: &Block,
         cells: [Cells; 2],
-        Quantised { symbols, exact }: &Quantised,
+        Quantised { symbols, references, exact }: &Quantised,
     ) -> io::Result<()> {
         self.transforms.clone().attach(|py| {
-            let symbols = PyByteArray::new(py, bytemuck::cast_slice(symbols));
-            self.call(py, "_reconstruct", (layer, block, cells), &symbols, exact).map(drop)
+            let coded =
+                [cast_slice(symbols), cast_slice(references)].map(|it| PyByteArray::new(py, it));
+            self.call(py, "_reconstruct", (layer, block, cells), &coded, exact).map(drop)
         })
     }
 }

@@ -31,16 +31,14 @@ impl Chain {
     pub fn quantise(&mut self, layer: &Layer, block: &Block, rows: &Rows) -> Quantised {
         let (steps, groups, half) =
             (block.steps(), layer.groups_of(&block.heads), layer.width() / 2);
-        let (mut plain, mut out) = (rows.clone(), Quantised::default());
-        let rotation = self.rotation(layer, block);
-        rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
-        plain.scale(layer.facts.units.map(f32::recip));
-        let mut guesses = self.guesses(layer, block);
-        for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
-            let joined = plain.group(group, groups.len(), half);
-            let (symbols, exact) = transform.quantise(&joined, guess, block.step, &steps);
-            transform.correct(guess, &symbols, block.step, &steps);
-            out.symbols.extend(symbols);
+        let (analysed, mut guesses) =
+            (self.analyse(layer, block, rows), self.guesses(layer, block));
+        let mut out = Quantised { symbols: vec![0; 2 * rows.keys.len()], ..Quantised::default() };
+        for (group, (own, guess)) in analysed.into_iter().zip(&mut guesses).enumerate() {
+            let symbols = &mut out.symbols[group * guess.len()..];
+            let (references, exact) =
+                groups[group].quantise(own, guess, (block.step, &steps), symbols);
+            out.references.extend(references);
             out.exact.extend(exact.into_iter().map(|token| {
                 let at = (token * groups.len() + group) * half;
                 let values = [&rows.keys[at..][..half], &rows.values[at..][..half]].concat();
@@ -59,7 +57,8 @@ impl Chain {
         let mut guesses = self.guesses(layer, block);
         for (group, (transform, guess)) in groups.iter().zip(&mut guesses).enumerate() {
             let symbols = &quantised.symbols[group * guess.len()..];
-            transform.correct(guess, symbols, block.step, &steps);
+            let references = &quantised.references[group * steps.len()..][..steps.len()];
+            transform.correct(guess, (block.step, &steps), symbols, references);
             rows.set_group(group, groups.len(), half, &transform.synthesise(guess));
         }
         rows.scale(layer.facts.units);
@@ -77,6 +76,16 @@ impl Chain {
     /// Each group's coefficients in a layer that was coded, and that none has followed yet.
     pub fn coefficients(&self, layer: u32, block: &Block) -> Option<&[Vec<f32>]> {
         self.known.get(&key(layer, block)).map(Vec::as_slice)
+    }
+
+    /// Each group's coefficients, before any rounding.
+    pub(super) fn analyse(&mut self, layer: &Layer, block: &Block, rows: &Rows) -> Vec<Vec<f32>> {
+        let (groups, mut plain) = (layer.groups_of(&block.heads), rows.clone());
+        let rotation = self.rotation(layer, block);
+        rotation.remove(layer.context, &mut plain.keys, block.heads.len(), layer.head_dim);
+        plain.scale(layer.facts.units.map(f32::recip));
+        let joined = |group| plain.group(group, groups.len(), layer.width() / 2);
+        groups.iter().enumerate().map(|(group, it)| it.analyse(&joined(group))).collect()
     }
 
     /// The layer before is missing at the start of a pipeline stage, which only costs bytes.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Block, Chain, Codebook, Layer, Quantised, Rows, SINK_TOKENS};
+use super::{Block, Chain, Codebook, Layer, Quantised, Reference, Rows, SINK_TOKENS};
 
 /// What is left after prediction is drawn this much finer than the codec rounds it.
 const FINENESS: f32 = 16.0;
@@ -71,7 +71,9 @@ impl<'a> Synthetic<'a> {
                     symbols.extend(draws.map(|it| it as i16));
                 }
             }
-            (own.index, chain.reconstruct(layer, &block, &Quantised { symbols, exact: Vec::new() }))
+            let references = vec![Reference::default(); groups * block.tokens.len()];
+            let quantised = Quantised { symbols, references, exact: Vec::new() };
+            (own.index, chain.reconstruct(layer, &block, &quantised))
         })
     }
 
@@ -79,19 +81,12 @@ impl<'a> Synthetic<'a> {
     pub fn is_close(self, index: u32, tokens: Range<u32>, sent: &Rows, landed: &Rows) -> bool {
         // Rounding leaves about 0.3 steps in a token's root mean square; a wrong page far more.
         const TOLERANCE: f32 = 0.5;
-        let (layer, block) = (self.layer(index), self.block(tokens, FINENESS));
-        // The transforms are affine, so each side's symbols are off by the same amount.
-        let [sent, landed] = [sent, landed].map(|it| Chain::default().quantise(layer, &block, it));
-        let rows = sent.symbols.chunks(layer.width()).zip(landed.symbols.chunks(layer.width()));
-        let mut errors = rows.map(|(a, b)| {
-            a.iter().zip(b).map(|(&a, &b)| (f32::from(a) - f32::from(b)).powi(2)).sum::<f32>()
-        });
-        let close = |a: &(usize, Vec<f32>), b: &(usize, Vec<f32>)| {
-            a.0 == b.0 && a.1.iter().zip(&b.1).all(|(a, b)| (a - b).abs() <= a.abs() / 64.0 + 1e-3)
-        };
-        errors.all(|sum| sum <= (TOLERANCE * FINENESS).powi(2) * layer.width() as f32)
-            && sent.exact.len() == landed.exact.len()
-            && sent.exact.iter().zip(&landed.exact).all(|(a, b)| close(a, b))
+        let (layer, block) = (self.layer(index), self.block(tokens, 1.0));
+        let [sent, landed] =
+            [sent, landed].map(|it| Chain::default().analyse(layer, &block, it).concat());
+        let most = (TOLERANCE * block.step).powi(2) * layer.width() as f32;
+        let mut rows = sent.chunks(layer.width()).zip(landed.chunks(layer.width()));
+        rows.all(|(a, b)| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>() <= most)
     }
 
     fn block(self, tokens: Range<u32>, fineness: f32) -> Block {

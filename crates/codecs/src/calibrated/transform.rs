@@ -3,12 +3,15 @@
 use half::f16;
 use kvferry_kernels::{Context, Linear, Weights};
 
+use super::{Reference, references};
+
 /// Below one half, more symbols are 0, which saves more bytes than the error costs.
 const ROUND_UP_FROM: f32 = 0.58;
-/// A token with a larger symbol, or one that is no number, travels exactly.
-const LARGEST_SYMBOL: f32 = 30_000.0;
-/// So does one with a larger coefficient, in the codebook's steps. A GPU keeps coefficients in f16,
-/// which below this is never off by more than a step.
+/// A token that is further from its guess, in the codebook's steps, or that is no number, travels
+/// exactly. The difference of two such residuals fits into a symbol even at the finest step.
+const LARGEST_RESIDUAL: f32 = 2000.0;
+/// So does one with a larger coefficient. A GPU keeps coefficients in f16, which below this is never
+/// off by more than a step.
 const LARGEST_COEFFICIENT: f32 = 4096.0;
 
 /// One group's three affine maps, each a `[width, width]` matrix of outputs by inputs and a bias.
@@ -23,6 +26,7 @@ pub struct Matrices {
 }
 
 pub(crate) struct Transform {
+    context: Context,
     analysis: Linear,
     prediction: Linear,
     synthesis: Linear,
@@ -33,7 +37,8 @@ impl Transform {
         let pack = |(matrix, bias): &(Vec<f16>, Vec<f32>)| {
             Linear::new(context, &[Weights::F16(matrix)], bias.len()).with_bias(bias.clone())
         };
-        Self { analysis: pack(analysis), prediction: pack(prediction), synthesis: pack(synthesis) }
+        let [analysis, prediction, synthesis] = [analysis, prediction, synthesis].map(pack);
+        Self { context, analysis, prediction, synthesis }
     }
 
     /// The analysis, the prediction and the synthesis.
@@ -52,46 +57,69 @@ impl Transform {
         guess
     }
 
-    /// The symbols, and the tokens that they cannot hold, whose own are 0. A token with a step of
-    /// 0 is not rounded, and one with an infinite step is of no interest.
+    pub fn analyse(&self, joined: &[f32]) -> Vec<f32> {
+        let mut coefficients = vec![0.0; joined.len()];
+        self.analysis.forward(joined, &mut coefficients);
+        coefficients
+    }
+
+    /// Fills `symbols`, which are all 0, and turns the guess into the coefficients that the receiver
+    /// has. Returns the references, and the tokens that must travel exactly. A token with a step of 0
+    /// is among those, and one with an infinite step is of no interest.
     pub fn quantise(
         &self,
-        joined: &[f32],
-        guess: &[f32],
-        step: f32,
-        steps: &[f32],
-    ) -> (Vec<i16>, Vec<usize>) {
-        let (width, mut exact) = (self.width(), Vec::new());
-        let (mut coefficients, mut symbols) = (vec![0.0; joined.len()], vec![0; joined.len()]);
-        self.analysis.forward(joined, &mut coefficients);
-        let rows =
-            coefficients.chunks(width).zip(guess.chunks(width)).zip(symbols.chunks_mut(width));
-        for (token, ((own, guess), symbols)) in
-            rows.enumerate().filter(|it| steps[it.0].is_finite())
+        coefficients: Vec<f32>,
+        guess: &mut [f32],
+        (step, steps): (f32, &[f32]),
+        symbols: &mut [i16],
+    ) -> (Vec<Reference>, Vec<usize>) {
+        let (width, mut residuals, mut exact) = (self.width(), coefficients, Vec::new());
+        for (token, (row, guess)) in
+            residuals.chunks_mut(width).zip(guess.chunks(width)).enumerate()
         {
-            let (scale, mut fits) = (steps[token].recip(), true);
-            for ((symbol, own), guess) in symbols.iter_mut().zip(own).zip(guess) {
-                let size = (own - guess) * scale;
-                fits &= (size.abs() < LARGEST_SYMBOL) & (own.abs() < LARGEST_COEFFICIENT * step);
-                *symbol = round(size - (ROUND_UP_FROM - 0.5).copysign(size));
+            let mut fits = steps[token].is_normal();
+            for (it, guess) in row.iter_mut().zip(guess) {
+                fits &= it.abs() < LARGEST_COEFFICIENT * step;
+                *it -= guess;
+                fits &= it.abs() < LARGEST_RESIDUAL * step;
             }
             if !fits {
-                symbols.fill(0);
-                exact.push(token);
+                row.fill(0.0);
+                exact.extend(steps[token].is_finite().then_some(token));
             }
         }
-        (symbols, exact)
+        let references = references::choose(self.context, &residuals, width);
+        references::follow(&references, &mut residuals, width, |token, row, expected| {
+            let Some(&step) = steps.get(token).filter(|it| it.is_normal()) else { return };
+            let (scale, symbols) = (step.recip(), &mut symbols[token * width..]);
+            for ((it, expected), symbol) in row.iter_mut().zip(expected).zip(symbols) {
+                let size = (*it - expected) * scale;
+                *symbol = round(size - (ROUND_UP_FROM - 0.5).copysign(size));
+                *it = expected + f32::from(*symbol) * step;
+            }
+        });
+        add_within_limit(guess, &residuals, step);
+        (references, exact)
     }
 
     /// Turns the guess into the coefficients that the receiver has.
-    pub fn correct(&self, guess: &mut [f32], symbols: &[i16], step: f32, steps: &[f32]) {
-        let limit = LARGEST_COEFFICIENT * step;
-        let rows = guess.chunks_mut(self.width()).zip(symbols.chunks(self.width()));
-        for ((guess, symbols), step) in rows.zip(steps).filter(|it| it.1.is_finite()) {
-            guess.iter_mut().zip(symbols).for_each(|(it, &symbol)| {
-                *it = (*it + f32::from(symbol) * step).max(-limit).min(limit)
-            });
-        }
+    pub fn correct(
+        &self,
+        guess: &mut [f32],
+        (step, steps): (f32, &[f32]),
+        symbols: &[i16],
+        references: &[Reference],
+    ) {
+        let (width, mut residuals) = (self.width(), vec![0.0; guess.len()]);
+        references::follow(references, &mut residuals, width, |token, row, expected| {
+            let Some(&step) = steps.get(token).filter(|it| it.is_normal()) else { return };
+            for ((it, expected), &symbol) in
+                row.iter_mut().zip(expected).zip(&symbols[token * width..])
+            {
+                *it = expected + f32::from(symbol) * step;
+            }
+        });
+        add_within_limit(guess, &residuals, step);
     }
 
     pub fn synthesise(&self, coefficients: &[f32]) -> Vec<f32> {
@@ -99,6 +127,14 @@ impl Transform {
         self.synthesis.forward(coefficients, &mut joined);
         joined
     }
+}
+
+fn add_within_limit(guess: &mut [f32], residuals: &[f32], step: f32) {
+    let limit = LARGEST_COEFFICIENT * step;
+    guess
+        .iter_mut()
+        .zip(residuals)
+        .for_each(|(it, more)| *it = (*it + more).max(-limit).min(limit));
 }
 
 /// The sum's last bits are the nearest integer. Unlike a cast, this is vectorised on every CPU.

@@ -8,7 +8,7 @@ use half::f16;
 use crate::{
     Content, Damaged,
     calibrated::{
-        Block, Layer,
+        Block, Layer, Segment,
         entropy::{self, BAND},
     },
 };
@@ -17,17 +17,27 @@ use crate::{
 pub const CALIBRATED_MODULES: [(&str, &[&CStr]); 2] = [
     (
         concat!(include_str!("transforms.ptx"), "\0"),
-        &[c"read_rows", c"multiply", c"quantise", c"correct", c"write_rows"],
+        &[
+            c"read_rows",
+            c"multiply",
+            c"subtract",
+            c"choose_references",
+            c"quantise",
+            c"correct",
+            c"write_rows",
+        ],
     ),
     (
         concat!(include_str!("entropy.ptx"), "\0"),
-        &[c"encode_streams", c"decode_streams", c"download"],
+        &[c"classify", c"encode_streams", c"decode_streams", c"download"],
     ),
 ];
 const TEAM_THREADS: usize = 128;
 /// A team of `multiply` makes a square of sums with this side, and a warp stores squares of 16.
 const TEAM_SIDE: usize = 128;
 const SQUARE: usize = 16;
+/// A team of `quantise` or `correct` takes so many of a group's coefficients through all tokens.
+const STRIP: usize = 32;
 const DOWNLOAD_TEAMS: usize = 32;
 const ALIGNMENT: usize = 256;
 
@@ -118,6 +128,7 @@ pub struct Job {
     results: usize,
     streams: usize,
     exact: usize,
+    headers: usize,
     words: usize,
     results_on_host: usize,
     tables: usize,
@@ -127,6 +138,8 @@ pub struct Job {
     own: usize,
     guess: usize,
     known: usize,
+    signs: usize,
+    sizes: usize,
     inputs: usize,
     weights: usize,
     outputs: usize,
@@ -163,7 +176,7 @@ pub struct BlockJob<'a> {
     image: &'a LayerImage,
     block: &'a Block,
     cells: [Cells; 2],
-    segments: Vec<Range<usize>>,
+    segments: Vec<Segment>,
     stream_count: usize,
     /// With offsets in the scratch in place of addresses.
     job: Job,
@@ -182,7 +195,7 @@ impl<'a> BlockJob<'a> {
         let (groups, padded_tokens) =
             (layer.groups_of(&block.heads).len(), tokens.next_multiple_of(SQUARE));
         assert!(image.heads.start <= block.heads.start && block.heads.end <= image.heads.end);
-        assert!(cells.iter().all(|it| it.addresses.len() == tokens) && width.is_multiple_of(32));
+        assert!(cells.iter().all(|it| it.addresses.len() == tokens) && width.is_multiple_of(STRIP));
         let (values, stream_count) =
             (groups * padded_tokens * width, groups * segments.len() * width / BAND);
         let mut end = 0usize;
@@ -197,15 +210,18 @@ impl<'a> BlockJob<'a> {
                 .map(|it| [it.head_stride, it.channel_stride, it.content.split().1 as u64]),
             addresses: room(2 * 8 * tokens),
             steps: room(4 * tokens),
-            segments: room(8 * segments.len()),
+            segments: room(16 * segments.len()),
             results: room(8),
             streams: room(size_of::<Code>() * stream_count),
             exact: room(4 * groups * tokens),
+            headers: room(2 * groups * tokens),
             // A value takes at most 4 bytes in an exact row, and its symbol of 0 then 12 bits.
             words: room(6 * values + 8 * stream_count),
             rows: room(2 * values),
             own: room(4 * values),
             guess: room(4 * values),
+            signs: room(32 * groups * tokens),
+            sizes: room(4 * groups * tokens),
             tokens: tokens as u32,
             padded_tokens: padded_tokens as u32,
             first_token: block.tokens.start,
@@ -248,7 +264,10 @@ impl<'a> BlockJob<'a> {
         launches
             .extend(memory.known_before.map(|known| product(job, known, prediction, job.guess)));
         launches.extend([
-            by_row(c"quantise", job),
+            by_row(c"subtract", job),
+            thread_by_row(c"choose_references", job),
+            by_strip(c"quantise", job),
+            thread_by_row(c"classify", job),
             self.by_stream(c"encode_streams", job),
             download(job),
         ]);
@@ -257,9 +276,11 @@ impl<'a> BlockJob<'a> {
 
     /// The block's code, once the launches have ended.
     pub fn finish_encoding(&self, host: &[u8]) -> Vec<u8> {
-        let Job { streams, exact, words, groups, tokens, .. } = self.job;
+        let Job { streams, exact, headers, words, groups, tokens, .. } = self.job;
+        let rows = (groups * tokens) as usize;
+        let headers: Vec<u16> = pod_collect_to_vec(&host[headers..][..2 * rows]);
         let (words, width, mut code) = (&host[words..], self.layer.width(), Vec::new());
-        let places: Vec<u32> = pod_collect_to_vec(&host[exact..][..4 * (groups * tokens) as usize]);
+        let places: Vec<u32> = pod_collect_to_vec(&host[exact..][..4 * rows]);
         let exact = places.into_iter().enumerate().filter_map(|(row, place)| {
             Some((
                 row,
@@ -267,7 +288,7 @@ impl<'a> BlockJob<'a> {
             ))
         });
         let mut streams = host[streams..].chunks(size_of::<Code>()).map(pod_read_unaligned::<Code>);
-        self.block.write_code(self.layer, &Vec::from_iter(exact), &mut code, |_, _, code| {
+        self.block.write_code(&headers, &Vec::from_iter(exact), &mut code, |_, _, code| {
             for Code { start, words: count, table } in streams.by_ref().take(width / BAND) {
                 let words = &words[2 * start as usize..][..2 * usize::from(count)];
                 entropy::Stream { table: table as u8, words }.write(code);
@@ -285,7 +306,7 @@ impl<'a> BlockJob<'a> {
     ) -> Result<(usize, Vec<Launch>), Damaged> {
         self.describe_block(host);
         let (mut streams, mut words) = (Vec::new(), Vec::<u8>::new());
-        let exact = self.block.read_code(self.layer, code, |_, _, code| {
+        let (headers, exact) = self.block.read_code(self.layer, code, |_, _, _, code| {
             for _ in 0..self.layer.width() / BAND {
                 let (start, it) = (words.len() as u32 / 2, entropy::Stream::read(code)?);
                 streams.push(Code {
@@ -306,6 +327,7 @@ impl<'a> BlockJob<'a> {
             .filter(|&end| end <= self.host_bytes())
             .ok_or(Damaged)?;
         put(host, self.job.streams, &streams);
+        put(host, self.job.headers, &headers);
         put(host, self.job.words, &words);
 
         let (job, [_, prediction, synthesis]) = self.at(memory);
@@ -313,7 +335,7 @@ impl<'a> BlockJob<'a> {
         launches
             .extend(memory.known_before.map(|known| product(job, known, prediction, job.guess)));
         launches.extend([
-            by_row(c"correct", job),
+            by_strip(c"correct", job),
             product(job, job.known, synthesis, job.own),
             by_row(c"write_rows", job),
             download(job),
@@ -332,7 +354,8 @@ impl<'a> BlockJob<'a> {
         put(host, addresses, &self.cells[0].addresses);
         put(host, addresses + 8 * self.block.tokens.len(), &self.cells[1].addresses);
         put(host, steps, &self.block.steps());
-        let segment = |it: &Range<usize>| [it.start as u32, it.len() as u32];
+        let segment =
+            |it: &Segment| [it.run.start, it.run.end, it.class, it.tokens()].map(|it| it as u32);
         put(host, segments, &Vec::from_iter(self.segments.iter().map(segment)));
         host[results..words].fill(0);
     }
@@ -341,23 +364,19 @@ impl<'a> BlockJob<'a> {
     fn at(&self, memory: Memory) -> (Job, [usize; 3]) {
         let (mut job, width) = (self.job, self.layer.width());
         job.results_on_host = memory.host + job.results;
-        let Job {
-            addresses,
-            steps,
-            segments,
-            results,
-            streams,
-            exact,
-            words,
-            rows,
-            own,
-            guess,
-            ..
-        } = &mut job;
-        for offset in [addresses, steps, segments, results, streams, exact, words, rows, own, guess]
-        {
-            *offset += memory.scratch;
-        }
+        let in_host_copy = [
+            &mut job.addresses,
+            &mut job.steps,
+            &mut job.segments,
+            &mut job.results,
+            &mut job.streams,
+            &mut job.exact,
+            &mut job.headers,
+            &mut job.words,
+        ];
+        let on_device =
+            [&mut job.rows, &mut job.own, &mut job.guess, &mut job.signs, &mut job.sizes];
+        in_host_copy.into_iter().chain(on_device).for_each(|offset| *offset += memory.scratch);
         let skipped = self.layer.groups_of(&(self.image.heads.start..self.block.heads.start)).len();
         job.biases = self.image.maps.map(|[_, biases]| memory.image + biases + 4 * skipped * width);
         (job.tables, job.frequencies) = (memory.tables, memory.image + self.image.frequencies);
@@ -377,6 +396,14 @@ impl<'a> BlockJob<'a> {
 
 fn by_row(kernel: &'static CStr, job: Job) -> Launch {
     Launch { kernel, teams: (job.groups * job.tokens) as usize, job }
+}
+
+fn thread_by_row(kernel: &'static CStr, job: Job) -> Launch {
+    Launch { kernel, teams: ((job.groups * job.tokens) as usize).div_ceil(TEAM_THREADS), job }
+}
+
+fn by_strip(kernel: &'static CStr, job: Job) -> Launch {
+    Launch { kernel, teams: (job.groups * job.width) as usize / STRIP, job }
 }
 
 fn product(job: Job, inputs: usize, weights: usize, outputs: usize) -> Launch {

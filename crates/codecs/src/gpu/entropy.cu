@@ -1,7 +1,7 @@
 // The entropy coder of `../calibrated/entropy.rs`, with a thread for each stream.
 #include "job.h"
 
-enum { BAND = 8, PRECISION = 12, TABLE_COUNT = 36, SINGLES = 18, ZEROS = 255 };
+enum { BAND = 8, PRECISION = 12, TABLE_COUNT = 36, SINGLES = 18, ZEROS = 255, MOST_TOKENS = 256 };
 
 typedef struct {
     unsigned tuple, radius, escape;
@@ -16,8 +16,9 @@ typedef struct {
 typedef struct { u64 words; unsigned count, state; } Coder;
 // One token's symbols.
 typedef struct ALIGNED(16) { u64 low, high; } Band;
-typedef struct { Segment segment; u64 first, place; unsigned band; } Task;
+typedef struct { Segment segment; u64 first; unsigned group, band; } Task;
 
+FUNCTION Segment segment_at(const Job *job, unsigned number) { return THE(Segment, job->segments + number * sizeof(Segment)); }
 FUNCTION const Table *table_of(const Job *job, unsigned number) { return &THE(Table, job->tables + number * sizeof(Table)); }
 FUNCTION int symbol_at(Band band, unsigned at) { return (short)((at < 4 ? band.low : band.high) >> at % 4 * 16); }
 
@@ -25,14 +26,36 @@ FUNCTION int symbol_at(Band band, unsigned at) { return (short)((at < 4 ? band.l
 FUNCTION int find_task(const Job *job, unsigned stream, Task *task) {
     unsigned bands = job->width / BAND, group = stream / bands / job->segment_count;
     if (group >= job->groups) return 0;
-    task->segment = THE(Segment, job->segments + stream / bands % job->segment_count * sizeof(Segment));
-    task->band = stream % bands, task->place = place_of(job, group, task->segment.first);
-    task->first = job->rows + 2 * (task->place + task->band * BAND);
+    task->segment = segment_at(job, stream / bands % job->segment_count);
+    task->group = group, task->band = stream % bands;
+    task->first = job->rows + 2 * (place_of(job, group, 0) + task->band * BAND);
     return 1;
 }
 
 FUNCTION Band *band_at(const Job *job, const Task *task, unsigned token) {
     return &THE(Band, task->first + 2 * token * job->width);
+}
+
+// The segment's next token in this direction. There must be one.
+FUNCTION unsigned next_member(const Job *job, const Task *task, unsigned token, int direction) {
+    do token += direction;
+    while (*header_of(job, task->group, token) >> REFERENCE_BITS != task->segment.size_class);
+    return token;
+}
+
+// A thread for each row, whose class follows from its rank by size within its run.
+KERNEL void classify(Job job) {
+    EACH_THREAD(t) {
+        unsigned index = TEAM * TEAM_THREADS + t, group = index / job.tokens, token = index % job.tokens, rank = 0;
+        if (group >= job.groups) continue;
+        unsigned own = *size_of(&job, group, token);
+        for (unsigned number = 0; number < job.segment_count; number++) {
+            Segment run = segment_at(&job, number);
+            if (run.size_class || token < run.first || token >= run.end) continue;
+            for (unsigned other = run.first; other < run.end; other++) rank += *size_of(&job, group, other) < own + (other < token);
+        }
+        *header_of(&job, group, token) |= rank / MOST_TOKENS << REFERENCE_BITS;
+    }
 }
 
 FUNCTION void spill(Coder *coder) {
@@ -68,8 +91,8 @@ FUNCTION void push_tuple(const Job *job, Coder *coder, const Table *table, Band 
 
 FUNCTION unsigned choose_table(const Job *job, const Task *task) {
     unsigned sizes = 0, number = 0;
-    for (unsigned token = 0; token < task->segment.tokens; token++) {
-        Band band = *band_at(job, task, token);
+    for (unsigned token = task->segment.first - 1, left = task->segment.tokens; left--;) {
+        Band band = *band_at(job, task, token = next_member(job, task, token, 1));
         UNROLL for (unsigned at = 0; at < BAND; at++) sizes += abs(symbol_at(band, at));
     }
     float mean = (float)sizes / (BAND * task->segment.tokens);
@@ -84,13 +107,15 @@ KERNEL void encode_streams(Job job) {
         if (!find_task(&job, index, &task)) continue;
         Code stream = {0, 0, (unsigned short)choose_table(&job, &task)};
         // The two products are used up, and leave 8 bytes a symbol to make the stream in.
-        Coder coder = {job.own + 8 * (task.place + task.band * BAND * task.segment.tokens), 0, 0};
+        u64 place = place_of(&job, task.group, task.segment.first + task.segment.size_class * MOST_TOKENS);
+        Coder coder = {job.own + 8 * (place + task.band * BAND * task.segment.tokens), 0, 0};
         if (stream.table != ZEROS) {
             const Table *table = table_of(&job, stream.table);
-            Band next = *band_at(&job, &task, task.segment.tokens - 1);
-            for (unsigned token = task.segment.tokens; token--;) {
+            unsigned token = next_member(&job, &task, task.segment.end, -1);
+            Band next = *band_at(&job, &task, token);
+            for (unsigned left = task.segment.tokens; left--;) {
                 Band band = next;
-                if (token) next = *band_at(&job, &task, token - 1);
+                if (left) next = *band_at(&job, &task, token = next_member(&job, &task, token, -1));
                 for (unsigned end = BAND; end; end -= table->tuple) push_tuple(&job, &coder, table, band, end - table->tuple);
             }
         }
@@ -150,8 +175,9 @@ KERNEL void decode_streams(Job job) {
         Code stream = THE(Code, job.streams + index * sizeof(Code));
         Coder coder = {job.words + 2 * stream.start, stream.words, 0};
         refill(&coder), refill(&coder);
-        for (unsigned token = 0; token < task.segment.tokens; token++) {
+        for (unsigned token = task.segment.first - 1, left = task.segment.tokens; left--;) {
             Band zeros = {0, 0};
+            token = next_member(&job, &task, token, 1);
             *band_at(&job, &task, token) = stream.table == ZEROS ? zeros : pop_band(&job, &coder, table_of(&job, stream.table));
         }
         if (coder.state || coder.count) THE(Results, job.results).is_damaged = 1;

@@ -1,21 +1,23 @@
-// From a block's pages to its symbols and back, as in `../calibrated/transform.rs`. The products
-// take f16 on the tensor cores, and add up in f32.
+// From a block's pages to its symbols and back, as in `../calibrated/transform.rs` and
+// `references.rs`. The products take f16 on the tensor cores, and add up in f32.
 #include "job.h"
 
 #define ROUND_UP_FROM 0.58f
-#define LARGEST_SYMBOL 30000.0f
+#define LARGEST_RESIDUAL 2000.0f
 #define LARGEST_COEFFICIENT 4096.0f
+enum { WAVES = 16, WINDOW = 1024, COMPARED = 256, FULL_GAIN = 15, STRIP = 32, PART = 8 };
 enum { SQUARE = 16, WARP_SQUARES = 4, TEAM_SIDE = 128, DEPTH = 32, TILE_STRIDE = DEPTH + 16 };
 enum { ROW_VECTORS = DEPTH / 8, FETCHES = TEAM_SIDE * ROW_VECTORS / TEAM_THREADS };
 
-// Each kernel but `multiply` has a team for each row.
 typedef struct { unsigned group, token; u64 place; float step; } Row;
 
-FUNCTION Row row_of(const Job *job) {
-    Row row = {TEAM / job->tokens, TEAM % job->tokens};
-    row.place = place_of(job, row.group, row.token), row.step = THE(float, job->steps + 4 * row.token);
+FUNCTION Row row_at(const Job *job, unsigned group, unsigned token) {
+    Row row = {group, token, place_of(job, group, token), THE(float, job->steps + 4 * token)};
     return row;
 }
+
+// In a kernel that has a team for each row.
+FUNCTION Row row_of(const Job *job) { return row_at(job, TEAM / job->tokens, TEAM % job->tokens); }
 
 FUNCTION int is_written(Row row) { return BITS(row.step) != 0x7f800000; }
 
@@ -129,43 +131,100 @@ FUNCTION float guess_at(const Job *job, Row row, unsigned at) {
     return job->has_guess ? mapped(job, row, at, job->guess, job->step, job->prediction_bias) : 0.0f;
 }
 
-FUNCTION void keep_known(const Job *job, Row row, unsigned at, float guess, int symbol) {
-    float steps = (symbol ? guess + symbol * row.step : guess) * (1.0f / job->step);
-    THE(unsigned short, job->known + 2 * (row.place + at)) =
-        half_of_float(fminf(fmaxf(steps, -LARGEST_COEFFICIENT), LARGEST_COEFFICIENT));
-}
+FUNCTION int has_symbols(Row row) { return is_written(row) && row.step > 0.0f; }
 
-FUNCTION int round_at(const Job *job, Row row, unsigned at, float guess, unsigned *fits) {
-    float own = mapped(job, row, at, job->own, 1.0f, job->analysis_bias), size = (own - guess) * (1.0f / row.step);
-    if (fabsf(size) < LARGEST_SYMBOL && fabsf(own) < LARGEST_COEFFICIENT * job->step)
-        return rintf(size - copysignf(ROUND_UP_FROM - 0.5f, size));
-    return *fits = 0;
-}
+// From `subtract` on, the residuals take the place of the analysis's product.
+FUNCTION float *residual_at(const Job *job, u64 place) { return &THE(float, job->own + 4 * place); }
 
-KERNEL void quantise(Job job) {
+typedef struct ALIGNED(16) { unsigned words[COMPARED / 32]; } Signs;
+
+FUNCTION Signs *signs_of(const Job *job, unsigned row) { return &THE(Signs, job->signs + row * sizeof(Signs)); }
+
+// Leaves each row's residual and its signs. Both are 0 in a row that is unwritten or travels exactly.
+KERNEL void subtract(Job job) {
     SHARED unsigned fits, exact;
     Row row = row_of(&job);
-    EACH_THREAD(t) if (!t) fits = 1;
+    EACH_THREAD(t) if (!t) fits = has_symbols(row);
     EACH_THREAD(t) for (unsigned at = t; at < job.width; at += TEAM_THREADS) {
-        float guess = guess_at(&job, row, at);
-        int symbol = is_written(row) ? round_at(&job, row, at, guess, &fits) : 0;
-        THE(short, job.rows + 2 * (row.place + at)) = symbol;
-        keep_known(&job, row, at, guess, symbol);
+        float own = mapped(&job, row, at, job.own, 1.0f, job.analysis_bias), residual = own - guess_at(&job, row, at);
+        if (!(fabsf(own) < LARGEST_COEFFICIENT * job.step && fabsf(residual) < LARGEST_RESIDUAL * job.step)) fits = 0;
+        *residual_at(&job, row.place + at) = residual;
     }
-    EACH_THREAD(t) if (!t) THE(unsigned, job.exact + 4 * TEAM) = exact = fits ? 0 : 1 + take_words(&job, 2 * job.width);
+    EACH_THREAD(t) if (!t) {
+        THE(unsigned, job.exact + 4 * TEAM) = exact = fits || !is_written(row) ? 0 : 1 + take_words(&job, 2 * job.width);
+        *size_of(&job, row.group, row.token) = 0;
+    }
     if (!fits) EACH_THREAD(t) for (unsigned at = t; at < job.width; at += TEAM_THREADS) {
-        THE(short, job.rows + 2 * (row.place + at)) = 0;
-        keep_known(&job, row, at, guess_at(&job, row, at), 0);
-        THE(float, job.words + 2 * (exact - 1) + 4 * at) = read_channel(&job, row, at);
+        *residual_at(&job, row.place + at) = 0.0f;
+        if (exact) THE(float, job.words + 2 * (exact - 1) + 4 * at) = read_channel(&job, row, at);
+    }
+    EACH_THREAD(t) if (t < COMPARED / 32) {
+        unsigned word = 0;
+        if (32 * t < job.width) UNROLL for (unsigned at = 0; at < 32; at++)
+            word = word << 1 | BITS(*residual_at(&job, row.place + 32 * t + at)) >> 31;
+        signs_of(&job, TEAM)->words[t] = word;
     }
 }
 
-KERNEL void correct(Job job) {
-    Row row = row_of(&job);
-    int has_symbols = is_written(row) && row.step > 0.0f;
-    EACH_THREAD(t) for (unsigned at = t; at < job.width; at += TEAM_THREADS)
-        keep_known(&job, row, at, guess_at(&job, row, at), has_symbols ? THE(short, job.rows + 2 * (row.place + at)) : 0);
+// A thread for each row.
+KERNEL void choose_references(Job job) {
+    EACH_THREAD(t) {
+        unsigned index = TEAM * TEAM_THREADS + t, group = index / job.tokens, token = index % job.tokens;
+        if (group >= job.groups) continue;
+        unsigned first = token / WINDOW * WINDOW, end = first + WINDOW < job.tokens ? first + WINDOW : job.tokens;
+        unsigned nearest = first, least = COMPARED + 1;
+        Signs own = *signs_of(&job, index);
+        for (unsigned wave = 0; wave < token % WAVES; wave++) for (unsigned other = first + wave; other < end; other += WAVES) {
+            Signs theirs = *signs_of(&job, group * job.tokens + other);
+            unsigned distance = 0;
+            UNROLL for (unsigned at = 0; at < COMPARED / 32; at++) distance += __popc(own.words[at] ^ theirs.words[at]);
+            if (distance < least) least = distance, nearest = other;
+        }
+        float products = 0.0f, squares = 0.0f;
+        if (token % WAVES) for (unsigned at = 0; at < job.width && at < COMPARED; at++) {
+            float theirs = *residual_at(&job, place_of(&job, group, nearest) + at);
+            products += theirs * *residual_at(&job, place_of(&job, group, token) + at), squares += theirs * theirs;
+        }
+        unsigned gain = products > 0.0f ? fminf(products / squares * FULL_GAIN + 0.5f, FULL_GAIN) : 0.0f;
+        *header_of(&job, group, token) = gain ? gain * WINDOW + nearest - first : 0;
+    }
 }
+
+// Turns `PART` of a row's residuals into what the receiver has. The sender makes their symbols first.
+FUNCTION void rebuild_part(const Job *job, Row row, unsigned first, int is_sender) {
+    unsigned reference = *header_of(job, row.group, row.token) % (1 << REFERENCE_BITS), sizes = 0;
+    u64 target = place_of(job, row.group, row.token / WINDOW * WINDOW + reference % WINDOW);
+    float factor = (float)(reference / WINDOW) / FULL_GAIN;
+    UNROLL for (unsigned at = first; at < first + PART; at++) {
+        short *symbol = &THE(short, job->rows + 2 * (row.place + at));
+        float residual = 0.0f;
+        if (has_symbols(row)) {
+            float expected = reference ? factor * *residual_at(job, target + at) : 0.0f;
+            if (is_sender) {
+                float size = (*residual_at(job, row.place + at) - expected) * (1.0f / row.step);
+                *symbol = rintf(size - copysignf(ROUND_UP_FROM - 0.5f, size)), sizes += abs(*symbol);
+            }
+            residual = expected + *symbol * row.step;
+        }
+        *residual_at(job, row.place + at) = residual;
+        float steps = (guess_at(job, row, at) + residual) * (1.0f / job->step);
+        THE(unsigned short, job->known + 2 * (row.place + at)) =
+            half_of_float(fminf(fmaxf(steps, -LARGEST_COEFFICIENT), LARGEST_COEFFICIENT));
+    }
+    if (sizes) atomicAdd(size_of(job, row.group, row.token), sizes);
+}
+
+// A team takes `STRIP` coefficients through the waves, which no other team reads or writes.
+FUNCTION void rebuild(const Job *job, int is_sender) {
+    enum { PARTS = STRIP / PART };
+    unsigned group = TEAM * STRIP / job->width, first = TEAM * STRIP % job->width;
+    for (unsigned wave = 0; wave < WAVES; wave++)
+        EACH_THREAD(t) for (unsigned token = wave + t / PARTS * WAVES; token < job->tokens; token += TEAM_THREADS / PARTS * WAVES)
+            rebuild_part(job, row_at(job, group, token), first + t % PARTS * PART, is_sender);
+}
+
+KERNEL void quantise(Job job) { rebuild(&job, 1); }
+KERNEL void correct(Job job) { rebuild(&job, 0); }
 
 KERNEL void write_rows(Job job) {
     Row row = row_of(&job);

@@ -4,6 +4,7 @@ mod attention;
 mod elementwise;
 mod linear;
 mod recurrent;
+mod similarity;
 
 use kvferry_kernels::{Context, Precision};
 use proptest::test_runner::{Config, RngSeed};

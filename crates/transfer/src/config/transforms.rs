@@ -5,9 +5,6 @@ use std::{io, ops::Range};
 
 pub use kvferry_codecs::calibrated::{Block, Quantised};
 
-/// A call to the transforms costs as much as some hundreds of tokens do.
-pub(crate) const BLOCK_TOKENS: u16 = 2048;
-
 /// The keys, or the values, of some tokens and heads. Offsets and strides are in bytes.
 #[derive(Debug, Clone)]
 #[allow(missing_docs)]

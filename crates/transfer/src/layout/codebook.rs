@@ -5,7 +5,6 @@ use crate::{Codebook, Codec, Result, error::require};
 
 /// A block has whole pages, and numbers its tokens in 16 bits.
 pub(super) const MAX_PAGE_TOKENS: u32 = 8192;
-pub(super) const MAX_BLOCK_TOKENS: u16 = 4096;
 
 impl Layout {
     pub(crate) fn check_codebook(&self, codebook: &Codebook) -> Result<()> {

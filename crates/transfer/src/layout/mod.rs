@@ -118,8 +118,8 @@ impl Layout {
 
     pub(crate) fn codec_conflict(&self, coding: &Coding) -> Option<(&Geometry, &'static str)> {
         self.regions.iter().find_map(|region| {
-            let is_joined = coding.acts_on(region.content, region.cell_bytes)
-                && coding.block_tokens().is_none();
+            let is_joined =
+                coding.acts_on(region.content, region.cell_bytes) && !coding.needs_codebook();
             let tokens = if is_joined {
                 coding.piece_tokens(region.page_tokens)
             } else {

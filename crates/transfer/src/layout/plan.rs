@@ -15,10 +15,7 @@ use std::{
 
 use kvferry_codecs::{Coding, Piece};
 
-use super::{
-    Geometry, PageMap, Route, Span, TokenEnds,
-    codebook::{MAX_BLOCK_TOKENS, MAX_PAGE_TOKENS},
-};
+use super::{Geometry, PageMap, Route, Span, TokenEnds, codebook::MAX_PAGE_TOKENS};
 
 /// Bounds the byte ranges listed for one slice when cells are tiny.
 const MIN_CELL_WEIGHT: u64 = 64;
@@ -90,11 +87,7 @@ impl Plan {
         if !Span::well_formed(spans) || ![0, route.pairs.len()].contains(&selection.len()) {
             return None;
         }
-        let block_tokens = coding.and_then(Coding::block_tokens);
-        if block_tokens.is_some_and(|tokens| !(1..=MAX_BLOCK_TOKENS).contains(&tokens)) {
-            return None;
-        }
-        let has_blocks = block_tokens.is_some();
+        let has_blocks = coding.is_some_and(Coding::needs_codebook);
         let is_coded = |region: &Geometry| {
             coding.is_some_and(|it| it.acts_on(region.content, region.cell_bytes))
         };

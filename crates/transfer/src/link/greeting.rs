@@ -7,7 +7,7 @@ use crate::{Cause, Error};
 
 const MAGIC: [u8; 8] = *b"kvferry\0";
 /// The version of the wire protocol. Engines that differ in it refuse each other.
-pub const PROTOCOL_VERSION: u32 = 4;
+pub const PROTOCOL_VERSION: u32 = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {

@@ -3,14 +3,11 @@
 use kvferry_codecs::Coding;
 
 use super::calibrated::CalibratedCoder;
-use crate::{
-    Codec, Result, config::transforms, layout::PageMap, link::EngineContext, memory::cuda,
-    protocol::Slice,
-};
+use crate::{Codec, Result, layout::PageMap, link::EngineContext, protocol::Slice};
 
 /// What the receiver asks the sender to do with these pages; `None` for nothing.
 pub(crate) fn coding_for(
-    EngineContext { layout, config, gpu_codebook, .. }: &EngineContext,
+    EngineContext { layout, .. }: &EngineContext,
     codec: &Codec,
     pages: &PageMap,
     prompt_tokens: Option<u32>,
@@ -19,13 +16,8 @@ pub(crate) fn coding_for(
     // The longest list is the attention layers', whatever other groups there are.
     let longest = pages.runs().iter().map(|run| &run.span.tokens).max_by_key(|tokens| tokens.len());
     let mut coding = codec.coding(longest.cloned().unwrap_or_default());
-    if let Some(Coding::Calibrated { prompt_tokens: end, written, block_tokens }) = &mut coding {
+    if let Some(Coding::Calibrated { prompt_tokens: end, written }) = &mut coding {
         (*end, *written) = (prompt_tokens.unwrap_or(pages.written.min(*end)), pages.written);
-        if config.transforms.is_some() {
-            *block_tokens = transforms::BLOCK_TOKENS;
-        } else if gpu_codebook.is_some() {
-            *block_tokens = cuda::BLOCK_TOKENS;
-        }
     }
     Ok(coding)
 }

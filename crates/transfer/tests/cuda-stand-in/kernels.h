@@ -26,6 +26,7 @@ static char *reach(uint64_t address, size_t size, Allocation *last) {
 #define PRIVATE(type, name) static __thread type name[TEAM_THREADS]
 #define OWN(name, t) name[t]
 #define UNROLL
+#define __popc __builtin_popcount
 #define AT(address, bytes) reach(address, bytes, &reached[__COUNTER__])
 #define atomicAdd(to, value) ({ __auto_type place = (to); __auto_type old = *place; *place += (value); old; })
 
@@ -89,8 +90,8 @@ static void run_copy(Launch launch) {
 #define ON_JOB(name) {#name, .on_job = name}
 static const Kernel kernels[] = {
     {"copy", run_copy}, ON_LIST(encode), ON_LIST(decode), ON_LIST(sum), ON_LIST(pack),
-    ON_JOB(read_rows), ON_JOB(multiply), ON_JOB(quantise), ON_JOB(correct), ON_JOB(write_rows),
-    ON_JOB(encode_streams), ON_JOB(decode_streams), ON_JOB(download), {0},
+    ON_JOB(read_rows), ON_JOB(multiply), ON_JOB(subtract), ON_JOB(choose_references), ON_JOB(quantise),
+    ON_JOB(correct), ON_JOB(write_rows), ON_JOB(classify), ON_JOB(encode_streams), ON_JOB(decode_streams), ON_JOB(download), {0},
 };
 
 static Argument argument_of(const Kernel *kernel, void **given) {

@@ -11,7 +11,9 @@ use rand::{Rng, SeedableRng, rngs::SmallRng};
 use crate::support::*;
 
 const LAYERS: u32 = 5;
-const PAGES: u32 = 70;
+const PAGES: u32 = 24;
+/// With it the first block is longer than the window in which tokens refer to each other.
+const PAGE_TOKENS: u32 = 48;
 const STEP: f32 = 0.125;
 
 /// Each layer and group has maps of its own. Its analysis moves the channels along and adds to them.
@@ -53,14 +55,14 @@ fn codebook(group_heads: usize, head_dim: usize, rng: &mut SmallRng) -> Codebook
 
 fn start(codebook: &Codebook, content: Content, heads: Range<u32>, on_gpu: bool) -> (Engine, Pool) {
     let cell = 2 * codebook.facts().head_dim * content.element().1 as usize;
-    let page = heads.len() * 16 * cell;
+    let page = heads.len() * PAGE_TOKENS as usize * cell;
     let region = |layer: u32| {
         let region = Region::new(layer, "kv", cell)
             .at(0, (layer * PAGES) as usize * page)
             .pages(PAGES, page);
         region
-            .tokens(16, cell)
-            .heads(heads.clone(), codebook.facts().kv_heads as u32, 16 * cell)
+            .tokens(PAGE_TOKENS, cell)
+            .heads(heads.clone(), codebook.facts().kv_heads as u32, PAGE_TOKENS as usize * cell)
             .holds(content)
     };
     let (layout, mut config) =
@@ -102,7 +104,7 @@ fn gpu_and_cpu_take_either_end_of_the_calibrated_codec() {
     let rng = &mut SmallRng::seed_from_u64(1);
     for (content, group_heads, head_dim, first_head, first_token) in [
         (Content::KeysAndValues, 2, 16, 0, 0),
-        (Content::KeysAndValuesF16, 1, 80, 1, 21),
+        (Content::KeysAndValuesF16, 1, 80, 1, 53),
         (Content::KeyColumnsF32, 1, 16, 0, 0),
     ] {
         let (codebook, heads) = (codebook(group_heads, head_dim, rng), 2 * group_heads as u32);
@@ -118,19 +120,21 @@ fn gpu_and_cpu_take_either_end_of_the_calibrated_codec() {
             stretch.fill_with(|| {
                 scale * rng.random_range(-1.0..1.0) * if rng.random_bool(1e-3) { 5.0 } else { 1.0 }
             });
+            // Tokens then resemble each other, so a wrong search costs bytes.
+            stretch.iter_mut().enumerate().for_each(|(at, it)| *it += (at % 4) as f32 - 1.5);
             for strange in [f32::NAN, f32::NEG_INFINITY, 40_000.0, 15.0] {
                 stretch[rng.random_range(0..stretch.len())] = strange;
             }
         }
         senders.iter().for_each(|(_, pool)| write(pool, content, &values));
-        let (count, mut sizes) = (PAGES - first_token / 16, Vec::new());
+        let (count, mut sizes) = (PAGES - first_token / PAGE_TOKENS, Vec::new());
         for (from, to) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
             let ((sender, _), (receiver, pool)) = (&senders[from], &receivers[to]);
             let peer = receiver.connect(&sender.local_addr().to_string()).unwrap();
             let [(_, exact), (bytes, landed)] = [Codec::Raw, Codec::Calibrated].map(|codec| {
                 let offer = sender.offer(Ticket::random(), [Pages::new(0..PAGES)]).unwrap();
                 let pages =
-                    Pages::new(shuffled(PAGES, count as usize, 2)).tokens(first_token..16 * PAGES);
+                    Pages::new(shuffled(PAGES, count as usize, 2)).tokens(first_token..PAGE_TOKENS * PAGES);
                 let pull = Pull::new([pages]).codec(codec).checksum(true);
                 (
                     ended(&peer.pull(offer.ticket(), pull).unwrap()).unwrap().wire_bytes,

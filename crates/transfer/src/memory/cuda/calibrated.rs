@@ -16,9 +16,6 @@ use crate::{
     sync::Mutex,
 };
 
-/// Enough that a block's products fill the GPU, and that its launches cost little.
-pub(crate) const BLOCK_TOKENS: u16 = 1024;
-
 /// A codebook's maps for an engine's layers and heads.
 #[derive(Debug)]
 pub(crate) struct GpuCodebook {

@@ -13,7 +13,7 @@ mod workspace;
 
 use std::{ffi::CStr, io};
 
-pub(crate) use calibrated::{BLOCK_TOKENS, GpuChain, GpuCodebook, LayerBlock};
+pub(crate) use calibrated::{GpuChain, GpuCodebook, LayerBlock};
 use cudarc::driver::sys::{self as driver, CUresult};
 pub(crate) use device::Device;
 pub use event::CudaStream;
