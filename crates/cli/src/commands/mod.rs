@@ -25,7 +25,7 @@ pub(crate) enum Command {
     Profile(profile::Args),
     /// Measure what attending to only some keys does to a model's output
     Sparse(sparse::Args),
-    /// Time KV cache transfers between two processes, two hosts or two vLLM servers
+    /// Time KV cache transfers between two processes, two hosts or two servers of vLLM or SGLang
     Bench(Box<bench::Args>),
     /// Prefill in one process and decode in another: what a codec saves and what it costs
     Handoff(handoff::Args),

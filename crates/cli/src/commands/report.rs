@@ -17,7 +17,7 @@ Examples:
   kvferry report results/attention.json results/transfer.json --html report.html
   kvferry report before.json after.json --threshold 10")]
 pub(crate) struct Args {
-    /// Attention profiles, transfer timings and handoffs. Each is compared with the first of its kind
+    /// Results of profile, bench, handoff or sparse. Each is compared with the first of its kind
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 

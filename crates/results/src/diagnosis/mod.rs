@@ -62,7 +62,7 @@ pub struct SizeFigures {
     pub completion_s: f64,
     pub overhead_s: f64,
     pub gb_per_s: f64,
-    /// Through vLLM; otherwise NaN.
+    /// Through servers; otherwise NaN.
     pub prefill_s: f64,
     pub ttft_s: f64,
     /// Without the slow requests.

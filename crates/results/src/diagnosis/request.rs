@@ -17,7 +17,7 @@ pub struct Request {
     pub completion_s: f64,
     /// From a connector: for how much of its time prefill was still running.
     pub hidden_s: f64,
-    /// Through vLLM.
+    /// Through servers.
     pub prefill_s: f64,
     pub ttft_s: f64,
     /// What its bytes usually take.

@@ -49,13 +49,13 @@ pub struct TransferRow {
     /// Bytes that crossed the link, after the codec.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wire_bytes: Option<u64>,
-    /// Through vLLM: seconds that the prefill server took to answer.
+    /// Through servers: seconds that the prefill server took to answer.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prefill_s: Option<f64>,
-    /// Through vLLM: seconds from asking the prefill server until the decode server's first token.
+    /// Through servers: seconds from asking the prefill server until the decode server's first token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttft_s: Option<f64>,
-    /// `rx_total_s` over `ttft_s`.
+    /// The share of `ttft_s` that is `exposed_s`, or without that `rx_total_s`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer_share: Option<f64>,
     /// Which sender it came from. From a connector, the prefill server's first worker.

@@ -60,7 +60,7 @@ pub struct Config {
     /// Connections for large requests to each peer that this engine connects to.
     /// By default as many as the default threads.
     pub connections: usize,
-    /// The TCP congestion control. By default the system's, and CUBIC or Reno within one host.
+    /// The TCP congestion control. By default the system's, and Reno within one host.
     pub congestion_control: Option<String>,
     /// How long an offer outlives its last sign of a live consumer. By default 30 s.
     pub lease: Duration,

@@ -102,7 +102,7 @@ struct SweepArgs {
     /// Take the cache's shape from a name on the Hugging Face hub, a folder or a config.json
     #[arg(long, value_name = "M")]
     model: Option<String>,
-    /// How that model's keys and values are stored: auto (as its checkpoint asks), bf16 or fp8
+    /// How that model's keys and values are stored: auto (as its checkpoint asks), bf16, fp8, fp8_e5m2 or fp8_plain
     #[arg(long, value_name = "TYPE", default_value = "auto", requires = "model")]
     #[arg(conflicts_with_all = ["bytes_per_token", "prefill"])]
     cache_dtype: bench::CacheDtype,
