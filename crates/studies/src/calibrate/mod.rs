@@ -19,7 +19,7 @@ use kvferry_kernels::{Context, Precision};
 pub use trial::KlSpread;
 
 use self::fitting::Fitting;
-use self::passages::{BUILT_IN_TEXT, MOST_TOKENS, Passages};
+use self::passages::{BUILT_IN_TEXT, MOST_FOLLOWING_TOKENS, MOST_TOKENS, Passages};
 use self::passes::Passes;
 use self::sensitivity::Attention;
 use self::shape::Shape;
@@ -30,9 +30,9 @@ use crate::{Event, Listener, Result, TextOptions, TextSource};
 
 /// Without a limit of the user's, the KL may be this share of `int4`'s. The rest is a margin for
 /// text that is less like the fitted passages than the held-out ones are.
-const SHARE_OF_INT4: f64 = 1.0 / 3.0;
+const SHARE_OF_INT4: f64 = 0.6;
 /// The share of the whole job's time at which each of the four passes starts.
-const PASS_STARTS: [f64; 5] = [0.0, 0.3, 0.6, 0.85, 1.0];
+const PASS_STARTS: [f64; 5] = [0.0, 0.3, 0.65, 0.88, 1.0];
 
 /// What to fit.
 #[derive(Debug, Clone)]
@@ -133,7 +133,7 @@ impl Calibrate {
     }
 }
 
-/// In bytes: the runner's, one layer's rows of all passages, three runs' logits, and the codebook
+/// In bytes: the runner's, one layer's rows of all passages, four runs' logits, and the codebook
 /// both as it is stored and as it is used.
 fn memory(
     runner: &dyn Runner,
@@ -145,7 +145,7 @@ fn memory(
     let (width, tokens) = (2 * shape.kv_heads * shape.head_dim, passages.tokens);
     let codebook = 5 * layers * width * 2 * group_heads * shape.head_dim;
     let rows = tokens * width * (6 * passages.fitted.len() + 6 * STEPS.len());
-    let floats = codebook + rows + 512 * runner.describe().vocab_size;
+    let floats = codebook + rows + 4 * MOST_FOLLOWING_TOKENS * runner.describe().vocab_size;
     runner.memory(Work::Branches(tokens, tokens * (passages.fitted.len() + layers)))
         + 4 * floats as u64
 }

@@ -9,12 +9,16 @@ use crate::{Error, Event, Listener, Result};
 const PROMPT_TOKENS: usize = 1024;
 const LEAST_PROMPT_TOKENS: usize = 256;
 const FOLLOWING_TOKENS: usize = 128;
+/// A few tokens cause most of a KL, so a held-out passage goes on for longer where it can.
+pub(super) const MOST_FOLLOWING_TOKENS: usize = 256;
 const QUOTE_TOKENS: usize = 32;
 const MOST_PASSAGES: usize = 24;
 /// Fewer than this work, but fit worse.
 const ADVISED_PASSAGES: usize = 12;
-/// Of so many passages, one chooses the step and one measures the result.
+/// Of at least so many passages, one chooses the step and one measures the result.
 const HOLD_OUT_EVERY: usize = 4;
+/// If there is text for more than so many of each, it does more good in fitting.
+const ENOUGH_HELD_OUT: usize = 4;
 /// Passages are spread over at most this much of the texts, since tokenising takes time.
 pub(super) const MOST_TOKENS: usize = 400_000;
 const PROBED_PASSAGES: usize = 3;
@@ -24,7 +28,9 @@ pub(super) const BUILT_IN_TEXT: &str = concat!(
     include_str!("../text/built_in.txt"),
     include_str!("texts/prose.txt"),
     include_str!("texts/reference.txt"),
+    include_str!("texts/news.txt"),
     include_str!("texts/code.txt"),
+    include_str!("texts/technical.txt"),
     include_str!("texts/data.txt"),
     include_str!("texts/chat.txt")
 );
@@ -32,12 +38,11 @@ pub(super) const BUILT_IN_TEXT: &str = concat!(
 pub(super) struct Passages {
     /// In each prompt.
     pub tokens: usize,
-    /// Half of what follows each is quoted from its prompt, since a text's own next words seldom
-    /// need anything that lies far back.
+    /// They end in quotes.
     pub fitted: Vec<Passage>,
-    /// They choose the step.
+    /// They choose the step. They have no quotes, which harm `int4` most and would loosen the limit.
     pub tuning: Vec<Passage>,
-    /// They choose nothing.
+    /// They choose nothing, and end in quotes.
     pub measured: Vec<Passage>,
 }
 
@@ -65,26 +70,24 @@ impl Passages {
                 "the texts have {given} tokens; {advised} or more fit better"
             )));
         }
-        let mut rng = SmallRng::seed_from_u64(0);
         let (fitted, tuning, measured) = Default::default();
         let mut passages = Self { tokens, fitted, tuning, measured };
+        let longest = max_positions.min(tokens + MOST_FOLLOWING_TOKENS);
+        let period = HOLD_OUT_EVERY.max(count / ENOUGH_HELD_OUT);
         for number in 0..count {
-            let mut prompt =
-                with_start(start, &ids[number * (room / count)..], tokens + FOLLOWING_TOKENS);
+            let mut prompt = with_start(start, &ids[number * (room / count)..], longest);
             let mut passage = Passage { following: prompt.split_off(tokens), prompt };
-            match number % HOLD_OUT_EVERY {
+            match number % period {
                 1 => passages.tuning.push(passage),
-                3 => passages.measured.push(passage),
+                place if place == period / 2 + 1 => passages.measured.push(passage),
                 _ => {
-                    for quote in passage.following[FOLLOWING_TOKENS / 2..].chunks_mut(QUOTE_TOKENS)
-                    {
-                        let start = rng.random_range(tokens / 16..tokens * 3 / 4);
-                        quote.copy_from_slice(&passage.prompt[start..][..QUOTE_TOKENS]);
-                    }
+                    passage.following.truncate(FOLLOWING_TOKENS);
                     passages.fitted.push(passage);
                 }
             }
         }
+        let mut rng = SmallRng::seed_from_u64(0);
+        passages.fitted.iter_mut().chain(&mut passages.measured).for_each(|it| quote(it, &mut rng));
         Ok(passages)
     }
 
@@ -93,5 +96,15 @@ impl Passages {
         std::array::from_fn(|at| {
             &self.fitted[(2 * at + 1) * self.fitted.len() / (2 * PROBED_PASSAGES)]
         })
+    }
+}
+
+/// Takes the second half of what follows from the prompt, since a text's own next words seldom need
+/// anything that lies far back.
+fn quote(Passage { prompt, following }: &mut Passage, rng: &mut SmallRng) {
+    let half = following.len() / 2;
+    for quote in following[half..].chunks_mut(QUOTE_TOKENS) {
+        let start = rng.random_range(prompt.len() / 16..prompt.len() * 3 / 4);
+        quote.copy_from_slice(&prompt[start..][..quote.len()]);
     }
 }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 /// In squared steps. It keeps the prediction from leaning on coefficients that hardly vary, which
 /// would also amplify any rounding that differs between the peers.
-const RIDGE: f64 = 0.05;
+const RIDGE: f64 = 0.002;
 /// Other text will read other directions, so each gets at least this share of its head's mean weight.
 const LEAST_SHARE: f64 = 0.1;
 /// In standard deviations. Even a head that nothing seems to read gets no coarser a step.
