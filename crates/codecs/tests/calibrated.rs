@@ -123,7 +123,8 @@ fn strange_input_costs_bytes_and_never_fidelity() {
 #[test]
 fn tokens_that_recur_cost_few_bytes_and_no_fidelity() {
     // The second window of references, and the second run of classes, are both nearly whole.
-    let (codebook, block, tokens) = (samples::codebook([1, 2, 2, 16], STEP), block(8..1908, 4000), 1900);
+    let (codebook, block, tokens) =
+        (samples::codebook([1, 2, 2, 16], STEP), block(8..1908, 4000), 1900);
     let mut rng = SmallRng::seed_from_u64(6);
     let fresh = Rows { keys: vec![0.0; tokens * 32], ..rows(&mut rng, tokens * 32, 5.0) };
     let mut recurring = fresh.clone();
@@ -132,7 +133,9 @@ fn tokens_that_recur_cost_few_bytes_and_no_fidelity() {
     }
     let [fresh, recurring] = [fresh, recurring].map(|sent| {
         let coded = encoded(&codebook, &block, &sent);
-        assert!(worst(&sent, &decoded(&codebook, &block, &coded).unwrap(), 0..tokens * 32) < MOST_ERROR);
+        assert!(
+            worst(&sent, &decoded(&codebook, &block, &coded).unwrap(), 0..tokens * 32) < MOST_ERROR
+        );
         coded.len()
     });
     assert!(recurring < fresh / 2, "{recurring} against {fresh}");
@@ -142,7 +145,8 @@ fn tokens_that_recur_cost_few_bytes_and_no_fidelity() {
 fn the_largest_residuals_fit_into_symbols_at_the_finest_step() {
     let (codebook, block) = (samples::codebook([1, 2, 2, 16], STEP), block(100..116, 116));
     // Each token is like the first in all channels but one, where it is the opposite.
-    let value = |at: usize| if at >= 32 && at % 32 == at / 32 { -1999.0 * STEP } else { 1999.0 * STEP };
+    let value =
+        |at: usize| if at >= 32 && at % 32 == at / 32 { -1999.0 * STEP } else { 1999.0 * STEP };
     let sent = Rows { keys: vec![0.0; 16 * 32], values: (0..16 * 32).map(value).collect() };
     let (layer, mut chain) = (codebook.layer(0).unwrap(), Chain::default());
     let quantised = chain.quantise(layer, &block, &sent);
@@ -157,7 +161,8 @@ fn a_token_may_refer_only_to_an_earlier_wave_of_its_block_and_fill_only_its_runs
         (samples::codebook([1, 2, 1, 16], 0.5), Block { step: 0.5, ..block(0..12, 24) });
     let coded = encoded(&codebook, &block, &rows(&mut SmallRng::seed_from_u64(7), 12 * 32, 0.2));
     // The code begins with the header of token 4.
-    let accepts = |header: u16| samples::feed(&[&header.to_le_bytes(), &coded[2..coded.len() - 4]].concat());
+    let accepts =
+        |header: u16| samples::feed(&[&header.to_le_bytes(), &coded[2..coded.len() - 4]].concat());
     let (gain, class) = (1 << 10, 1 << 14);
     assert!(accepts(0) && accepts(gain | 3));
     assert!([gain | 4, gain | 5, gain | 16, 16, class].into_iter().all(|it| !accepts(it)));

@@ -246,6 +246,9 @@ fn explain(error: &HFError) -> String {
                 ),
             }
         }
+        HFError::RateLimited { retry_after: Some(wait), context } => {
+            format!("the hub answered {}; try again in {} s", context.status, wait.as_secs())
+        }
         HFError::Http { context } | HFError::RateLimited { context, .. } => {
             format!("the hub answered {}; try again later", context.status)
         }

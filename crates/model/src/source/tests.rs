@@ -313,7 +313,7 @@ fn a_busy_hub_is_asked_again_but_not_for_ever() {
     hub.behaviour().throttles = 2;
     assert_eq!(hub.weights(&[]).unwrap(), CONTENT);
     hub.behaviour().throttles = 3;
-    assert_says(hub.resolve("team/other", &[]), &["429", "try again"]);
+    assert_says(hub.resolve("team/other", &[]), &["429", "try again in 0 s"]);
 }
 
 #[test]

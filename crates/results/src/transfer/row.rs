@@ -55,7 +55,7 @@ pub struct TransferRow {
     /// Through servers: seconds from asking the prefill server until the decode server's first token.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttft_s: Option<f64>,
-    /// The share of `ttft_s` that is `exposed_s`, or without that `rx_total_s`.
+    /// The transfer's share of `ttft_s`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer_share: Option<f64>,
     /// Which sender it came from. From a connector, the prefill server's first worker.

@@ -133,8 +133,8 @@ fn gpu_and_cpu_take_either_end_of_the_calibrated_codec() {
             let peer = receiver.connect(&sender.local_addr().to_string()).unwrap();
             let [(_, exact), (bytes, landed)] = [Codec::Raw, Codec::Calibrated].map(|codec| {
                 let offer = sender.offer(Ticket::random(), [Pages::new(0..PAGES)]).unwrap();
-                let pages =
-                    Pages::new(shuffled(PAGES, count as usize, 2)).tokens(first_token..PAGE_TOKENS * PAGES);
+                let pages = Pages::new(shuffled(PAGES, count as usize, 2))
+                    .tokens(first_token..PAGE_TOKENS * PAGES);
                 let pull = Pull::new([pages]).codec(codec).checksum(true);
                 (
                     ended(&peer.pull(offer.ticket(), pull).unwrap()).unwrap().wire_bytes,
