@@ -19,7 +19,6 @@ MOST_SLOWDOWN, MOST_MIB = 1.2, 5248
 ROUNDS = 5
 
 
-@torch.inference_mode()
 def forward_s(model: Any, ids: Any, chunk: int) -> float:
     """Like a profile it needs no logits."""
     cache, started = None, time.perf_counter()
@@ -50,6 +49,7 @@ def main() -> int:
     model = AutoModelForCausalLM.from_pretrained(
         args.model, dtype=dtype, device_map=args.device, quantization_config=nf4
     )
+    torch.set_grad_enabled(False)
     torch.manual_seed(0)
     ids = torch.randint(model.config.get_text_config().vocab_size, (args.ctx,))
 

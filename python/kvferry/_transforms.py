@@ -218,7 +218,7 @@ class TorchTransforms:
         """The residuals that the receiver has. Given the true ones, it fills `symbols` first."""
         tokens = self._torch.arange(len(steps), device=self._device)
         targets = (tokens // WINDOW * WINDOW + references % WINDOW)[..., None]
-        factors = (references // WINDOW / FULL_GAIN).float()[..., None]
+        factors = (references // WINDOW).float()[..., None] / FULL_GAIN
         rebuilt, steps = self._torch.zeros_like(symbols), steps.nan_to_num(posinf=0)
         for wave in (slice(first, None, WAVES) for first in range(WAVES)):
             expected = factors[:, wave] * rebuilt.take_along_dim(targets[:, wave], 1)
