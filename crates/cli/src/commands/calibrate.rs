@@ -30,7 +30,7 @@ pub(crate) struct Args {
     reading: TextFlags,
     #[command(flatten)]
     runner: RunnerFlags,
-    /// The most mean KL on the passages that choose the step [default: 60% of int4's]
+    /// The most mean KL on the passages that choose the step [default: 33% to 60% of int4's]
     #[arg(long, value_name = "NATS", value_parser = nats)]
     max_kl: Option<f64>,
     /// The highest tensor-parallel degree to serve. A higher one gives a lower ratio

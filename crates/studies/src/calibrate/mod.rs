@@ -28,9 +28,6 @@ use crate::runner::{Runner, Work};
 use crate::text::Prompter;
 use crate::{Event, Listener, Result, TextOptions, TextSource};
 
-/// Without a limit of the user's, the KL may be this share of `int4`'s. The rest is a margin for
-/// text that is less like the fitted passages than the held-out ones are.
-const SHARE_OF_INT4: f64 = 0.6;
 /// The share of the whole job's time at which each of the four passes starts.
 const PASS_STARTS: [f64; 5] = [0.0, 0.3, 0.65, 0.88, 1.0];
 
@@ -99,7 +96,8 @@ impl Calibrate {
         let mut fitting = Fitting::new(shape, &passages, group_heads, self.max_kl);
         let codec = passes.fit(&passages.fitted, &mut fitting, &gains, &progress(1))?;
         let tuned = passes.try_steps(&passages.tuning, &codec, &STEPS, &progress(2))?;
-        let step = tuned.choose(self.max_kl.unwrap_or(SHARE_OF_INT4 * tuned.int4_kl()))?;
+        let step =
+            self.max_kl.map_or_else(|| tuned.default_step(), |limit| tuned.step_within(limit))?;
         let measured = passes.try_steps(&passages.measured, &codec, &[step], &progress(3))?;
         drop(codec);
 
@@ -124,12 +122,7 @@ impl Calibrate {
         if self.texts.is_empty() {
             ids = prompter.tokenizer.first_tokens(BUILT_IN_TEXT, MOST_TOKENS)?;
         }
-        Passages::cut(
-            &ids,
-            &prompter.tokenizer.start_tokens()?,
-            runner.describe().max_positions,
-            listener,
-        )
+        Passages::cut(&ids, &prompter.tokenizer.start_tokens()?, runner.describe(), listener)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-use crate::runner::Passage;
+use crate::runner::{Description, Passage};
 use crate::text::with_start;
 use crate::{Error, Event, Listener, Result};
 
@@ -18,7 +18,7 @@ const ADVISED_PASSAGES: usize = 12;
 /// Of at least so many passages, one chooses the step and one measures the result.
 const HOLD_OUT_EVERY: usize = 4;
 /// If there is text for more than so many of each, it does more good in fitting.
-const ENOUGH_HELD_OUT: usize = 4;
+pub(super) const ENOUGH_HELD_OUT: usize = 4;
 /// Passages are spread over at most this much of the texts, since tokenising takes time.
 pub(super) const MOST_TOKENS: usize = 400_000;
 const PROBED_PASSAGES: usize = 3;
@@ -51,10 +51,10 @@ impl Passages {
     pub fn cut(
         ids: &[u32],
         start: &[u32],
-        max_positions: usize,
+        model: &Description,
         listener: Listener<'_>,
     ) -> Result<Self> {
-        let tokens = PROMPT_TOKENS.min(max_positions.saturating_sub(FOLLOWING_TOKENS));
+        let tokens = PROMPT_TOKENS.min(model.max_positions.saturating_sub(FOLLOWING_TOKENS));
         if tokens < LEAST_PROMPT_TOKENS {
             return Err(Error::Unsuited("it has fewer than 384 positions"));
         }
@@ -72,7 +72,10 @@ impl Passages {
         }
         let (fitted, tuning, measured) = Default::default();
         let mut passages = Self { tokens, fitted, tuning, measured };
-        let longest = max_positions.min(tokens + MOST_FOLLOWING_TOKENS);
+        // Later tokens see less of the prompt through a window, and would make the KL look smaller.
+        let window = model.attention.iter().filter_map(|it| it.window).min().unwrap_or(usize::MAX);
+        let following = (window / 4).clamp(FOLLOWING_TOKENS, MOST_FOLLOWING_TOKENS);
+        let longest = model.max_positions.min(tokens + following);
         let period = HOLD_OUT_EVERY.max(count / ENOUGH_HELD_OUT);
         for number in 0..count {
             let mut prompt = with_start(start, &ids[number * (room / count)..], longest);

@@ -4,11 +4,19 @@ use kvferry_codecs::calibrated::{Chain, Layer, Rows};
 use kvferry_stats::mean;
 use rayon::prelude::*;
 
+use super::passages::ENOUGH_HELD_OUT;
 use super::shape::Shape;
 use crate::{Error, Result};
 
 /// The transforms are scaled so that a step near 1 is chosen.
 pub(super) const STEPS: [f32; 5] = [0.0625, 0.25, 0.5, 1.0, 2.0];
+/// Without a limit of the user's, the KL may be this share of `int4`'s. The rest is a margin for
+/// chance, and for text that is less like the fitted passages than the held-out ones are.
+const SHARE_OF_INT4: f64 = 1.0 / 3.0;
+/// Wide models shrink less. Where there are enough passages to leave less to chance, the step grows
+/// towards this ratio, as far as this share allows.
+const WANTED_RATIO: f64 = 10.0;
+const MOST_SHARE_OF_INT4: f64 = 0.6;
 
 /// One passage at some steps.
 pub(super) struct Trial {
@@ -99,31 +107,67 @@ impl Outcome {
         KlSpread { deviation, worst: kls.iter().copied().fold(0.0, f64::max) }
     }
 
-    pub fn choose(&self, max_kl: f64) -> Result<f32> {
-        choose(&Vec::from_iter((0..self.by_step.len()).map(|it| self.point(it))), max_kl)
+    pub fn step_within(&self, max_kl: f64) -> Result<f32> {
+        self.coarsest_step(|it| it.mean_kl, max_kl).ok_or(Error::TooStrict(self.point(0).mean_kl))
     }
-}
 
-/// The coarsest step up to which the KL stays within the limit. Between two steps that were tried,
-/// the KL is taken to follow a power law.
-fn choose(points: &[Point], max_kl: f64) -> Result<f32> {
-    let within = points.iter().take_while(|point| point.mean_kl <= max_kl).count();
-    let good = points[within.checked_sub(1).ok_or(Error::TooStrict(points[0].mean_kl))?];
-    let Some(bad) = points.get(within).filter(|_| good.mean_kl > 0.0) else { return Ok(good.step) };
-    let share = (max_kl / good.mean_kl).ln() / (bad.mean_kl / good.mean_kl).ln();
-    Ok(good.step * (bad.step / good.step).powf(share as f32))
+    pub fn default_step(&self) -> Result<f32> {
+        let usual = self.step_within(SHARE_OF_INT4 * self.int4_kl())?;
+        if self.int4_kls.len() < ENOUGH_HELD_OUT {
+            return Ok(usual);
+        }
+        let wanted = self.coarsest_step(|it| it.ratio, WANTED_RATIO).unwrap_or(usual);
+        Ok(wanted.max(usual).min(self.step_within(MOST_SHARE_OF_INT4 * self.int4_kl())?))
+    }
+
+    /// Up to which a figure stays within the limit. Between two steps that were tried, the figure is
+    /// taken to follow a power law.
+    fn coarsest_step(&self, figure: fn(Point) -> f64, limit: f64) -> Option<f32> {
+        let points = Vec::from_iter((0..self.by_step.len()).map(|it| self.point(it)));
+        let within = points.iter().take_while(|&&point| figure(point) <= limit).count();
+        let good = points[within.checked_sub(1)?];
+        let Some(&bad) = points.get(within).filter(|_| figure(good) > 0.0) else {
+            return Some(good.step);
+        };
+        let share = (limit / figure(good)).ln() / (figure(bad) / figure(good)).ln();
+        Some(good.step * (bad.step / good.step).powf(share as f32))
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    /// Each step comes with its ratio and its KL, which all passages share.
+    fn outcome(passages: usize, int4_kl: f64, tried: &[(f32, f64, f64)]) -> Outcome {
+        let by_step = tried
+            .iter()
+            .map(|&(step, ratio, kl)| (step, (1e9 / ratio) as usize, vec![kl; passages]));
+        Outcome {
+            raw_bytes: 1_000_000_000,
+            int4_kls: vec![int4_kl; passages],
+            by_step: by_step.collect(),
+        }
+    }
+
     #[test]
     fn the_step_lies_between_the_last_within_the_limit_and_the_first_beyond_it() {
-        let tried = [(1.0, 4.0, 0.01), (4.0, 9.0, 0.16), (8.0, 20.0, 0.03)];
-        let points = tried.map(|(step, ratio, mean_kl)| Point { step, ratio, mean_kl });
-        assert!((choose(&points, 0.04).unwrap() - 2.0).abs() < 1e-6);
-        assert_eq!(choose(&points, 1.0).unwrap(), 8.0);
-        assert!(matches!(choose(&points, 0.001), Err(Error::TooStrict(0.01))));
+        let tried = outcome(1, 1.0, &[(1.0, 4.0, 0.01), (4.0, 9.0, 0.16), (8.0, 20.0, 0.03)]);
+        assert!((tried.step_within(0.04).unwrap() - 2.0).abs() < 1e-6);
+        assert_eq!(tried.step_within(1.0).unwrap(), 8.0);
+        assert!(matches!(tried.step_within(0.001), Err(Error::TooStrict(0.01))));
+    }
+
+    #[test]
+    fn the_default_leaves_a_third_of_int4s_kl_only_for_a_ratio_under_ten_and_with_enough_passages()
+    {
+        // The KL is the step's square, and the ratio is in proportion to the step.
+        for (passages, ratio_at_1, expected) in
+            [(4, 30.0, 1.0), (4, 12.0, 1.0), (4, 8.0, 1.25), (4, 5.0, 1.8f32.sqrt()), (3, 5.0, 1.0)]
+        {
+            let tried = [(0.5, 0.5 * ratio_at_1, 0.25), (2.0, 2.0 * ratio_at_1, 4.0)];
+            let step = outcome(passages, 3.0, &tried).default_step().unwrap();
+            assert!((step - expected).abs() < 1e-4, "{passages}, {ratio_at_1}: {step}");
+        }
     }
 }
