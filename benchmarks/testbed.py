@@ -1,6 +1,8 @@
-"""The model and the slowed link that the benchmarks of both frameworks use."""
+"""The model, the slowed link and the form of a figure, for the benchmarks of both frameworks."""
 
+import statistics
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -11,6 +13,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def model_folder(download: bool = True) -> Path:
     files = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download(MODEL, allow_patterns=files, local_files_only=not download))
+
+
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """The median, with the least and the most."""
+    low, middle, high = min(values), statistics.median(values), max(values)
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def own_network() -> None:

@@ -23,7 +23,7 @@ TESTS = Path(__file__).parents[2] / "python" / "tests"
 sys.path[:0] = map(str, (Path(__file__).parents[1], TESTS, TESTS / "backend"))
 from processes import Json, prompt, running
 from sglang_servers import Server, router, sglang
-from testbed import limit_link, model_folder, own_network
+from testbed import limit_link, model_folder, own_network, spread
 from transformers import AutoTokenizer
 
 CHUNK, AT_ONCE, TOKEN_BYTES = 256, 8, 46080
@@ -41,9 +41,10 @@ SEEDS = itertools.count()
 
 
 @contextlib.contextmanager
-def serving(name: str, settings: Json) -> Iterator[tuple[Server, Server]]:
+def serving(name: str, settings: Json, chunk: int = CHUNK) -> Iterator[tuple[Server, Server]]:
     """The prefill server and the router. On a CPU the peers need overlap scheduling off."""
-    flags, settings = "--dtype float32 --disable-overlap-schedule", settings | {"same_host": False}
+    flags = f"--dtype float32 --disable-overlap-schedule --chunked-prefill-size {chunk}"
+    settings = settings | {"same_host": False}
     limit_link(0)
     with tempfile.TemporaryDirectory() as logs:
         model, variables = model_folder(download=False), BACK_ENDS[name]
@@ -76,11 +77,6 @@ def timed(prefill: Server, server: Server, prompts: list[list[int]]) -> tuple[fl
     with ThreadPoolExecutor(len(prompts)) as threads:
         seconds = max(threads.map(first_token_s, [server] * len(prompts), prompts))
     return seconds, busy_s() - before
-
-
-def cell(values: list[float], digits: int = 2) -> str:
-    low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def compare(repeat: int) -> bool:
@@ -117,7 +113,7 @@ def compare(repeat: int) -> bool:
         results = [(ratios if link else beyond)[row, name] for name in BACK_ENDS]
         speed = f"{8e-6 * rates[row]:.0f} Mbit/s" if link else "unlimited"
         measure = "over prefill alone" if link else "ms beyond its own prefill"
-        cells = " | ".join(cell(it, 2 if link else 0) for it in results)
+        cells = " | ".join(spread(it, 2 if link else 0) for it in results)
         print(f"| {count} of {tokens:,} tokens | {speed} | {measure} | {cells} |")
         ours, *others = map(statistics.median, results)
         met &= ours < min(others) and (not link or count > 1 or ours <= TARGET)
@@ -125,11 +121,12 @@ def compare(repeat: int) -> bool:
     return met
 
 
-def slow_link(codebook: Path, text: Path, repeat: int) -> bool:
+def slow_link(codebook: Path, text: Path, chunk: int, repeat: int) -> bool:
     tokenizer, tokens = AutoTokenizer.from_pretrained(model_folder(download=False)), 4 * CHUNK
     ids = tokenizer(text.read_text(), verbose=False).input_ids
     prompts = (ids[at : at + tokens] for at in range(0, len(ids) - tokens, tokens))
-    with serving("kvferry", {"codec": "calibrated", "codebook": str(codebook)}) as (prefill, front):
+    settings = {"codec": "calibrated", "codebook": str(codebook)}
+    with serving("kvferry", settings, chunk) as (prefill, front):
         alone = statistics.median(first_token_s(prefill, next(prompts)) for _ in range(3))
         # Too slow even for a cache in bf16, which has half of this one's bytes.
         limit_link(rate := tokens * TOKEN_BYTES / 2 / (SLOW_LINK * alone))
@@ -138,9 +135,8 @@ def slow_link(codebook: Path, text: Path, repeat: int) -> bool:
         ]
     ratios = [routed / own for routed, own in pairs]
     met = statistics.median(ratios) <= SLOW_LINK_TARGET
-    print(
-        f"\n`calibrated` at {8e-6 * rate:.1f} Mbit/s: {cell(ratios)} times prefill alone.", end=" "
-    )
+    print(f"\n`calibrated` at {8e-6 * rate:.1f} Mbit/s, in chunks of {chunk:,} tokens:", end=" ")
+    print(f"{spread(ratios)} times prefill alone.", end=" ")
     print(f"The target is {SLOW_LINK_TARGET}x: {'met' if met else '**missed**'}.")
     return met
 
@@ -156,7 +152,10 @@ def main() -> int:
         parser.error("the slow link needs a codebook and a text")
     own_network()
     met = args.slow_link_only or compare(args.repeat)
-    return int(not (slow_link(args.codebook, args.text, args.repeat) and met if args.text else met))
+    # The codec's block has 1,024 tokens, so in smaller chunks it waits for the last of them.
+    for chunk in (CHUNK, 4 * CHUNK) if args.text else ():
+        met &= slow_link(args.codebook, args.text, chunk, args.repeat)
+    return int(not met)
 
 
 if __name__ == "__main__":

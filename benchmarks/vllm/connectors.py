@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pairs import Json, model_folder, pair, prompt
+from pairs import Json, model_folder, pair, prompt, spread
 
 # kvferry's settings, NIXL's lanes, and the target for 16 tokens. For more it is one half.
 PATHS: dict[str, tuple[Json, str, float]] = {
@@ -25,8 +25,8 @@ WARM_UP = 10
 
 def sweep(
     name: str, settings: Json, lanes: str, sizes: list[int], repeat: int
-) -> list[list[float]]:
-    """For each size, the median milliseconds of a load and of the longest delay to a step."""
+) -> list[list[list[float]]]:
+    """For each size, the milliseconds of each load, and of its longest delay to a step."""
     connector: Json = {"kv_connector": name, "kv_connector_module_path": "timed"}
     connector["kv_connector_extra_config"] = settings
     with (
@@ -40,7 +40,7 @@ def sweep(
             decode.complete(tokens, max_tokens=1, kv_transfer_params=prefill.offer(tokens))
         rows = list(map(json.loads, Path(logs, "loads").read_text().splitlines()[WARM_UP:]))
     by_size = (rows[at : at + repeat] for at in range(0, len(rows), repeat))
-    return [[1e3 * statistics.median(it) for it in zip(*own, strict=True)] for own in by_size]
+    return [[[1e3 * s for s in it] for it in zip(*own, strict=True)] for own in by_size]
 
 
 def main() -> int:
@@ -50,16 +50,19 @@ def main() -> int:
     args = parser.parse_args()
     sizes = list(map(int, args.tokens.split(",")))
 
-    print("| Path | Tokens | kvferry, ms | NixlConnector, ms | Share | Target | Step held, ms |")
-    print("|---" * 7 + "|")
+    print("Medians, with the least and the most, in ms.\n")
+    columns = "kvferry | NixlConnector | Step held: kvferry | NixlConnector | Share | Target"
+    print(f"| Path | Tokens | {columns} |\n{'|---' * 8}|")
     met = True
     for path, (settings, lanes, small_target) in PATHS.items():
         ours = sweep("Kvferry", settings, lanes, sizes, args.repeat)
         theirs = sweep("Nixl", {}, lanes, sizes, args.repeat)
-        for tokens, (own, own_held), (other, other_held) in zip(sizes, ours, theirs, strict=True):
+        for tokens, (load, held), (its_load, its_held) in zip(sizes, ours, theirs, strict=True):
             target = small_target if tokens <= 16 else 0.5
-            times = f"{own:.2f} | {other:.2f} | {own / other:.0%} | {target:.0%}"
-            print(f"| {path} | {tokens:,} | {times} | {own_held:.2f} and {other_held:.2f} |")
+            samples = load, its_load, held, its_held
+            own, other, own_held, other_held = map(statistics.median, samples)
+            cells = " | ".join(map(spread, samples))
+            print(f"| {path} | {tokens:,} | {cells} | {own / other:.0%} | {target:.0%} |")
             met &= own <= target * other and own_held <= other_held
     return int(not met)
 

@@ -29,6 +29,7 @@ from pairs import (
     prompt,
     router,
     running,
+    spread,
     vllm,
 )
 
@@ -100,10 +101,6 @@ def measure(name: str, conversations: int) -> dict[str, list[tuple[int, float, f
                     results.setdefault(SINGLE, []).extend(converse(servers[2], [servers[2]]))
     print(results, file=sys.stderr, flush=True)
     return results
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def report(results: dict[str, list[tuple[int, float, float]]]) -> bool:

@@ -10,7 +10,7 @@ TESTS = HERE.parents[1] / "python" / "tests"
 sys.path[:0] = map(str, (HERE.parent, TESTS, TESTS / "connector"))
 from processes import Json, free_port, prompt, running
 from servers import FLAGS, Process, Server, router, vllm
-from testbed import limit_link, model_folder, own_network
+from testbed import limit_link, model_folder, own_network, spread
 
 __all__ = [
     "FLAGS",
@@ -26,6 +26,7 @@ __all__ = [
     "prompt",
     "router",
     "running",
+    "spread",
     "vllm",
 ]
 

@@ -1,4 +1,4 @@
-"""Times the first token through vllm-router on a link that is far too slow, with three codecs.
+"""Times the first token through vllm-router on a link that is far too slow, with several codecs.
 
     unshare -rn $(.ci/vllm-env)/bin/python benchmarks/vllm/slow_link.py CODEBOOK TEXT
 
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from pairs import Json, Server, limit_link, model_folder, own_network, pair, router, running
+from pairs import Json, Server, limit_link, model_folder, own_network, pair, router, running, spread
 from transformers import AutoTokenizer
 
 TOKENS, TOKEN_BYTES = 2048, 23040
@@ -23,7 +23,7 @@ TOKENS, TOKEN_BYTES = 2048, 23040
 LINK = 8
 TARGET = 1.3
 # Under the other codecs the link sets the time, so a few requests show it.
-REPEATS = {"calibrated": 7, "int4": 3, "raw": 3}
+REPEAT, OTHERS_REPEAT = 7, 3
 
 
 def first_token_s(server: Server, prompts: Iterator[list[int]], tokens: int = TOKENS) -> float:
@@ -36,23 +36,27 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("codebook", type=Path)
     parser.add_argument("text", type=Path, help="of 70,000 tokens or more")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--codecs", nargs="*", default=["int4", "raw"], help="beside `calibrated`")
     args = parser.parse_args()
     own_network()
     model = model_folder(download=False)
     ids = AutoTokenizer.from_pretrained(model)(args.text.read_text(), verbose=False).input_ids
     prompts = (ids[at : at + TOKENS] for at in range(0, len(ids) - TOKENS, TOKENS))
 
-    print("| Codec | Smaller | Prefill alone, s | First token, s | Over prefill alone |")
+    print("| Codec | Smaller than bf16 | Prefill alone, s | First token, s | Over prefill alone |")
     print("|---" * 5 + "|")
-    ratios: dict[str, float] = {}
+    ratios: dict[str, list[float]] = {}
     bytes_per_s = 0.0
-    for codec, repeat in REPEATS.items():
+    for codec, repeat in (
+        {"calibrated": REPEAT} | dict.fromkeys(args.codecs, OTHERS_REPEAT)
+    ).items():
         settings: Json = {"stream": True, "same_host": False, "codec": codec, "timeout_s": 600}
         connector = {"kv_connector_extra_config": settings | {"codebook": str(args.codebook)}}
         limit_link(1e10)
         with (
             tempfile.TemporaryDirectory() as logs,
-            pair(model, Path(logs), "bfloat16", connector, "") as (prefill, decode),
+            pair(model, Path(logs), args.dtype, connector, "") as (prefill, decode),
             running(router([prefill], [decode], Path(logs, "router"))) as (front,),
         ):
             for _ in range(2):
@@ -66,13 +70,14 @@ def main() -> int:
             servers = itertools.islice(itertools.cycle([prefill, front]), 2 * repeat)
             times = [first_token_s(server, prompts) for server in servers]
             held, sent = (decode.metric(it) - old for it, old in zip(counters, before, strict=True))
+            held /= 2 if args.dtype == "float32" else 1
             if held < 0.99 * repeat * TOKENS * TOKEN_BYTES:
                 raise SystemExit("error: decode computed prompts itself, so this timed no transfer")
-        alone, routed = statistics.median(times[::2]), statistics.median(times[1::2])
-        ratios[codec] = routed / alone
-        cells = f"{held / sent:.1f}x | {alone:.1f} | {routed:.1f} | {ratios[codec]:.2f}"
+        alone, routed = times[::2], times[1::2]
+        ratios[codec] = [a / b for a, b in zip(routed, alone, strict=True)]
+        cells = f"{held / sent:.1f}x | {' | '.join(map(spread, (alone, routed, ratios[codec])))}"
         print(f"| `{codec}` | {cells} |", flush=True)
-    met = ratios["calibrated"] <= TARGET
+    met = statistics.median(ratios["calibrated"]) <= TARGET
     print(f"\nThe link has {8e-6 * bytes_per_s:.1f} Mbit/s.", end=" ")
     print(f"The target is {TARGET}x for `calibrated`: {'met' if met else '**missed**'}.")
     return int(not met)

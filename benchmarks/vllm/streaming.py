@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from pairs import (
     prompt,
     router,
     running,
+    spread,
 )
 
 # On the slowest link a transfer outlasts the default lease.
@@ -38,8 +40,6 @@ CONNECTORS: dict[str, Json] = {
     "NixlPushConnector": PATIENT_NIXL | {"kv_connector": "NixlPushConnector"},
 }
 SIZES = 2048, 512
-# The time that a prompt's cache needs on the link, over prefill's time.
-LINKS = 0.25, 1, 4
 AT_ONCE = 8
 # Single prefills differ by more than the slowdown that is looked for, so kvferry gets many pairs.
 SLOWDOWN_PAIRS = {2048: 12, 512: 48}
@@ -61,6 +61,7 @@ def measure(
     servers: tuple[Server, Server, Server],
     alone_s: dict[int, float],
     token_bytes: int,
+    links: list[float],
     repeat: int,
 ) -> Samples:
     """The first connector sets `alone_s`, so that all of them get the same links."""
@@ -80,46 +81,45 @@ def measure(
         if tokens not in alone_s:
             alone_s[tokens] = statistics.median(first_token_s(prefill, tokens) for _ in range(3))
         # The link with a target gets more samples.
-        for link in [*LINKS * repeat, *[1] * (pairs[tokens] - repeat)]:
+        for link in [*links * repeat, *[1] * (pairs[tokens] - repeat)]:
             limit_link(tokens * token_bytes / (link * alone_s[tokens]))
-            if link == 1:
-                sample("alone", prefill, tokens, link)
+            sample("alone", prefill, tokens, link)
             sample("routed", front, tokens, link)
     tokens = SIZES[-1]
     limit_link(tokens * token_bytes / alone_s[tokens])
     with ThreadPoolExecutor(AT_ONCE) as threads:
         for _ in range(repeat):
-            together = threads.map(first_token_s, [front] * AT_ONCE, [tokens] * AT_ONCE)
-            samples["at once", tokens, 1] += together
+            together = list(threads.map(first_token_s, [front] * AT_ONCE, [tokens] * AT_ONCE))
+            samples["middle", tokens, 1].append(statistics.median(together))
+            samples["last", tokens, 1].append(max(together))
     if decode.prompt_tokens("local_compute") > 0.01 * decode.prompt_tokens("external_kv_transfer"):
         raise SystemExit("error: decode computed prompts itself, so this timed no transfer")
     return samples
 
 
-def report(results: dict[str, Samples]) -> bool:
-    def median(name: str, what: str, tokens: int, link: float = 1) -> float:
-        return statistics.median(results[name][what, tokens, link])
+def report(results: dict[str, Samples], links: list[float]) -> bool:
+    def ratios(samples: Samples, kind: str, tokens: int, link: float) -> list[float]:
+        routed, alone = (samples[kind + it, tokens, link] for it in ("routed", "alone"))
+        return [a / b for a, b in zip(routed, alone, strict=True)]
 
-    links = " | ".join(f"Link of {link}x" for link in LINKS)
-    print("The first token over kvferry's prefill alone, and in brackets over the connector's own.")
-    print(f"\n| Tokens | Connector | Prefill alone, s | {links} | Prefill slows by |")
-    print("|---" * (4 + len(LINKS)) + "|")
-    met = True
-    for tokens, name in itertools.product(SIZES, results):
-        base, own = median("kvferry", "alone", tokens), median(name, "alone", tokens)
-        routed = [median(name, "routed", tokens, link) for link in LINKS]
-        ratios = " | ".join(f"{it / base:.2f} ({it / own:.2f})" for it in routed)
-        busy = (results[name][f"prefill {it}", tokens, 1] for it in ("routed", "alone"))
-        slower = statistics.median(a / b for a, b in zip(*busy, strict=True)) - 1
-        print(f"| {tokens:,} | {name} | {own:.2f} | {ratios} | {slower:.1%} |")
-        if name == "kvferry":
-            met &= routed[LINKS.index(1)] <= FIRST_TOKEN_TARGET * base and slower < SLOWDOWN_TARGET
-    print(
-        f"\n| {AT_ONCE} requests of {SIZES[-1]} tokens at once | p50, s | p99, s |\n|---|---|---|"
-    )
-    for name, samples in results.items():
-        cuts = statistics.quantiles(samples["at once", SIZES[-1], 1], n=100, method="inclusive")
-        print(f"| {name} | {cuts[49]:.2f} | {cuts[98]:.2f} |")
+    def row(tokens: int, what: str, cells: Iterable[list[float]]) -> None:
+        print(f"| {tokens:,} | {what} | {' | '.join(map(spread, cells))} |")
+
+    print("Medians, with the least and the most.\n")
+    print(f"| Tokens | Measure | {' | '.join(results)} |\n{'|---' * (2 + len(results))}|")
+    met, everyone = True, results.values()
+    for tokens in SIZES:
+        row(tokens, "Prefill alone, s", (it["alone", tokens, 1] for it in everyone))
+        for link in links:
+            what = f"First token over that, on a link of {link:g}x"
+            row(tokens, what, (ratios(it, "", tokens, link) for it in everyone))
+        what = "Prefill's own time over that"
+        row(tokens, what, (ratios(it, "prefill ", tokens, 1) for it in everyone))
+        for kind, target in ("", FIRST_TOKEN_TARGET), ("prefill ", 1 + SLOWDOWN_TARGET):
+            met &= statistics.median(ratios(results["kvferry"], kind, tokens, 1)) <= target
+    for which in "middle", "last":
+        what = f"The {which} first token of {AT_ONCE} at once, s"
+        row(SIZES[-1], what, (it[which, SIZES[-1], 1] for it in everyone))
     targets = f"{FIRST_TOKEN_TARGET}x on the link of 1x, and under {SLOWDOWN_TARGET:.0%} slower"
     print(f"\nThe targets are {targets}: {'met' if met else '**missed**'}.")
     return met
@@ -128,9 +128,17 @@ def report(results: dict[str, Samples]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--repeat", type=int, default=5)
+    parser.add_argument(
+        "--links",
+        type=float,
+        nargs="*",
+        default=[0.25, 4],
+        help="beside the link of 1x: the time that a cache needs on each, over prefill's time",
+    )
     parser.add_argument("--ours-only", action="store_true", help="leave out NIXL's connectors")
     args = parser.parse_args()
+    links = sorted({1, *args.links})
     own_network()
     model = model_folder(download=False)
     config = json.loads((model / "config.json").read_text())
@@ -146,9 +154,10 @@ def main() -> int:
             pair(model, Path(logs), args.dtype, connector, "tcp,self") as (prefill, decode),
             running(router([prefill], [decode], Path(logs, "router"))) as (front,),
         ):
-            results[name] = measure((prefill, decode, front), alone_s, token_bytes, args.repeat)
+            servers = prefill, decode, front
+            results[name] = measure(servers, alone_s, token_bytes, links, args.repeat)
         print(name, dict(results[name]), file=sys.stderr)
-    return int(not report(results))
+    return int(not report(results, links))
 
 
 if __name__ == "__main__":

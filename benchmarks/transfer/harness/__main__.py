@@ -91,7 +91,9 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that children are ended too
     prepare_namespace()
     print(f"{describe_machine()}. Medians of {plan.repeat} requests after the first.")
-    print(f"In a race each contender keeps its best of {plan.rounds} rounds.\n")
+    print(
+        f"In a race each contender keeps its best of {plan.rounds} rounds. Its worst is in brackets.\n"
+    )
     targets, failed = Targets(), []
     for name in sections:
         started = time.monotonic()

@@ -27,7 +27,7 @@ def race(
     overhead = _pick([run.overhead for run in ours], by=ours)
     best = replace(ours[0], seconds=_pick(ours, by=ours).seconds, overhead=overhead)
     rest = {name: _pick(rounds, by=rounds) for name, rounds in theirs.items()}
-    print_speeds(f"{title}, {layout}", plan.tokens, {"kvferry": best, **rest})
+    print_speeds(f"{title}, {layout}", plan.tokens, {"kvferry": ours, **theirs})
     return best, rest
 
 

@@ -1,5 +1,6 @@
 """Markdown tables of figures, and of targets met or missed."""
 
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
 from .workload import PAGE_TOKENS, Times
@@ -11,15 +12,25 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     print(f"### {title}", "", *lines, "", sep="\n", flush=True)
 
 
-def print_speeds(title: str, sizes: Sequence[int], contenders: Mapping[str, Times]) -> None:
-    """Prints each contender's medians: a time for one page, and a speed for more."""
+def spread(values: Sequence[float]) -> str:
+    """The median, with the least and the most."""
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
-    def cell(times: Times, size: int) -> str:
+
+def print_speeds(
+    title: str, sizes: Sequence[int], contenders: Mapping[str, Sequence[Times]]
+) -> None:
+    """Prints each contender's best median, and its worst if it has several rounds."""
+
+    def cell(rounds: Sequence[Times], size: int) -> str:
+        ranked = sorted(rounds, key=lambda times: times.median(size))
         if size == PAGE_TOKENS:
-            return f"{times.median(size) * 1e3:.3f} ms"
-        return f"{times.speed(size):.2f} GB/s"
+            figures = [f"{times.median(size) * 1e3:.3f} ms" for times in ranked]
+        else:
+            figures = [f"{times.speed(size):.2f} GB/s" for times in ranked]
+        return figures[0] + (f" ({figures[-1]})" if len(rounds) > 1 else "")
 
-    rows = [[name, *(cell(times, size) for size in sizes)] for name, times in contenders.items()]
+    rows = [[name, *(cell(runs, size) for size in sizes)] for name, runs in contenders.items()]
     print_table(title, ["", *(f"{size:,} tokens" for size in sizes)], rows)
 
 

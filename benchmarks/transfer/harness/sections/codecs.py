@@ -47,7 +47,8 @@ def codecs(plan: Plan, targets: Targets) -> None:
                 rows.append([codec, f"{result.ratio:.2f}x", f"{gain:.2f}x", *times])
             header = ["", "Smaller", "Faster", "Measured, ms", "Predicted, ms"]
             print_table(f"Codecs at {gigabits} Gbit/s, {TOKENS:,} tokens", header, rows)
-    print_speeds("Codecs on loopback, where both sides share the CPUs", [TOKENS], run())
+    title = "Codecs on loopback, where both sides share the CPUs"
+    print_speeds(title, [TOKENS], {name: [times] for name, times in run().items()})
 
 
 def _predict(gigabits: float) -> list[float]:

@@ -13,7 +13,7 @@ from typing import Any
 from .. import kvferry, rivals
 from ..links import far_host
 from ..processes import output_of
-from ..report import Targets, print_table
+from ..report import Targets, print_table, spread
 from ..workload import PAGE_TOKENS, POOL_PAGES, Load, Plan
 
 SENDERS = 8
@@ -53,23 +53,31 @@ def fan_in(plan: Plan, targets: Targets) -> None:
         capacity, rows = max(ways.values()), []
         for share in (0.6, 0.85):
             rate = share * capacity * 1e9 / Load.mean_bytes(MIX)
-            ours = kvferry.load(SENDERS, rate, REQUESTS, MIX, "--layout", layout)
-            theirs = [
-                rivals.nixl_load(*way, layout, ours)
-                for way, speed in ways.items()
-                if speed >= CONTENDS * capacity
-            ]
-            best = {at: min(run.percentile(at) for run in theirs) for at in (50, 99)}
-            times = [it for at in best for it in (ours.percentile(at), best[at])]
-            rows.append([f"{share:.0%}", f"{rate:.0f}", *(f"{it * 1e3:.2f}" for it in times)])
+            ours, theirs = zip(
+                *(_tails(rate, layout, ways) for _ in range(plan.rounds)), strict=True
+            )
+            cells = (spread([it[at] for it in runs]) for at in (50, 99) for runs in (ours, theirs))
+            rows.append([f"{share:.0%}", f"{rate:.0f}", *cells])
+            own, other = (statistics.median(it[99] for it in runs) for runs in (ours, theirs))
             what = f"{SENDERS} senders, {layout}, p99 over NIXL's at {share:.0%} of its throughput"
-            targets.at_most(what, ours.percentile(99) / best[99], 0.5, "x")
+            targets.at_most(what, own / other, 0.5, "x")
         header = ["Of NIXL's throughput", "Requests a second", "p50, ms", "NIXL", "p99, ms", "NIXL"]
         print_table(f"{SENDERS} senders under load, {layout}", header, rows)
 
 
+def _tails(rate: float, layout: str, ways: dict[tuple[str, str], float]) -> list[dict[int, float]]:
+    """The p50 and p99 of one run in milliseconds: kvferry's, and those of NIXL's best ways."""
+    ours = kvferry.load(SENDERS, rate, REQUESTS, MIX, "--layout", layout)
+    quick = (way for way, speed in ways.items() if speed >= CONTENDS * max(ways.values()))
+    theirs = [rivals.nixl_load(*way, layout, ours) for way in quick]
+    return [
+        {at: 1e3 * min(run.percentile(at) for run in runs) for at in (50, 99)}
+        for runs in ([ours], theirs)
+    ]
+
+
 def _bursts(plan: Plan, targets: Targets, layout: str) -> dict[tuple[str, str], float]:
-    """Returns NIXL's GB/s from many senders, in each of its ways."""
+    """Returns NIXL's best GB/s from many senders, in each of its ways."""
     runs: dict[tuple[object, int], list[float]] = defaultdict(list)
     for turn in range(plan.rounds * OWN_TURNS):
         in_turn = kvferry.bench(layout, BURST_REQUESTS * [BURST_TOKENS]).speed(BURST_TOKENS)
@@ -79,20 +87,16 @@ def _bursts(plan: Plan, targets: Targets, layout: str) -> dict[tuple[str, str], 
             runs["kvferry", senders].append(ours.speed())
             for way in [] if turn % OWN_TURNS else NIXL_WAYS:
                 runs[way, senders].append(rivals.nixl_load(*way, layout, ours).speed())
-    # NIXL keeps its best round, and kvferry its median.
-    speeds = {
-        key: max(own) if key[0] in NIXL_WAYS else statistics.median(own)
-        for key, own in runs.items()
-    }
+    speeds = {key: statistics.median(own) for key, own in runs.items()}
     names: dict[object, str] = {"kvferry": "kvferry"}
     names |= {way: "NIXL, {}, {}".format(*way) for way in NIXL_WAYS}
-    rows = [[names[it], *(f"{speeds[it, count]:.2f}" for count in (1, SENDERS))] for it in names]
-    rows.insert(1, ["kvferry, one request at a time", f"{speeds['in turn', 1]:.2f}", ""])
+    rows = [[names[it], *(spread(runs[it, count]) for count in (1, SENDERS))] for it in names]
+    rows.insert(1, ["kvferry, one request at a time", spread(runs["in turn", 1]), ""])
     title = f"A burst of {BURST_REQUESTS} requests of {BURST_TOKENS} tokens, {layout}, GB/s"
     print_table(title, ["", "1 sender", f"{SENDERS} senders"], rows)
     kept = speeds["kvferry", SENDERS] / max(speeds["kvferry", 1], speeds["in turn", 1])
     targets.at_least(f"{SENDERS} senders, {layout}, share of one pair", 100 * kept, 90, "%")
-    return {way: speeds[way, SENDERS] for way in NIXL_WAYS}
+    return {way: max(runs[way, SENDERS]) for way in NIXL_WAYS}
 
 
 def planned(_: Plan, targets: Targets) -> None:

@@ -60,13 +60,17 @@ def _against_bare(
         for method in ("writev", "vmsplice")
     }
     ours = _pull(plan, TOKENS, [link], port)
-    print_speeds(f"A link of {name}", [TOKENS], {"kvferry": ours, **bare})
+    print_speeds(
+        f"A link of {name}",
+        [TOKENS],
+        {name: [it] for name, it in ({"kvferry": ours} | bare).items()},
+    )
     share = ours.speed(TOKENS) / max(times.speed(TOKENS) for times in bare.values())
     targets.at_least(f"{name}, share of a bare socket", 100 * share, 97, "%")
 
 
 def _judge_sum(name: str, tokens: int, by_count: dict[int, Times], targets: Targets) -> None:
-    print_speeds(name, [tokens], {str(count): times for count, times in by_count.items()})
+    print_speeds(name, [tokens], {str(count): [times] for count, times in by_count.items()})
     most = max(by_count)
     gain = by_count[most].speed(tokens) / by_count[1].speed(tokens)
     targets.at_least(f"{name}, {most} over 1", gain, ADDS_UP * most, "x")
