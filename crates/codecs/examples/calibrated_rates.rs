@@ -8,7 +8,7 @@ use kvferry_codecs::calibrated::{Block, Chain, Rows, decode_symbols, encode_symb
 use kvferry_kernels::on_this_thread;
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
-const TOKENS: usize = 256;
+const TOKENS: usize = 1024;
 const LAYERS: usize = 12;
 /// Each with its KV heads, the heads in a group, and the channels in a head.
 const SHAPES: [(&str, [usize; 3]); 4] = [
@@ -57,7 +57,7 @@ fn main() {
         let layer = |at: usize| codebook.layer(at as u32).unwrap();
         let mut half = || coefficients(&mut rng, heads * head_dim);
         let rows = [(); LAYERS].map(|()| Rows { keys: half(), values: half() });
-        let (tokens, heads, prompt_tokens) = (1024..1024 + TOKENS as u32, 0..heads as u32, 2048);
+        let (tokens, heads, prompt_tokens) = (1024..1024 + TOKENS as u32, 0..heads as u32, 4096);
         let block = Block { tokens, heads, prompt_tokens, written: prompt_tokens, step: 1.0 };
         let (mut sender, mut receiver) = (Chain::default(), Chain::default());
         let (values, mut codes) = (2 * rows[0].keys.len(), vec![Vec::new(); LAYERS]);

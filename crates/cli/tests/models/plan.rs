@@ -272,9 +272,10 @@ fn calibrated_is_an_estimate_without_a_codebook_and_lossless_shrinks_fp8() {
     };
     let calibrated = &sizes("bf16")[5];
     assert!(
-        calibrated["codec"] == "calibrated" && calibrated["estimated_ratios"] == json!([8.2, 11.7])
+        calibrated["codec"] == "calibrated"
+            && calibrated["estimated_ratios"] == json!([10.5, 13.8])
     );
-    assert_near(&calibrated["bytes"], 98_304e3 / 8.2);
+    assert_near(&calibrated["bytes"], 98_304e3 / 10.5);
     for (dtype, ratio) in [("fp8", 1.11), ("fp8_e5m2", 1.28)] {
         let sizes = sizes(dtype);
         assert!(sizes[1]["codec"] == "lossless" && sizes[2].is_null(), "{sizes}");

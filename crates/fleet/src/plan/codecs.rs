@@ -9,7 +9,7 @@ use crate::bench::Pattern;
 /// A line through the calibrated codec's measured seconds a byte, by a group's channels.
 const CALIBRATED_LINE: (f64, f64) = (3.6e-9, 0.0192e-9);
 /// The least and the most by which the calibrated codec has shrunk a model's cache, in `docs/benchmarks.md`.
-pub(super) const CALIBRATED_RATIOS: [f64; 2] = [8.2, 11.7];
+pub(super) const CALIBRATED_RATIOS: [f64; 2] = [10.5, 13.8];
 /// What `lossless` makes of a real cache in E4M3 and in E5M2, and its bytes a second; from there too.
 const FP8_RATIOS: [f64; 2] = [1.11, 1.28];
 const FP8_BYTES_PER_S: f64 = 1.5e9;
