@@ -1,21 +1,8 @@
 use std::path::PathBuf;
 use std::time::UNIX_EPOCH;
 
-use kvferry_kernels::Context;
-
 use crate::checkpoint::Checkpoint;
 use crate::{Config, Download, Error, Result, Source};
-
-/// How a forward pass computes.
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    /// The instructions and the precision.
-    pub context: Context,
-    /// Tokens that pass through a block at once. Bounds scratch memory.
-    pub chunk: usize,
-    /// Rounds the weights that bitsandbytes would quantise to NF4.
-    pub nf4: bool,
-}
 
 /// A config and weights on disk that fit it. Holds no weights in memory.
 #[derive(Debug)]

@@ -9,6 +9,7 @@ mod event;
 mod fidelity;
 pub mod handoff;
 pub mod profile;
+mod prompt;
 pub mod runner;
 pub mod sparse;
 mod text;

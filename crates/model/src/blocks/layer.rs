@@ -1,8 +1,8 @@
 use half::slice::HalfFloatSliceExt;
 
 use super::attention::Projected;
-use super::{Angles, Attention, DeltaNet, FeedForward, Loader, Scratch};
-use crate::{Config, LayerCache, LayerKind, Result};
+use super::{Angles, Attention, DeltaNet, FeedForward, LayerCache, Loader, Scratch};
+use crate::{Config, LayerKind, Result};
 
 /// All blocks of one layer, with its state for one sequence.
 pub(crate) struct Layer {

@@ -3,6 +3,7 @@
 
 mod angles;
 mod attention;
+mod cache;
 mod delta_net;
 mod feed_forward;
 mod head;
@@ -11,6 +12,7 @@ mod loader;
 
 pub(crate) use angles::Angles;
 pub(crate) use attention::Attention;
+pub use cache::LayerCache;
 pub(crate) use delta_net::DeltaNet;
 pub(crate) use feed_forward::FeedForward;
 pub use head::Head;

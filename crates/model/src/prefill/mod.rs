@@ -6,7 +6,6 @@ mod observed;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-pub use cached::LayerCache;
 pub use observed::{AttentionInputs, Observer, Resume};
 
 use crate::blocks::{Angles, Attention, DeltaNet, FeedForward, Loader, Scratch};

@@ -24,8 +24,8 @@ use self::passes::Passes;
 use self::sensitivity::Attention;
 use self::shape::Shape;
 use self::trial::STEPS;
+use crate::prompt::Prompter;
 use crate::runner::{Runner, Work};
-use crate::text::Prompter;
 use crate::{Event, Listener, Result, TextOptions, TextSource};
 
 /// The share of the whole job's time at which each of the four passes starts.

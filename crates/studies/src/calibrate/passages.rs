@@ -2,8 +2,8 @@
 
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 
+use crate::prompt::with_start;
 use crate::runner::{Description, Passage};
-use crate::text::with_start;
 use crate::{Error, Event, Listener, Result};
 
 const PROMPT_TOKENS: usize = 1024;

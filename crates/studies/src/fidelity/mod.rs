@@ -6,8 +6,9 @@ mod retrieval;
 pub(crate) use logits::{Fidelity, compare, likeliest};
 pub(crate) use retrieval::Needles;
 
+use crate::prompt::Prompter;
 use crate::runner::Passage;
-use crate::text::{FORCED_TOKENS, Prompter};
+use crate::text::FORCED_TOKENS;
 use crate::{Error, Result, TextSource};
 
 /// A text to measure on.

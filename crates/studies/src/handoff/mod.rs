@@ -19,8 +19,9 @@ use self::cache::Cache;
 use self::decode::Receiver;
 use crate::codec::check_weights;
 use crate::fidelity::Sample;
+use crate::prompt::Prompter;
 use crate::runner::{Runner, Work};
-use crate::text::{FORCED_TOKENS, Prompter};
+use crate::text::FORCED_TOKENS;
 use crate::{Event, Listener, Result};
 
 impl Handoff {

@@ -10,7 +10,7 @@ use kvferry_results::profile::{
 use kvferry_stats::{METRICS, NEEDED, PAGE_TOKENS, PAGES_KEPT, RowMetrics, mean};
 
 use super::layer::{LayerResult, MeasuredRow};
-use crate::text::Prompt;
+use crate::prompt::Prompt;
 
 const TERCILES: [&str; 3] = ["early", "mid", "late"];
 

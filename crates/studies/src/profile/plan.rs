@@ -7,8 +7,9 @@ use super::layer::{BLOCK_ROWS, MeasuredRow};
 use super::sampling::Sampling;
 use kvferry_host::{self as host, MemoryError};
 
+use crate::prompt::{Cut, Prompt, Prompter};
 use crate::runner::{Attention, Runner, Work};
-use crate::text::{Contents, Cut, LEAST_CTX, Prompt, Prompter};
+use crate::text::{Contents, LEAST_CTX};
 use crate::{Error, Event, Listener};
 
 /// A profile that has passed every check and is ready to run.

@@ -12,8 +12,8 @@ use super::sampling::Sampling;
 use super::{Profile, ProfileJob, ProfileOptions, aggregate, csv, generation, scaling};
 use kvferry_host::MIB;
 
+use crate::prompt::Prompt;
 use crate::runner::{Description, Kind};
-use crate::text::Prompt;
 use crate::{Error, Event, Listener, TextSource};
 
 impl ProfileJob {

@@ -16,7 +16,8 @@ use crate::fidelity::{self, Fidelity, Sample};
 use crate::runner::{Attention, CacheShape, Passage, Runner, Sink, Work};
 use kvferry_host as host;
 
-use crate::text::{FORCED_TOKENS, Prompter, fingerprint};
+use crate::prompt::{Prompter, fingerprint};
+use crate::text::FORCED_TOKENS;
 use crate::{Error, Event, Listener, Result, TextOptions, TextSource};
 
 const BF16_BYTES: f64 = 2.0;

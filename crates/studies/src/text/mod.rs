@@ -1,7 +1,6 @@
 //! The texts to study: plain or as records, from a file, stdin or the built-in sample.
 
 mod error;
-mod prompt;
 mod records;
 
 use std::fs::File;
@@ -11,7 +10,6 @@ use std::path::PathBuf;
 pub use error::TextError;
 use error::{MAX_JSONL_BYTES, Problem};
 use kvferry_host::{self as host, MIB, MemoryError};
-pub(crate) use prompt::{Cut, Prompt, Prompter, fingerprint, with_start};
 pub(crate) use records::Body;
 
 /// The shortest prompt in which every sampled query has a key besides its own, with a margin.

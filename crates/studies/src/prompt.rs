@@ -4,8 +4,8 @@ use kvferry_model::{ChatTemplate, Conversation};
 use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 
-use super::{Body, Contents, LEAST_CTX};
 use crate::runner::{Runner, Tokenizer};
+use crate::text::{Body, Contents, LEAST_CTX};
 use crate::{Error, Event, Listener, TextOptions, TextSource};
 
 /// What one forward pass reads.
