@@ -196,7 +196,8 @@ def test_bench_measures_the_pair(pair, tmp_path):
 
 def test_doctor_finds_the_pair_fit_and_not_the_other_way_round(pair):
     found = doctor(pair.prefill, pair.decode)
-    assert found["fit"] and "over tcp" in found["cache"] and "8 of 8" in found["answer"]
+    assert found["fit"] and "over tcp" in found["cache"]
+    assert "of 8 tokens" in found["answer"] and "by up to 0.00" in found["answer"]
     assert "agree" in found["settings"]
     found = doctor(pair.decode, pair.prefill)
     assert not found["fit"] and "--disaggregation-mode prefill" in found["cache"]

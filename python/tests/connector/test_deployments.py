@@ -126,8 +126,10 @@ def test_doctor_names_settings_that_disagree_and_an_answer_that_is_wrong(saved, 
         start("c", ours, stream=True),
     )
     with running(*servers) as (named, unlike, unnamed):
-        found = doctor(unlike, named)
-        assert not found["fit"] and "remove model_id" in found["answer"]
+        # Its prompts are random, and none of them may let a wrong cache pass.
+        for _ in range(8):
+            found = doctor(unlike, named)
+            assert not found["fit"] and "remove model_id" in found["answer"]
         found = doctor(named, unnamed)
         assert not found["fit"] and "serve the same weights" in found["cache"]
         assert all(f"{it} is" in found["settings"] for it in ("model_id", "codec", "stream"))

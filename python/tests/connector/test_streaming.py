@@ -147,7 +147,8 @@ def test_chats_and_the_responses_api_answer_whichever_server_computes(site):
 
 def test_doctor_finds_the_pair_fit(site):
     found = doctor(site.prefill, site.decode)
-    assert found["fit"] and "over tcp" in found["cache"] and "8 of 8" in found["answer"]
+    assert found["fit"] and "over tcp" in found["cache"]
+    assert "of 8 tokens" in found["answer"] and "by up to 0.00" in found["answer"]
     assert "agree" in found["settings"] and "GB/s" in found["speed"]
 
 

@@ -170,40 +170,43 @@ fn describe_transfers(
     [passed("cache", moved), passed("speed", speed)]
 }
 
+/// Has a server score the same tokens without a transfer. Two unrelated answers would not do: each
+/// one's likeliest token can be equally likely.
 fn check_answer(
     prefill: &Server,
     decode: &Server,
     (prompt, handover): &(Vec<u32>, Handover),
 ) -> Result<Check, ServerError> {
+    let is_vllm = decode.framework == Framework::Vllm;
+    let got = match is_vllm {
+        true => vllm_tokens(&handover.answer),
+        false => sglang_tokens(&handover.answer["meta_info"]["output_token_logprobs"]),
+    };
+    let whole = Vec::from_iter(prompt.iter().copied().chain(got.iter().map(|it| it.0 as u32)));
     let salt = kvferry_transfer::Ticket::random().to_string();
-    let (got, own, whose) = if decode.framework == Framework::Vllm {
-        let alone =
-            json!({"cache_salt": salt, "kv_transfer_params": {"kvferry_compute_here": true}});
-        (
-            vllm_tokens(&handover.answer),
-            vllm_tokens(&decode.complete(prompt, NEW_TOKENS, alone)?),
-            "decode's own",
-        )
+    let (own, scorer, whose): (Vec<f64>, _, _) = if is_vllm {
+        let here = json!({"kvferry_compute_here": true});
+        let alone = json!({"cache_salt": salt, "kv_transfer_params": here, "prompt_logprobs": 0});
+        let scored = &decode.complete(&whole, 1, alone)?["choices"][0]["prompt_logprobs"];
+        let of = |at: usize| scored[at][whole[at].to_string()]["logprob"].as_f64();
+        ((prompt.len()..whole.len()).map_while(of).collect(), decode, "decode's")
     } else {
-        // SGLang's decode server cannot compute a prompt, so prefill scores its answer.
-        let got = sglang_tokens(&handover.answer["meta_info"]["output_token_logprobs"]);
-        let whole =
-            Vec::from_iter(prompt.iter().map(|&id| u64::from(id)).chain(got.iter().map(|it| it.0)));
-        let scored = json!({
+        // SGLang's decode server cannot compute a prompt.
+        let alone = json!({
             "input_ids": whole, "sampling_params": {"max_new_tokens": 1}, "cache_salt": salt,
             "return_logprob": true, "logprob_start_len": prompt.len() - 1,
         });
-        let scored = prefill.json("/generate", Some(&scored))?;
-        (got, sglang_tokens(&scored["meta_info"]["input_token_logprobs"]), "prefill's own")
+        let scored = prefill.json("/generate", Some(&alone))?;
+        let scored = sglang_tokens(&scored["meta_info"]["input_token_logprobs"]);
+        (scored.iter().map(|it| it.1).collect(), prefill, "prefill's")
     };
-    // Past a token at which they part, they continue different texts.
-    let alike = got.iter().zip(&own).take_while(|(a, b)| a.0 == b.0).count();
-    let gaps = got.iter().zip(&own).take(alike + 1).map(|(a, b)| (a.1 - b.1).abs());
-    let gap = gaps.reduce(f64::max).ok_or_else(|| decode.fault("gave no log-probabilities"))?;
+    let gaps = got.iter().zip(&own).map(|(got, own)| (got.1 - own).abs());
+    let gap = gaps.reduce(f64::max).filter(|_| own.len() == got.len());
+    let gap = gap.ok_or_else(|| scorer.fault("gave no log-probabilities"))?;
     let codec = handover.row.as_ref().and_then(|it| it.codec.as_deref()).unwrap_or("raw");
     let is_exact = ["raw", "lossless"].contains(&codec);
     let found = format!(
-        "{alike} of {} tokens are {whose}; log-probabilities differ by up to {gap:.3}",
+        "the log-probabilities of {} tokens differ from {whose} own by up to {gap:.3}",
         got.len()
     );
     Ok(match is_exact {
