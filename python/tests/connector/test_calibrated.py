@@ -40,7 +40,7 @@ def test_answers_stay_close_across_degrees_chunks_and_prefix_hits(sides, calibra
     ):
         long = prompt(700, seed=1)
         # The router's first request is not streamed, and the last one begins like another.
-        for tokens, new in (prompt(45, seed=0), 44), (long, 699), (long[:320] + prompt(99, 2), 98):
+        for tokens, new in (prompt(75, seed=0), 74), (long, 699), (long[:320] + prompt(99, 2), 98):
             before = decode.prompt_tokens("external_kv_transfer")
             split = front.complete(tokens)
             assert decode.prompt_tokens("external_kv_transfer") - before in (new, new + 1)
