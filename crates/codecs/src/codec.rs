@@ -69,7 +69,7 @@ impl Codec {
             Self::Int8 => (1, 4.2e9),
             Self::Fp8 => (2, 4.0e9),
             Self::Guided(_) => (3, 4.4e9),
-            Self::Calibrated => (4, 0.71e9),
+            Self::Calibrated => (4, 0.73e9),
             Self::Int4 => (5, 4.4e9),
         }
     }

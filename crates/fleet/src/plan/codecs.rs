@@ -7,7 +7,7 @@ use kvferry_model::{Cache, CacheDtype, CellContent, Part, Span};
 use crate::bench::Pattern;
 
 /// A line through the calibrated codec's measured seconds a byte, by a group's channels.
-const CALIBRATED_LINE: (f64, f64) = (3.6e-9, 0.0192e-9);
+const CALIBRATED_LINE: (f64, f64) = (4.8e-9, 0.021e-9);
 /// The least and the most by which the calibrated codec has shrunk a model's cache, in `docs/benchmarks.md`.
 pub(super) const CALIBRATED_RATIOS: [f64; 2] = [10.5, 13.8];
 /// What `lossless` makes of a real cache in E4M3 and in E5M2, and its bytes a second; from there too.
