@@ -48,9 +48,8 @@ def main() -> int:
     print("|---" * 5 + "|")
     ratios: dict[str, list[float]] = {}
     bytes_per_s = 0.0
-    for codec, repeat in (
-        {"calibrated": REPEAT} | dict.fromkeys(args.codecs, OTHERS_REPEAT)
-    ).items():
+    repeats = {"calibrated": REPEAT} | dict.fromkeys(args.codecs, OTHERS_REPEAT)
+    for codec, repeat in repeats.items():
         settings: Json = {"stream": True, "same_host": False, "codec": codec, "timeout_s": 600}
         connector = {"kv_connector_extra_config": settings | {"codebook": str(args.codebook)}}
         limit_link(1e10)

@@ -115,8 +115,9 @@ def report(results: dict[str, Samples], links: list[float]) -> bool:
             row(tokens, what, (ratios(it, "", tokens, link) for it in everyone))
         what = "Prefill's own time over that"
         row(tokens, what, (ratios(it, "prefill ", tokens, 1) for it in everyone))
-        for kind, target in ("", FIRST_TOKEN_TARGET), ("prefill ", 1 + SLOWDOWN_TARGET):
-            met &= statistics.median(ratios(results["kvferry"], kind, tokens, 1)) <= target
+        ours = results["kvferry"]
+        met &= statistics.median(ratios(ours, "", tokens, 1)) <= FIRST_TOKEN_TARGET
+        met &= statistics.median(ratios(ours, "prefill ", tokens, 1)) - 1 < SLOWDOWN_TARGET
     for which in "middle", "last":
         what = f"The {which} first token of {AT_ONCE} at once, s"
         row(SIZES[-1], what, (it[which, SIZES[-1], 1] for it in everyone))
